@@ -1,0 +1,56 @@
+# Needs only Python 3.11+ and make: uv is installed into .tools, and installs the rest from uv.lock.
+PYTHON ?= python3
+UV := .tools/bin/uv
+# --inexact keeps what another target installed, such as CuPy.
+RUN := $(UV) run --locked --inexact $(if $(EXTRA),--extra $(EXTRA))
+
+.PHONY: serve test lint format openapi test-kernels test-gpu test-load test-page test-clients test-deploy benchmark
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet uv==0.14.0
+
+serve: $(UV)
+	$(RUN) --no-dev gaussnode serve $(ARGS)
+
+test: lint
+	$(RUN) pytest -q -n 2 $(ARGS)
+
+lint: $(UV)
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) lint-imports --no-cache
+
+format: $(UV)
+	$(RUN) ruff check --fix .
+	$(RUN) ruff format .
+
+openapi: $(UV)
+	$(RUN) python -m tests.support.spec
+
+# Installs CuPy, and compiles its kernels with no GPU.
+test-kernels: $(UV)
+	$(RUN) --group kernels pytest -q -m kernels
+
+test-gpu: $(UV)
+	$(UV) run --locked --inexact --extra $(or $(EXTRA),cuda13) python -m benchmarks.gpu
+
+test-load: $(UV)
+	$(RUN) pytest -q -m load
+
+# Needs Chromium.
+test-page: $(UV)
+	$(RUN) --group browser pytest -q -m page
+
+# Needs Node.js, Go and curl.
+test-clients: $(UV)
+	cd tests/clients/typescript && npm ci --no-audit --no-fund
+	$(RUN) pytest -q -m clients
+
+# Needs Docker or buildah, and kubectl, kube-apiserver, etcd and docker-compose.
+test-deploy: $(UV)
+	$(RUN) pytest -q -m deploy
+
+benchmark: $(UV)
+	benchmarks/run $(ARGS)

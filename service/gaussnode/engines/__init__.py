@@ -1,0 +1,1 @@
+"""The NumPy and CuPy engines, and the choice between them."""

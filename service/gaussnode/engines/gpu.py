@@ -1,0 +1,167 @@
+"""The CuPy engine. Importing this module needs CuPy."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+import cupy
+import cupyx.scipy.linalg
+import cupyx.scipy.special
+import numpy as np
+
+from gaussnode.engines import lapack
+from gaussnode.maths.arrays import EPSILON, common_batch
+from gaussnode.maths.engine import Array
+
+T = TypeVar("T")
+
+# The numbers in one temporary of a block: enough to fill the card, and 512 MiB.
+BLOCK_NUMBERS = 2**26
+# Arrays up to this many numbers cross the bus together. A larger one gains nothing from being copied first.
+SMALL_TRANSFER = 2**16
+# CuPy's batched QR is a loop over the batch, so a batch larger than this takes Gram-Schmidt in step.
+QR_LOOP_LIMIT = 4
+
+
+@cache
+def fused(formula: Callable[..., T]) -> Callable[..., T]:
+    def kernel(*arrays: Array) -> T:
+        return formula(cupy, *arrays)
+
+    compiled: Callable[..., T] = cupy.fuse(kernel_name=formula.__name__)(kernel)
+    return compiled
+
+
+class CupyEngine:
+    name = "cupy"
+    xp = cupy
+    special = cupyx.scipy.special
+
+    def upload(self, arrays: Sequence[Array]) -> list[Array]:
+        return _transfer(arrays, np, cupy.asarray)
+
+    def download(self, arrays: Sequence[Array]) -> list[Array]:
+        return _transfer(arrays, cupy, cupy.asnumpy)
+
+    def rows_per_block(self, width: int) -> int:
+        return max(1, BLOCK_NUMBERS // max(width, 1))
+
+    def arrange(self, block: Array) -> Array:
+        return block
+
+    def store(self, target: Array, block: Array) -> None:
+        target[...] = block
+
+    def run_all(self, tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
+        return (task() for task in tasks)
+
+    def fuse(self, formula: Callable[..., T]) -> Callable[..., T]:
+        return fused(formula)
+
+    def diagonal(self, matrices: Array) -> Array:
+        return matrices.diagonal(0, -2, -1)
+
+    def dot(self, left: Array, right: Array) -> Array:
+        sums: Array = (left * right).sum(axis=-1)
+        return sums
+
+    def matmul(self, left: Array, right: Array, triangle: str = "") -> Array:
+        if len(left) == len(right) == 1:
+            result: Array = (left[0] @ right[0])[None]
+            return result
+        return left @ right
+
+    def gram(self, root: Array, triangle: str = "") -> Array:
+        product = self.matmul(root, root.mT)
+        mirrored: Array = cupy.where(cupy.tri(root.shape[1], dtype=bool), product, product.mT)
+        return mirrored
+
+    def cholesky(self, matrices: Array) -> Array:
+        if not matrices.size:
+            return matrices.copy()
+        lower: Array = cupy.linalg.cholesky(matrices[0])[None] if len(matrices) == 1 else cupy.linalg.cholesky(matrices)
+        # CuPy is silent about a failure and promises nothing of the factor, so check that it is one.
+        # What is not is factorised again on the host, which finds the same pivot as the NumPy engine.
+        diagonal = self.diagonal(matrices)
+        rounding = 4 * (matrices.shape[-1] + 1) * EPSILON * diagonal
+        sound = (self.diagonal(lower) > 0) & (abs(self.dot(lower, lower) - diagonal) <= rounding)
+        failed = cupy.flatnonzero(~sound.all(axis=-1))
+        if failed.size:
+            lower[failed] = cupy.asarray(np.stack([lapack.cholesky(one) for one in cupy.asnumpy(matrices[failed])]))
+        return lower
+
+    def invert_lower(self, lower: Array) -> Array:
+        return self.solve_lower(lower, cupy.eye(lower.shape[-1])[None])
+
+    def solve_lower(self, lower: Array, columns: Array, transposed: bool = False) -> Array:
+        count, (size, width) = common_batch(lower, columns), columns.shape[1:]
+        if count * size * width == 0:
+            result: Array = cupy.empty((count, size, width))
+            return result
+
+        def solve(factor: Array, right: Array) -> Array:
+            options = {"trans": "T" if transposed else "N", "lower": True, "check_finite": False}
+            result: Array = cupyx.scipy.linalg.solve_triangular(factor, right, **options)
+            return result
+
+        if len(lower) == 1:
+            side_by_side = columns.transpose(1, 0, 2).reshape(size, count * width)
+            return solve(lower[0], side_by_side).reshape(size, count, width).transpose(1, 0, 2)
+        # The batched routine does not broadcast.
+        return solve(lower, cupy.broadcast_to(columns, (count, size, width)))
+
+    def triangularise(self, root: Array) -> Array:
+        count, size, _ = root.shape
+        lower: Array = cupy.zeros((count, size, size))
+        if count <= QR_LOOP_LIMIT:
+            for item in range(count):
+                # Zeros on top make Householder as safe as Gram-Schmidt, whatever the order of the columns.
+                factor = cupy.linalg.qr(cupy.concatenate([lower[item], root[item].T]), mode="r").T
+                lower[item] = factor * cupy.where(factor.diagonal() < 0, -1.0, 1.0) + 0.0
+            return lower
+        rest = root
+        for row in range(size):
+            first, rest = rest[:, :1], rest[:, 1:]
+            norm = cupy.sqrt(self.dot(first, first))
+            unit = first * cupy.where(norm > 0, 1 / norm, 0.0)[..., None]
+            overlap = self.dot(rest, unit)
+            lower[:, row:, row] = cupy.concatenate([norm, overlap], axis=1)
+            rest = rest - overlap[..., None] * unit
+        return lower
+
+    def eigh(self, matrices: Array) -> tuple[Array, Array]:
+        values, vectors = cupy.linalg.eigh(matrices)
+        return values, vectors
+
+    def quadratic_features(self, columns: Array) -> Array:
+        products = [columns[row] * columns[: row + 1] for row in range(len(columns))]
+        features: Array = cupy.concatenate([cupy.ones((1, columns.shape[1])), columns, *products])
+        return features
+
+    def sum_by_index(self, indices: Array, values: Array, length: int) -> Array:
+        sums: Array = cupy.bincount(indices, values, length)
+        return sums
+
+    def is_healthy(self) -> bool:
+        """False once an illegal access has poisoned the context, which only a new process mends."""
+        try:
+            cupy.cuda.get_current_stream().synchronize()
+        except cupy.cuda.runtime.CUDARuntimeError:
+            return False
+        return True
+
+    def release_memory(self) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
+
+
+def _transfer(arrays: Sequence[Array], source: Any, move: Callable[[Array], Array]) -> list[Array]:
+    """Move arrays across the bus, all the small float ones in a single copy."""
+    small = [index for index, array in enumerate(arrays) if array.dtype == np.float64 and array.size <= SMALL_TRANSFER]
+    moved: dict[int, Array] = {}
+    if len(small) > 1:
+        together, start = move(source.concatenate([arrays[index].reshape(-1) for index in small])), 0
+        for index in small:
+            shape = arrays[index].shape
+            moved[index] = together[start : (start := start + math.prod(shape))].reshape(shape)
+    return [moved[index] if index in moved else move(array) for index, array in enumerate(arrays)]

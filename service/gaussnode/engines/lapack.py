@@ -1,0 +1,99 @@
+"""SciPy's BLAS and LAPACK on one large C-ordered matrix, with the GIL released.
+
+`scipy.linalg`'s own wrappers hold the GIL, which would stall the event loop and every other thread.
+Fortran sees a C-ordered matrix as its transpose, so our lower triangles are its upper ones.
+"""
+
+import ctypes
+from collections.abc import Callable
+
+import numpy as np
+from numba.extending import get_cython_function_address
+
+from gaussnode.maths.engine import Array
+
+# The numbers in a slice of a wide matrix that QR takes at once, to stay in cache.
+QR_SLICE = 2**15
+QR_PANEL = 16
+
+
+def _routine(library: str, name: str, arguments: int) -> Callable[..., None]:
+    address = get_cython_function_address(f"scipy.linalg.cython_{library}", name)
+    function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(address)
+
+    def call(*values: Array | bytes | int | float) -> None:
+        function(*map(_by_reference, values))
+
+    return call
+
+
+def _by_reference(value: Array | bytes | int | float) -> object:
+    if isinstance(value, int):
+        return ctypes.byref(ctypes.c_int(value))
+    if isinstance(value, float):
+        return ctypes.byref(ctypes.c_double(value))
+    return value if isinstance(value, bytes) else value.ctypes.data
+
+
+_potrf = _routine("lapack", "dpotrf", 5)
+_trtri = _routine("lapack", "dtrtri", 6)
+_tpqrt = _routine("lapack", "dtpqrt", 12)
+_trsm = _routine("blas", "dtrsm", 11)
+_trmm = _routine("blas", "dtrmm", 11)
+
+
+def _stored(matrix: Array) -> tuple[Array, bool]:
+    """A C-ordered array that holds the matrix or its transpose, and whether it is the transpose."""
+    return (matrix.T, True) if matrix.flags.f_contiguous else (np.ascontiguousarray(matrix), False)
+
+
+def cholesky(matrix: Array) -> Array:
+    # The upper triangle here is Fortran's lower one, for which OpenBLAS has the faster routine.
+    size, status = len(matrix), np.zeros(1, np.intc)
+    upper = np.triu(matrix)
+    _potrf(b"L", size, upper, size, status)
+    if status[0]:
+        upper[status[0] - 1, status[0] - 1] = np.nan
+    return upper.T
+
+
+def invert_lower(lower: Array) -> Array:
+    stored, transposed = _stored(lower)
+    size, inverse, status = len(lower), stored.copy(), np.zeros(1, np.intc)
+    _trtri(b"L" if transposed else b"U", b"N", size, inverse, size, status)
+    if status[0]:
+        inverse.fill(np.nan)
+    return inverse.T if transposed else inverse
+
+
+def _triangular(routine: Callable[..., None], matrix: Array, is_lower: bool, columns: Array) -> Array:
+    stored, transposed = _stored(matrix)
+    triangle = b"U" if is_lower != transposed else b"L"
+    result = columns.copy(order="K")
+    size, count = result.shape
+    if result.flags.f_contiguous:
+        routine(b"L", triangle, b"N" if transposed else b"T", b"N", size, count, 1.0, stored, size, result, size)
+    else:
+        routine(b"R", triangle, b"T" if transposed else b"N", b"N", count, size, 1.0, stored, size, result, count)
+    return result
+
+
+def solve_triangular(matrix: Array, is_lower: bool, columns: Array) -> Array:
+    return _triangular(_trsm, matrix, is_lower, columns)
+
+
+def multiply_triangular(matrix: Array, is_lower: bool, columns: Array) -> Array:
+    return _triangular(_trmm, matrix, is_lower, columns)
+
+
+def triangularise(root: Array) -> Array:
+    """Householder QR of rootᵀ under a triangle of zeros, which makes it as safe as Gram-Schmidt in any order."""
+    size, length = root.shape
+    panel, step = min(size, QR_PANEL), max(2 * size, QR_SLICE // size)
+    lower, reflectors, work = np.zeros((size, size)), np.empty(panel * size), np.empty(panel * size)
+    for start in range(0, length, step):
+        piece = root[:, start : start + step].copy()
+        taken = piece.shape[1]
+        _tpqrt(taken, size, 0, panel, lower, size, piece, taken, reflectors, panel, work, np.zeros(1, np.intc))
+    lower *= np.where(lower.diagonal() < 0, -1.0, 1.0)
+    return lower + 0.0

@@ -1,0 +1,80 @@
+"""Holding one engine to another on every primitive."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from gaussnode.maths.engine import Array, Engine
+from gaussnode.maths.nodes import scalar_formulas
+
+Case = tuple[str, Callable[..., Any], list[Array]]
+
+
+def first_disagreement(engine: Engine, reference: Engine) -> str | None:
+    """The first primitive on which `engine` does not give the answers of `reference`."""
+    for name, primitive, inputs in _cases():
+        with np.errstate(all="ignore"):
+            got, expected = (_run(each, primitive, inputs) for each in (engine, reference))
+        for one, other in zip(got, expected, strict=True):
+            if one.shape != other.shape or not np.allclose(one, other, rtol=1e-9, atol=1e-11, equal_nan=True):
+                return name
+    return None
+
+
+def _run(engine: Engine, primitive: Callable[..., Any], inputs: list[Array]) -> list[Array]:
+    results = primitive(engine, *engine.upload(inputs))
+    return engine.download(results if isinstance(results, tuple) else [results])
+
+
+def _first_failed_pivot(engine: Engine, matrices: Array) -> Array:
+    xp = engine.xp
+    failed = xp.astype(xp.isnan(engine.diagonal(engine.cholesky(matrices))), xp.int64)
+    first: Array = xp.argmax(failed, axis=-1) + xp.max(failed, axis=-1)
+    return first
+
+
+def _stored(engine: Engine, block: Array) -> Array:
+    target: Array = engine.xp.zeros(block.shape)
+    engine.store(target, engine.arrange(block))
+    return target
+
+
+def _rebuilt(engine: Engine, matrices: Array) -> Array:
+    values, vectors = engine.eigh(matrices)
+    return engine.matmul(vectors * values[:, None, :], vectors.mT)
+
+
+def _cases() -> Iterator[Case]:
+    random = np.random.default_rng(0)
+    for count, size in ((1, 3), (20, 5), (2, 70), (0, 4)):
+        root = random.normal(size=(count, size, 2 * size))
+        matrices = root @ root.mT
+        lower = np.linalg.cholesky(matrices)
+        broken = matrices.copy()
+        broken[::2, size // 2, size // 2] = 1e-3 * broken[::2, size // 2, size // 2] - 1e-2
+        yield "transfers", lambda engine, *arrays: arrays, [root, lower, np.arange(count)]
+        yield "arrange and store", _stored, [root]
+        yield "diagonal", lambda engine, a: engine.diagonal(a), [matrices]
+        yield "dot", lambda engine, a, b: engine.dot(a, b), [root, root[:, ::-1].copy()]
+        yield "gram", lambda engine, a: engine.gram(a), [root]
+        yield "cholesky", lambda engine, a: engine.cholesky(a), [matrices]
+        yield "a failed cholesky", _first_failed_pivot, [broken]
+        yield "invert_lower", lambda engine, a: engine.invert_lower(a), [lower]
+        yield "triangularise", lambda engine, a: engine.triangularise(a), [root]
+        for pair in ([lower, root], [lower[:1], root], [lower, root[:1]]):
+            yield "matmul", lambda engine, a, b: engine.matmul(a, b, "lower"), pair
+            yield "solve_lower", lambda engine, a, b: (engine.solve_lower(a, b), engine.solve_lower(a, b, True)), pair
+        if count:
+            yield "eigh", _rebuilt, [matrices]
+    a, b, c, d = random.uniform(0.1, 9.0, size=(4, 50))
+    yield "quadratic_features", lambda engine, x: engine.quadratic_features(x), [np.stack([a, b, c])]
+    yield "sum_by_index", lambda engine, i, v: engine.sum_by_index(i, v, 12), [a.astype(np.int64), b]
+    for name, arguments in {
+        "digamma": [a], "gammaln": [a], "ndtr": [a - 5], "betaln": [a, b], "gammainc": [a, b], "gammaincc": [a, b],
+        "betainc": [a, b, c / 10],
+    }.items():  # fmt: skip
+        yield name, lambda engine, *arrays, name=name: getattr(engine.special, name)(*arrays), arguments
+    for formula in scalar_formulas.FUSED:
+        arguments = [a, b, c, d][: formula.__code__.co_argcount - 1]
+        yield formula.__name__, lambda engine, *arrays, formula=formula: engine.fuse(formula)(*arrays), arguments

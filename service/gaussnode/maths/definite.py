@@ -1,0 +1,279 @@
+"""Batches of positive definite matrices, kept as factors. Each view is computed on first use."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from gaussnode.maths.arrays import any_true, diagonal_matrix, joined, lazy, take_items
+from gaussnode.maths.engine import Array, Engine
+
+
+class Definite(ABC):
+    """A = root rootᵀ, (B, D, D). The root of the inverse is always root⁻ᵀ."""
+
+    engine: Engine
+    batch: int
+    dimension: int
+    checked: bool = False
+    """Whether `matrix` is what was given, and has passed the checks on an input."""
+
+    @property
+    @abstractmethod
+    def inverse(self) -> "Definite": ...
+
+    @abstractmethod
+    def root(self) -> Array: ...
+
+    @abstractmethod
+    def matrix(self) -> Array: ...
+
+    @abstractmethod
+    def cholesky(self) -> Array: ...
+
+    @abstractmethod
+    def diagonal(self) -> Array: ...
+
+    @abstractmethod
+    def half_log_det(self) -> Array: ...
+
+    @abstractmethod
+    def whiten_columns(self, columns: Array) -> Array:
+        """root⁻¹ columns."""
+
+    @abstractmethod
+    def colour_columns(self, columns: Array) -> Array:
+        """root columns."""
+
+    @abstractmethod
+    def take(self, items: Array) -> "Definite": ...
+
+    def whiten(self, vectors: Array) -> Array:
+        return on_vectors(self.engine, self.whiten_columns, self.batch, vectors)
+
+    def colour(self, vectors: Array) -> Array:
+        return on_vectors(self.engine, self.colour_columns, self.batch, vectors)
+
+    def solve(self, vectors: Array) -> Array:
+        return self.inverse.colour(self.whiten(vectors))
+
+    def times(self, vectors: Array) -> Array:
+        return self.inverse.solve(vectors)
+
+    def distance_squared(self, vectors: Array) -> Array:
+        """vᵀA⁻¹v, for (B, D) or all pairs (N, B, D). Past the range of a double it is infinite."""
+        xp = self.engine.xp
+        whitened = self.whiten(vectors)
+        squared = self.engine.dot(whitened, whitened)
+        # Finite inputs give NaN only by way of an overflow.
+        overflowed = xp.isnan(squared)
+        return xp.where(overflowed, xp.inf, squared) if any_true(self.engine, overflowed) else squared
+
+    def inflation(self) -> Array:
+        """AᵢᵢA⁻¹ᵢᵢ (B, D): how many times the other coordinates narrow each one's variance."""
+        return self.diagonal() * self.inverse.diagonal()
+
+    def conditioning(self) -> Array:
+        """The largest inflation: within a factor D² of the condition number in the best units."""
+        worst: Array = self.engine.xp.max(self.inflation(), axis=-1)
+        return worst
+
+    def select(self, indices: Array) -> "Definite":
+        """The submatrix of these coordinates, in this order."""
+        xp = self.engine.xp
+        matrix = xp.take(xp.take(self.matrix(), indices, axis=1), indices, axis=2) if self.checked else None
+        return Factored(self.engine, span=xp.take(self.root(), indices, axis=1), matrix=matrix)
+
+    def without(self, missing: Array) -> "Definite":
+        """The identity in place of the rows and columns that are `missing` (B, D)."""
+        engine, xp = self.engine, self.engine.xp
+        identity = xp.eye(self.dimension)
+        if self.checked:
+            matrix = xp.where(missing[:, :, None] | missing[:, None, :], identity, self.matrix())
+            return Factored(engine, engine.cholesky(matrix))
+        seen = xp.where(missing[:, :, None], 0.0, self.root())
+        return Factored(engine, span=joined(engine, [seen, xp.where(missing[:, :, None], identity, 0.0)], 2))
+
+
+def on_vectors(engine: Engine, transform: Callable[[Array], Array], batch: int, vectors: Array) -> Array:
+    """Apply a batch of linear maps to vectors, so that vectors which share a map meet it as one matrix."""
+    if vectors.ndim == 3:
+        permute = engine.xp.permute_dims
+        mapped: Array = permute(transform(permute(vectors, (1, 2, 0))), (2, 0, 1))
+        return mapped
+    if batch == 1:
+        return transform(vectors.mT[None, ...])[0, ...].mT
+    return transform(vectors[..., None])[..., 0]
+
+
+def matvec(engine: Engine, matrices: Array, vectors: Array) -> Array:
+    return on_vectors(engine, lambda columns: engine.matmul(matrices, columns), matrices.shape[0], vectors)
+
+
+class Factored(Definite):
+    """Known by its lower factor, or by any `span` (B, D, M) with A = span spanᵀ."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        lower: Array | None = None,
+        *,
+        span: Array | None = None,
+        matrix: Array | None = None,
+        checked: bool = False,
+    ) -> None:
+        self.engine, self.checked = engine, checked
+        self.span: Array = span if lower is None else lower  # type: ignore[assignment]
+        self.triangle = "" if lower is None else "lower"
+        self.batch, self.dimension = self.span.shape[:2]
+        self.given_matrix = matrix
+
+    @lazy
+    def lower(self) -> Array:
+        return self.span if self.triangle else self.engine.triangularise(self.span)
+
+    @lazy
+    def inverse_lower(self) -> Array:
+        return self.engine.invert_lower(self.lower)
+
+    @lazy
+    def product(self) -> Array:
+        return self.engine.gram(self.span, self.triangle) if self.given_matrix is None else self.given_matrix
+
+    @lazy
+    def inverse_product(self) -> Array:
+        return self.engine.gram(self.inverse_lower.mT, "upper")
+
+    @lazy
+    def inverse_diagonal(self) -> Array:
+        return self.engine.dot(self.inverse_lower.mT, self.inverse_lower.mT)
+
+    @lazy
+    def cholesky_of_inverse(self) -> Array:
+        return self.engine.triangularise(self.inverse_lower.mT)
+
+    @lazy
+    def log_pivot_sum(self) -> Array:
+        total: Array = self.engine.xp.sum(self.engine.xp.log(self.engine.diagonal(self.lower)), axis=-1)
+        return total
+
+    @property
+    def inverse(self) -> Definite:
+        # A fresh view each time: a cycle would keep large factors alive until the collector ran.
+        return Inverse(self)
+
+    def root(self) -> Array:
+        return self.lower
+
+    cholesky = root
+
+    def matrix(self) -> Array:
+        return self.product
+
+    def diagonal(self) -> Array:
+        if self.given_matrix is None:
+            return self.engine.dot(self.span, self.span)
+        return self.engine.diagonal(self.given_matrix)
+
+    def half_log_det(self) -> Array:
+        return self.log_pivot_sum
+
+    def whiten_columns(self, columns: Array) -> Array:
+        if self.worth_inverting(columns):
+            return self.engine.matmul(self.inverse_lower, columns, "lower")
+        return self.engine.solve_lower(self.lower, columns)
+
+    def colour_columns(self, columns: Array) -> Array:
+        return self.engine.matmul(self.lower, columns, "lower")
+
+    def worth_inverting(self, columns: Array) -> bool:
+        """A product with the inverse factor is faster than substitution, once enough columns share it."""
+        sharing = columns.shape[-1] * (columns.shape[0] if self.batch == 1 else 1)
+        return bool(sharing > min(self.dimension, 64))
+
+    def take(self, items: Array) -> "Factored":
+        engine = self.engine
+        matrix = take_items(engine, self.product, items) if self.checked else None
+        return Factored(engine, take_items(engine, self.lower, items), matrix=matrix, checked=self.checked)
+
+
+class Inverse(Definite):
+    """The inverse of a factored matrix."""
+
+    def __init__(self, of: Factored) -> None:
+        self.of, self.engine, self.batch, self.dimension = of, of.engine, of.batch, of.dimension
+
+    @property
+    def inverse(self) -> Definite:
+        return self.of
+
+    def root(self) -> Array:
+        return self.of.inverse_lower.mT
+
+    def matrix(self) -> Array:
+        return self.of.inverse_product
+
+    def cholesky(self) -> Array:
+        return self.of.cholesky_of_inverse
+
+    def diagonal(self) -> Array:
+        return self.of.inverse_diagonal
+
+    def half_log_det(self) -> Array:
+        return -self.of.log_pivot_sum
+
+    def whiten_columns(self, columns: Array) -> Array:
+        return self.engine.matmul(self.of.lower.mT, columns, "upper")
+
+    def colour_columns(self, columns: Array) -> Array:
+        if self.of.worth_inverting(columns):
+            return self.engine.matmul(self.root(), columns, "upper")
+        return self.engine.solve_lower(self.of.lower, columns, transposed=True)
+
+    def take(self, items: Array) -> Definite:
+        return Inverse(self.of.take(items))
+
+
+class Diagonal(Definite):
+    """Known by its diagonal (B, D). Nothing here is D by D unless a matrix is asked for."""
+
+    def __init__(self, engine: Engine, entries: Array) -> None:
+        self.engine, self.entries = engine, entries
+        self.batch, self.dimension = entries.shape
+
+    @lazy
+    def scales(self) -> Array:
+        roots: Array = self.engine.xp.sqrt(self.entries)
+        return roots
+
+    @property
+    def inverse(self) -> Definite:
+        return Diagonal(self.engine, 1.0 / self.entries)
+
+    def root(self) -> Array:
+        return diagonal_matrix(self.engine, self.scales)
+
+    cholesky = root
+
+    def matrix(self) -> Array:
+        return diagonal_matrix(self.engine, self.entries)
+
+    def diagonal(self) -> Array:
+        return self.entries
+
+    def half_log_det(self) -> Array:
+        half: Array = 0.5 * self.engine.xp.sum(self.engine.xp.log(self.entries), axis=-1)
+        return half
+
+    def whiten_columns(self, columns: Array) -> Array:
+        return columns / self.scales[..., None]
+
+    def colour_columns(self, columns: Array) -> Array:
+        return columns * self.scales[..., None]
+
+    def take(self, items: Array) -> Definite:
+        return Diagonal(self.engine, take_items(self.engine, self.entries, items))
+
+    def select(self, indices: Array) -> Definite:
+        return Diagonal(self.engine, self.engine.xp.take(self.entries, indices, axis=1))
+
+    def without(self, missing: Array) -> Definite:
+        return Diagonal(self.engine, self.engine.xp.where(missing, 1.0, self.entries))

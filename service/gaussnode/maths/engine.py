@@ -1,0 +1,78 @@
+"""What a formula may ask of the device that runs it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import numpy.typing as npt
+
+# Typed as NumPy's, but it lives on the engine's device: use only what the array API standard has.
+Array: TypeAlias = npt.NDArray[Any]
+Namespace: TypeAlias = Any
+# Results by their path in the answer, such as "gaussian/mean".
+Results: TypeAlias = dict[str, Array]
+
+T = TypeVar("T")
+
+
+class Engine(Protocol):
+    """An array namespace, and the primitives that namespaces lack or run badly.
+
+    Matrices are (B, rows, columns); a batch of 1 pairs with any other. No primitive changes its inputs.
+    """
+
+    name: str
+    xp: Namespace
+    special: Namespace
+    """Names and meanings as in `scipy.special`."""
+
+    def upload(self, arrays: Sequence[Array]) -> list[Array]: ...
+
+    def download(self, arrays: Sequence[Array]) -> list[Array]: ...
+
+    def rows_per_block(self, width: int) -> int:
+        """How many rows to take at once, when the widest temporary has `width` numbers a row."""
+
+    def arrange(self, block: Array) -> Array:
+        """The same values, laid out in memory as this engine works fastest."""
+
+    def store(self, target: Array, block: Array) -> None:
+        """`target[...] = block`."""
+
+    def run_all(self, tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
+        """Run independent tasks, and give their results in order."""
+
+    def fuse(self, formula: Callable[..., T]) -> Callable[..., T]:
+        """Bind an elementwise `formula(xp, *arrays)` to this engine, as one kernel if it can."""
+
+    def diagonal(self, matrices: Array) -> Array: ...
+
+    def dot(self, left: Array, right: Array) -> Array:
+        """Sum of products over the last axis."""
+
+    def matmul(self, left: Array, right: Array, triangle: str = "") -> Array:
+        """`triangle` may promise that `left` is "lower" or "upper" triangular."""
+
+    def gram(self, root: Array, triangle: str = "") -> Array:
+        """root rootᵀ, exactly symmetric."""
+
+    def cholesky(self, matrices: Array) -> Array:
+        """Lower factors. A failed item has NaN on its diagonal at the first pivot that is not positive."""
+
+    def invert_lower(self, lower: Array) -> Array: ...
+
+    def solve_lower(self, lower: Array, columns: Array, transposed: bool = False) -> Array:
+        """lower⁻¹ columns, or lower⁻ᵀ columns."""
+
+    def triangularise(self, root: Array) -> Array:
+        """Lower L with L Lᵀ = root rootᵀ and no negative diagonal, without forming that product.
+
+        The columns of `root` may differ in size by many orders, and come in any order.
+        """
+
+    def eigh(self, matrices: Array) -> tuple[Array, Array]: ...
+
+    def quadratic_features(self, columns: Array) -> Array:
+        """(1, x, xᵢxⱼ for j ≤ i) as rows, from x as the columns of (D, N)."""
+
+    def sum_by_index(self, indices: Array, values: Array, length: int) -> Array:
+        """The sum of the `values` at each index below `length`."""

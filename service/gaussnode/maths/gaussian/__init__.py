@@ -1,0 +1,1 @@
+"""The multivariate normal: forms, densities and algebra."""

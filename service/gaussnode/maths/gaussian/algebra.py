@@ -1,0 +1,104 @@
+"""Marginals, conditionals, linear maps and draws, all by way of square roots."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from gaussnode.errors import Place
+from gaussnode.maths import checks
+from gaussnode.maths.arrays import joined, to_device
+from gaussnode.maths.definite import Factored, matvec
+from gaussnode.maths.engine import Array, Engine, Results
+from gaussnode.maths.gaussian.density import Score
+from gaussnode.maths.gaussian.forms import Form, Gaussian, GivenGaussian, write
+from gaussnode.maths.rows import batch_length, map_rows
+
+
+class GivenSemidefinite(NamedTuple):
+    """Covariances (B, M, M) that may be singular, not yet checked."""
+
+    matrices: Array
+    place: Place
+
+    @property
+    def shared(self) -> bool:
+        return bool(self.matrices.shape[0] == 1)
+
+    def read(self, engine: Engine) -> Array:
+        """A square root of each."""
+        return checks.semidefinite_root(engine, checks.symmetric(engine, self.matrices, self.place), self.place)
+
+
+def marginal(engine: Engine, given: GivenGaussian, indices: Array, form: Form) -> Results:
+    def of_block(gaussian: Gaussian) -> Results:
+        mean = engine.xp.take(gaussian.mean, indices, axis=1)
+        return write(engine, Gaussian(mean, gaussian.covariance.select(indices)), form)
+
+    return map_rows(engine, of_block, [given], max(given.width, indices.shape[0] ** 2))
+
+
+def condition(
+    engine: Engine, given: GivenGaussian, order: Array, values: Array, form: Form, outputs: Collection[str]
+) -> Results:
+    """`order` lists the coordinates of `values` (B, M) and then the rest.
+
+    In that order the factor of Σ is [[A, 0], [B, C]]: the mean moves by BA⁻¹d, and the covariance is CCᵀ.
+    """
+    known = values.shape[-1]
+
+    def of_block(gaussian: Gaussian, seen: Array) -> Results:
+        mean = engine.xp.take(gaussian.mean, order, axis=1)
+        lower = gaussian.covariance.select(order).cholesky()
+        evidence = Score(engine, seen, Gaussian(mean[:, :known], Factored(engine, lower[:, :known, :known])))
+        results = {"log_evidence": evidence.log_density} if "log_evidence" in outputs else {}
+        if "gaussian" in outputs:
+            shift = matvec(engine, lower[:, known:, :known], evidence.covariance.whiten(evidence.deviations))
+            rest = Gaussian(mean[:, known:] + shift, Factored(engine, lower[:, known:, known:]))
+            results = write(engine, rest, form) | results
+        return results
+
+    dimension = order.shape[0]
+    width = max(dimension, (dimension - known) ** 2) if given.shared else dimension**2
+    return map_rows(engine, of_block, [given, values], width)
+
+
+def affine(
+    engine: Engine,
+    given: GivenGaussian,
+    matrix: Array,
+    offset: Array | None,
+    noise: GivenSemidefinite | None,
+    form: Form,
+) -> Results:
+    """Ax + b + noise has mean Aμ + b, and [A Σ^½, N^½] is a square root of its covariance."""
+
+    def of_block(gaussian: Gaussian, linear: Array, shift: Array | None, noise_root: Array | None) -> Results:
+        mean = matvec(engine, linear, gaussian.mean)
+        span = engine.matmul(linear, gaussian.covariance.root())
+        covariance = Factored(engine, span=span if noise_root is None else joined(engine, [span, noise_root], 2))
+        if form not in ("covariance", "second_moment"):
+            checks.require_full_rank(covariance, checks.FORM)
+        return write(engine, Gaussian(mean if shift is None else mean + shift, covariance), form)
+
+    return map_rows(engine, of_block, [given, matrix, offset, noise], max(matrix.shape[1:]) ** 2)
+
+
+def sample(engine: Engine, given: GivenGaussian, count: int, seed: int) -> Results:
+    """μ + Lz as (B, count, D). L is the covariance's factor in every form, and z is drawn on the host."""
+    batch, dimension = batch_length(given), given.vector.shape[1]
+    random = np.random.Generator(np.random.SFC64(seed))
+    draws = to_device(engine, random.standard_normal((batch, count, dimension)))
+
+    def coloured(gaussian: Gaussian, standard: Array) -> Array:
+        covariance = gaussian.covariance
+        if given.form != "variance":
+            covariance = Factored(engine, covariance.cholesky())
+        return covariance.colour_columns(standard.mT).mT + gaussian.mean[:, None, :]
+
+    if batch != 1:
+        width = max(given.width, count * dimension)
+        return map_rows(engine, lambda *block: {"x": coloured(*block)}, [given, draws], width)
+    gaussian = given.read(engine)
+    x = map_rows(engine, lambda z: {"x": coloured(gaussian, z[None, ...])[0, ...]}, [draws[0, ...]], dimension)
+    return {"x": x["x"][None, ...]}

@@ -1,0 +1,147 @@
+"""Fitting a Gaussian to rows and summaries."""
+
+from collections.abc import Collection, Sequence
+from functools import partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from gaussnode.errors import Code, Place, Refusal
+from gaussnode.maths import checks
+from gaussnode.maths.arrays import any_true, first_true, offenders_among, refuse_items, to_host, with_batch
+from gaussnode.maths.definite import Factored
+from gaussnode.maths.engine import Array, Engine, Results
+from gaussnode.maths.gaussian import em
+from gaussnode.maths.gaussian.forms import Form, Gaussian, write
+from gaussnode.maths.gaussian.summary import GivenSummary, Summary, ledoit_wolf, merge, shrunk, summarise
+from gaussnode.maths.models.loop import Watch
+from gaussnode.maths.rows import map_rows
+
+# Sums over many rows round more than a matrix that is given, so collinear columns need more room.
+SUMMING_MARGIN = 32.0
+# Enough to fill the gaps in rows too few for a covariance of their own, when only a summary is wanted.
+RESCUE_SHRINKAGE = 0.01
+# A width at which any engine takes a single item to a block.
+ONE_AT_A_TIME = 2**62
+
+
+class Options(NamedTuple):
+    """`ddof` (B), `shrinkage` (B; None is Ledoit-Wolf) and `variance_floor` (B, D or 1)."""
+
+    ddof: Array
+    shrinkage: Array | None
+    variance_floor: Array | None
+
+
+def fit(
+    engine: Engine,
+    x: Array | None,
+    weights: Array | None,
+    summaries: Sequence[GivenSummary],
+    options: Options,
+    place: Place,
+    has_missing: bool,
+    form: Form,
+    outputs: Collection[str],
+    watch: Watch,
+) -> Results:
+    """One fit for each item of `x` (B, N, D) and `weights` (B, N). `place` is that of the data."""
+    xp = engine.xp
+
+    def of_block(rows: Array | None, shares: Array | None, chosen: Options, *given: Summary) -> Results:
+        earlier = reduce(partial(merge, engine), given) if given else None
+        shrinkage = chosen.shrinkage
+        if rows is None:
+            assert earlier is not None
+            summary = earlier
+        elif has_missing:
+            shares = xp.ones((1, rows.shape[1])) if shares is None else shares
+            filled = em.fill_with_means(engine, rows, shares, earlier, place)
+            if shrinkage is None:
+                shrinkage = ledoit_wolf(engine, filled, shares, summarise(engine, filled, shares))
+            run = partial(em.summarise_incomplete, engine, rows, filled, shares, earlier)
+            try:
+                summary = run(shrinkage, place, watch.keep_going)
+            except Refusal:
+                if "gaussian" in outputs:
+                    raise
+                summary = run(xp.maximum(shrinkage, RESCUE_SHRINKAGE), place, watch.keep_going)
+        else:
+            summary = summarise(engine, rows, shares)
+            shrinkage = ledoit_wolf(engine, rows, shares, summary) if shrinkage is None else shrinkage
+            summary = summary if earlier is None else merge(engine, summary, earlier)
+        assert shrinkage is not None
+        results = {
+            name: value for name, value in (("count", summary.total), ("shrinkage", shrinkage)) if name in outputs
+        }
+        if "summary" in outputs:
+            results |= dict(zip(("summary/count", "summary/mean", "summary/scatter"), summary, strict=True))
+        if "gaussian" in outputs:
+            results |= write(engine, _estimate(engine, summary, chosen._replace(shrinkage=shrinkage), place), form)
+            results |= {"gaussian/fitted/count": summary.total, "gaussian/fitted/ddof": chosen.ddof}
+        return results
+
+    if x is None:
+        width = summaries[0].summary.scatter.shape[-1] ** 2
+    elif not has_missing:
+        width = x.shape[2] * max(x.shape[1:])
+    else:
+        width = x.shape[1] * x.shape[2] ** 2 if em.is_small(*x.shape[1:]) else ONE_AT_A_TIME
+    results = map_rows(engine, of_block, [x, weights, options, *summaries], width)
+    if has_missing or any(each.effective_count is not None for each in summaries):
+        parts = [
+            each.weight * (each.summary.total if each.effective_count is None else each.effective_count)
+            for each in summaries
+        ]
+        effective = sum(parts, xp.zeros(1) if x is None else em.effective_count(engine, x, weights))
+        if "summary" in outputs:
+            results["summary/effective_count"] = xp.minimum(effective, results["summary/count"])
+        if "gaussian" in outputs:
+            # Rows enough for a covariance are enough for a tail, however cautious.
+            least = (summaries[0].summary.mean if x is None else x).shape[-1] + 1.0
+            results["gaussian/fitted/effective_count"] = xp.minimum(
+                xp.maximum(effective, least), results["gaussian/fitted/count"]
+            )
+    return results
+
+
+def _estimate(engine: Engine, summary: Summary, options: Options, place: Place) -> Gaussian:
+    xp, (ddof, shrinkage, floor) = engine.xp, options
+    assert shrinkage is not None
+    reason = "The count of the data is not above `ddof`. Add rows, or lower `ddof`."
+    refuse_items(engine, summary.total <= ddof, place, "degenerate_data", reason)
+    checks.refuse_overflow(engine, summary.scatter, place)
+    matrix = summary.scatter / (summary.total - ddof)[:, None, None]
+    if any_true(engine, shrinkage > 0):
+        matrix = shrunk(engine, matrix, shrinkage)
+    if floor is not None:
+        matrix = xp.where(xp.eye(matrix.shape[-1], dtype=xp.bool), xp.maximum(matrix, floor[:, :, None]), matrix)
+    lower = engine.cholesky(matrix)
+    covariance = Factored(engine, lower, matrix=matrix, checked=True)
+    singular = ~(SUMMING_MARGIN * checks.pivot_tolerance(covariance.dimension) * covariance.conditioning() < 1)
+    if any_true(engine, singular):
+        weakest = checks.weakest_pivots(covariance)
+        totals = with_batch(engine, summary.total, matrix.shape[0])
+
+        def explain(item: int) -> tuple[Code, str]:
+            column = first_true(engine, weakest[item, ...])
+            return "degenerate_data", _diagnosis(to_host(engine, matrix[item, ...]), column, float(totals[item]))
+
+        raise Refusal(offenders_among(engine, singular, place, explain))
+    return Gaussian(summary.mean, covariance)
+
+
+def _diagnosis(covariance: Array, column: int, count: float) -> str:
+    """Why the factorisation of this host matrix broke down at `column`."""
+    scales = np.sqrt(covariance.diagonal())
+    if constant := np.flatnonzero(scales == 0).tolist():
+        return f"Columns {constant[:20]} do not vary. Drop them, or set `variance_floor`."
+    if count <= len(scales) and column + 1 >= count:
+        return (
+            f"{count:g} rows cannot fix the covariance of {len(scales)} columns: it is singular from column "
+            f"{column}. Add rows, or set `shrinkage`."
+        )
+    correlation = covariance / scales[:, None] / scales
+    coefficients = np.linalg.solve(correlation[:column, :column], correlation[:column, column])
+    sources = np.flatnonzero(np.abs(coefficients) > 1e-6).tolist()
+    return f"Column {column} is a linear combination of columns {sources[:20]}. Drop one, or set `shrinkage`."

@@ -1,0 +1,98 @@
+"""Combining evidence about one vector, as least squares by QR. No precision matrix is ever formed."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from gaussnode.errors import Place
+from gaussnode.maths import checks
+from gaussnode.maths.arrays import LOG_2PI, as_float, joined
+from gaussnode.maths.definite import Definite, Diagonal, Factored, matvec
+from gaussnode.maths.engine import Array, Engine, Results
+from gaussnode.maths.gaussian.forms import Form, Gaussian, GivenGaussian, write
+from gaussnode.maths.rows import map_rows
+
+
+class Evidence(NamedTuple):
+    """The penalty |designᵀδ − target|²/2 on a step δ. `design` is (B, D, M) and `target` (B, M)."""
+
+    design: Array
+    target: Array
+
+
+def evidence_of(gaussian: Gaussian, origin: Array) -> Evidence:
+    return Evidence(gaussian.precision.root(), gaussian.covariance.whiten(gaussian.mean - origin))
+
+
+def fuse(engine: Engine, origin: Array, evidence: Sequence[Evidence]) -> tuple[Gaussian, Array]:
+    """The Gaussian that this evidence about x − `origin` gives, and the norm of the misfit left.
+
+    The factor of [design; target] is [[P, 0], [cᵀ, misfit]], with PPᵀ the precision and Pᵀδ = c.
+    """
+    design = joined(engine, [each.design for each in evidence], 2)
+    target = joined(engine, [each.target for each in evidence], 1)
+    dimension, terms = design.shape[1:]
+    if design.shape[0] == 1 and target.shape[0] > terms:
+        # Many targets share the design: solve for unit targets once, and combine the answers.
+        lower = engine.triangularise(joined(engine, [design, engine.xp.eye(terms)[None, ...]], 1))
+        projected = matvec(engine, lower[:, dimension:, :].mT, target)
+        step, rest = projected[:, :dimension], projected[:, dimension:]
+        misfit = engine.xp.sqrt(engine.dot(rest, rest))
+    else:
+        lower = engine.triangularise(joined(engine, [design, target[:, None, :]], 1))
+        step, misfit = lower[:, dimension, :dimension], lower[:, dimension, dimension]
+    precision = Factored(engine, lower[:, :dimension, :dimension])
+    checks.require_full_rank(precision, checks.FORM)
+    covariance = precision.inverse
+    return Gaussian(origin + covariance.colour(step), covariance), misfit
+
+
+class GivenNoise(NamedTuple):
+    """Variances (B, M), or covariances (B, M, M) not yet checked."""
+
+    spread: Array
+    place: Place
+
+    @property
+    def shared(self) -> bool:
+        return bool(self.spread.shape[0] == 1)
+
+    def read(self, engine: Engine) -> Definite:
+        if self.spread.ndim == 2:
+            return Diagonal(engine, self.spread)
+        return checks.read_definite(engine, self.spread, self.place)
+
+
+def observe(
+    engine: Engine,
+    given: GivenGaussian,
+    matrix: Array,
+    y: Array,
+    given_noise: GivenNoise,
+    has_missing: bool,
+    form: Form,
+    outputs: Collection[str],
+) -> Results:
+    """The posterior given y = Ax + noise, and ln p(y) = −(misfit² + M ln 2π + ln|N| + ln|Σ| − ln|Σ'|)/2."""
+    xp = engine.xp
+    observations, dimension = matrix.shape[1:]
+
+    def of_block(prior: Gaussian, linear: Array, values: Array, noise: Definite) -> Results:
+        innovation = values - matvec(engine, linear, prior.mean)
+        seen = float(observations)
+        if has_missing:
+            missing = xp.isnan(values)
+            noise, seen = noise.without(missing), as_float(engine, xp.count_nonzero(~missing, axis=-1))  # type: ignore[assignment]
+            innovation, linear = xp.where(missing, 0.0, innovation), xp.where(missing[:, :, None], 0.0, linear)
+        sensors = Evidence(noise.whiten_columns(linear).mT, noise.whiten(innovation))
+        belief = Evidence(prior.precision.root(), xp.zeros((1, dimension)))
+        posterior, misfit = fuse(engine, prior.mean, [belief, sensors])
+        sharpening = prior.covariance.half_log_det() - posterior.covariance.half_log_det()
+        log_evidence = -0.5 * (misfit * misfit + seen * LOG_2PI) - noise.half_log_det() - sharpening
+        if has_missing:
+            log_evidence = xp.where(seen > 0, log_evidence, 0.0)
+        results = write(engine, posterior, form) if "gaussian" in outputs else {}
+        return results | ({"log_evidence": log_evidence} if "log_evidence" in outputs else {})
+
+    full_noise = given_noise.spread.ndim == 3 and (has_missing or not given_noise.shared)
+    width = max(dimension * (dimension + observations), observations**2 * full_noise)
+    return map_rows(engine, of_block, [given, matrix, y, given_noise], width)

@@ -1,0 +1,1 @@
+"""Whole models, built from the nodes around one convergence loop."""

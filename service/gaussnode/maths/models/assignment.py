@@ -1,0 +1,122 @@
+"""One pass over a mixture's rows: their responsibilities, and the summary of each component's share.
+
+Both halves are one matrix product against the features (1, x, xxᵀ). That form cancels for a tight
+component far from the origin, so such components take centred differences instead.
+"""
+
+import numpy as np
+
+from gaussnode.maths.arrays import to_device, to_host
+from gaussnode.maths.engine import Array, Engine, Results
+from gaussnode.maths.gaussian.forms import Gaussian
+from gaussnode.maths.gaussian.summary import Summary, recentred
+from gaussnode.maths.rows import sum_rows
+
+# The expanded form loses about 2⁻⁵² of this, so it keeps nine digits of a squared distance.
+FARTHEST_EXPANDED = 1e6
+# Features outnumber centred differences by (D + 1)/2K, and are worth it up to about this ratio.
+FEATURES_PAY = 4
+# A responsibility is at least exp of this: smaller ones would reach the slow subnormal numbers.
+LEAST_LOG_SHARE = -300.0
+
+
+def assign(
+    engine: Engine, columns: Array, weights: Array | None, gaussians: Gaussian, offsets: Array
+) -> tuple[Summary, Array]:
+    """With log-odds `offsets` − d²/2 for each component, the summaries (K) and Σ w·logsumexp of the rows.
+
+    `columns` is (D, N).
+    """
+    xp, (count, dimension) = engine.xp, gaussians.mean.shape
+    size = xp.abs(gaussians.mean) + xp.sqrt(gaussians.covariance.diagonal())
+    reach = engine.dot(size, xp.sqrt(gaussians.precision.diagonal())) ** 2
+    near = to_host(engine, reach < FARTHEST_EXPANDED)
+    near &= dimension + 1 <= 2 * FEATURES_PAY * near.sum()
+    parts = [
+        kind(engine, gaussians if mask.all() else gaussians.take(items), xp.take(offsets, items))
+        for kind, mask in ((_Expanded, near), (_Centred, ~near))
+        if mask.any()
+        for items in [to_device(engine, np.flatnonzero(mask))]
+    ]
+
+    def of_block(rows: Array, shares: Array | None) -> Results:
+        prepared = [part.prepare(rows.mT) for part in parts]
+        odds = [part.log_odds(each) for part, each in zip(parts, prepared, strict=True)]
+        logs = odds[0] if len(odds) == 1 else xp.concat(odds)
+        highest = xp.max(logs, axis=0)
+        logs -= highest
+        responsibilities = xp.exp(xp.maximum(logs, LEAST_LOG_SHARE))
+        totals = xp.sum(responsibilities, axis=0)
+        responsibilities *= (1.0 if shares is None else shares) / totals
+        evidence = highest + xp.log(totals)
+        sums, start = {"evidence": xp.sum(evidence if shares is None else shares * evidence)}, 0
+        for part, each in zip(parts, prepared, strict=True):
+            sums |= part.sums(each, responsibilities[start : (start := start + part.count), :])
+        return sums
+
+    sums = sum_rows(engine, of_block, [columns.mT, weights], max(count, *(part.width for part in parts)))
+    summaries = [part.summary(sums) for part in parts]
+    if len(parts) == 1:
+        return summaries[0], sums["evidence"]
+    order = to_device(engine, np.argsort(np.argsort(~near, kind="stable")))
+    return Summary(*(xp.take(xp.concat(pair), order, axis=0) for pair in zip(*summaries, strict=True))), sums[
+        "evidence"
+    ]
+
+
+class _Expanded:
+    def __init__(self, engine: Engine, gaussians: Gaussian, offsets: Array) -> None:
+        xp = engine.xp
+        self.engine, (self.count, self.dimension) = engine, gaussians.mean.shape
+        rows, others = np.tril_indices(self.dimension)
+        unfolded = np.empty((self.dimension, self.dimension), np.int64)
+        unfolded[rows, others] = unfolded[others, rows] = np.arange(len(rows))
+        cells, self.unfolded, halves = engine.upload(
+            [rows * self.dimension + others, unfolded.reshape(-1), np.where(rows == others, -0.5, -1.0)]
+        )
+        quadratic = halves * xp.take(xp.reshape(gaussians.precision.matrix(), (self.count, -1)), cells, axis=1)
+        linear = gaussians.covariance.solve(gaussians.mean)
+        constant = offsets - 0.5 * engine.dot(linear, gaussians.mean)
+        self.coefficients = xp.concat([constant[:, None], linear, quadratic], axis=1)
+        # The features are written once and read only by matrix products, so they can outgrow the cache a little.
+        self.width = self.coefficients.shape[1] // 3
+
+    def prepare(self, columns: Array) -> Array:
+        return self.engine.quadratic_features(columns)
+
+    def log_odds(self, features: Array) -> Array:
+        result: Array = self.coefficients @ features
+        return result
+
+    def sums(self, features: Array, responsibilities: Array) -> Results:
+        return {"features": responsibilities @ features.mT}
+
+    def summary(self, sums: Results) -> Summary:
+        xp, dimension, moments = self.engine.xp, self.dimension, sums["features"]
+        second = xp.reshape(xp.take(moments[:, 1 + dimension :], self.unfolded, axis=1), (-1, dimension, dimension))
+        return recentred(self.engine, moments[:, 0], xp.zeros((1, dimension)), moments[:, 1 : 1 + dimension], second)
+
+
+class _Centred:
+    def __init__(self, engine: Engine, gaussians: Gaussian, offsets: Array) -> None:
+        self.engine, self.gaussians, self.offsets = engine, gaussians, offsets
+        self.count, dimension = gaussians.mean.shape
+        self.width = self.count * dimension
+
+    def prepare(self, columns: Array) -> Array:
+        return columns - self.gaussians.mean[:, :, None]
+
+    def log_odds(self, deviations: Array) -> Array:
+        whitened = self.gaussians.covariance.whiten_columns(deviations).mT
+        return self.offsets[:, None] - 0.5 * self.engine.dot(whitened, whitened)
+
+    def sums(self, deviations: Array, responsibilities: Array) -> Results:
+        engine, shares = self.engine, responsibilities[:, None, :]
+        return {
+            "total": engine.xp.sum(responsibilities, axis=1),
+            "first": engine.dot(deviations, shares),
+            "second": engine.gram(deviations * engine.xp.sqrt(shares)),
+        }
+
+    def summary(self, sums: Results) -> Summary:
+        return recentred(self.engine, sums["total"], self.gaussians.mean, sums["first"], sums["second"])

@@ -1,0 +1,109 @@
+"""The components of a mixture: Normal-Wishart beliefs and Dirichlet weights (Bishop, PRML, 10.2)."""
+
+import math
+from typing import NamedTuple
+
+from gaussnode.maths.arrays import LOG_2PI, diagonal_matrix, lazy
+from gaussnode.maths.definite import Factored
+from gaussnode.maths.engine import Array, Engine
+from gaussnode.maths.gaussian.divergence import ratio_excess
+from gaussnode.maths.gaussian.forms import Gaussian
+from gaussnode.maths.gaussian.summary import Summary, merge
+from gaussnode.maths.nodes.precision import Expected, Wishart
+
+DEFAULT_CONCENTRATION = 1e-3
+# The most that the prior mean may weigh. It is learned below this, or it would widen a tight, distant cluster.
+DEFAULT_MEAN_WEIGHT = 0.01
+
+
+class Prior(NamedTuple):
+    """Λ ~ Wishart and μ ~ N(`mean`, (`mean_weight`·Λ)⁻¹), each with a batch of one."""
+
+    concentration: float
+    mean: Array
+    mean_weight: Array
+    wishart: Wishart
+
+
+def diagonal_prior(engine: Engine, mean_weight: Array, inverse_scale: Array) -> Prior:
+    xp, dimension = engine.xp, inverse_scale.shape[-1]
+    lower, matrix = (diagonal_matrix(engine, entries) for entries in (xp.sqrt(inverse_scale), inverse_scale))
+    wishart = Wishart(xp.full(1, dimension + 2.0), Factored(engine, lower, matrix=matrix, checked=True))
+    return Prior(DEFAULT_CONCENTRATION, xp.zeros((1, dimension)), mean_weight, wishart)
+
+
+class Components:
+    """The posteriors of K components, given a `summary` of each one's share of the rows.
+
+    Each row is a belief with the variance `point_variance` (D), which stops a component closing on one value.
+    """
+
+    def __init__(self, engine: Engine, prior: Prior, summary: Summary, point_variance: Array) -> None:
+        self.engine, self.prior, self.counts, self.point_variance = engine, prior, summary.total, point_variance
+        blur = diagonal_matrix(engine, summary.total[:, None] * point_variance)
+        before = Summary(prior.mean_weight, prior.mean, prior.wishart.inverse_scale.matrix())
+        self.mean_weight, self.mean, matrix = merge(engine, before, summary._replace(scatter=summary.scatter + blur))
+        scale = Factored(engine, engine.cholesky(matrix), matrix=matrix, checked=True)
+        self.wishart = Wishart(prior.wishart.dof + summary.total, scale)
+        self.concentration = prior.concentration + summary.total
+
+    @lazy
+    def expected(self) -> Expected:
+        return self.wishart.expected()
+
+    @property
+    def gaussians(self) -> Gaussian:
+        return Gaussian(self.mean, self.expected.covariance)
+
+    @lazy
+    def distance_from_prior(self) -> Array:
+        return self.expected.covariance.distance_squared(self.mean - self.prior.mean)
+
+    def log_weights(self, total_concentration: float) -> Array:
+        """⟨ln π⟩."""
+        digamma = self.engine.special.digamma
+        logs: Array = digamma(self.concentration) - digamma(self.engine.xp.full(1, total_concentration))
+        return logs
+
+    def constant_cost(self) -> Array:
+        """The vector node's cost_p of a row at the component's mean."""
+        covariance = self.expected.covariance
+        blur = self.engine.dot(covariance.inverse.diagonal(), self.point_variance[None, :])
+        return 0.5 * (covariance.dimension * (LOG_2PI + 1 / self.mean_weight) + blur - self.expected.mean_log_det())
+
+    def divergence(self, size: int, total_concentration: float) -> Array:
+        """KL from the prior, for a Dirichlet over `size` components. Those that are not here are at the prior."""
+        engine, prior = self.engine, self.prior
+        spread = self.mean.shape[1] * ratio_excess(engine, prior.mean_weight, self.mean_weight)
+        means = 0.5 * (spread + prior.mean_weight * self.distance_from_prior)
+        weights = self.counts * self.log_weights(total_concentration) - self._log_weight_evidence()
+        total: Array = engine.xp.sum(self.wishart.divergence_from(prior.wishart) + means + weights)
+        return total + (math.lgamma(total_concentration) - math.lgamma(size * prior.concentration))
+
+    def _log_weight_evidence(self) -> Array:
+        logs: Array = self.engine.special.gammaln(self.concentration) - math.lgamma(self.prior.concentration)
+        return logs
+
+    def log_evidence(self) -> Array:
+        """Of each component's rows, less the terms that are the same however the rows are grouped."""
+        engine, xp, dimension = self.engine, self.engine.xp, self.mean.shape[1]
+
+        def log_normaliser(wishart: Wishart, mean_weight: Array) -> Array:
+            shapes = 0.5 * (wishart.dof[:, None] - xp.arange(dimension, dtype=xp.float64))
+            gammas = xp.sum(engine.special.gammaln(shapes), axis=-1)
+            logs: Array = (
+                gammas - wishart.dof * wishart.inverse_scale.half_log_det() - 0.5 * dimension * xp.log(mean_weight)
+            )
+            return logs
+
+        before = log_normaliser(self.prior.wishart, self.prior.mean_weight)
+        result: Array = log_normaliser(self.wishart, self.mean_weight) - before + self._log_weight_evidence()
+        return result
+
+    def learned_prior(self, most_mean_weight: Array) -> Prior:
+        """The diagonal prior that these posteriors diverge least from."""
+        xp, (count, dimension) = self.engine.xp, self.mean.shape
+        precisions = xp.sum(self.expected.covariance.inverse.diagonal(), axis=0, keepdims=True)
+        offsets = xp.sum(dimension / self.mean_weight + self.distance_from_prior, keepdims=True)
+        mean_weight = xp.minimum(count * dimension / offsets, most_mean_weight)
+        return diagonal_prior(self.engine, mean_weight, count * self.prior.wishart.dof / precisions)

@@ -1,0 +1,34 @@
+"""Wild values, such as a sensor's glitches: a small share of the points come from a broad Cauchy instead.
+
+A Student t alone explains them only by making every other point heavy-tailed too, which flattens the path.
+"""
+
+import math
+
+import numpy as np
+
+from gaussnode.maths.engine import Array
+
+# In sds of the series.
+WILD_SCALE = 20.0
+# The share has a Beta(1, this) prior.
+RARITY = 100.0
+FIRST_SHARE, LEAST_SHARE = 1e-3, 1e-12
+
+
+def mixed(tame_costs: Array, y: Array, share: Array) -> tuple[Array, Array]:
+    """Each point's cost (B, T) with the best belief about which it is, and the chance that it is tame."""
+    wild_costs = np.log(WILD_SCALE**2 + y * y) + np.log(math.pi / WILD_SCALE / share)[:, None]
+    tame_costs = tame_costs - np.log1p(-share)[:, None]
+    advantage = wild_costs - tame_costs
+    odds = np.exp(-np.minimum(np.abs(advantage), 300.0))
+    return np.minimum(tame_costs, wild_costs) - np.log1p(odds), np.where(advantage > 0, 1.0, odds) / (1 + odds)
+
+
+def prior_cost(share: Array) -> Array:
+    """Less its value at a share of 0, so that a series with no wild values pays nothing."""
+    return -(RARITY - 1) * np.log1p(-share)
+
+
+def best_share(wild: Array, count: Array) -> Array:
+    return np.maximum(wild / (count + RARITY - 1), LEAST_SHARE)

@@ -1,0 +1,1 @@
+"""Costs, messages and updates of the two variational nodes."""

@@ -1,0 +1,212 @@
+"""The scalar node x ~ N(m, exp(−v)), over a batch: v is a log-precision."""
+
+import math
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from gaussnode.errors import Place
+from gaussnode.maths.arrays import any_true, lazy, refuse_items, with_batch
+from gaussnode.maths.engine import Array, Engine, Results
+from gaussnode.maths.gaussian.divergence import ratio_excess
+from gaussnode.maths.nodes import scalar_formulas as formulas
+from gaussnode.maths.nodes.grid import weighted
+from gaussnode.maths.rows import batch_length, map_rows
+
+# About as many arrays of a block are alive at once.
+LIVE_ARRAYS = 4
+# Multiplying residuals by this or by its inverse, which is exact, brings their squares into range.
+RESCUE_SCALE = 2.0**540
+
+
+class Belief(NamedTuple):
+    """A number (B) known exactly, a Gaussian, or for a log-precision ⟨v⟩ with ⟨exp v⟩."""
+
+    mean: Array
+    variance: Array | None = None
+    mean_exp: Array | None = None
+
+
+class Node(NamedTuple):
+    """The belief that an update is for stands in as its prior."""
+
+    x: Belief
+    mean: Belief
+    log_precision: Belief
+    weights: Array | None
+
+    def run(self, engine: Engine, formula: Callable[["Items"], Results], summed: Collection[str]) -> Results:
+        count = batch_length(self)
+
+        def of_block(node: Node) -> Results:
+            items = Items(engine, node)
+            results = formula(items)
+            return {name: items.total(value) if name in summed else value for name, value in results.items()}
+
+        results = map_rows(engine, of_block, [self], LIVE_ARRAYS, summed)
+        return {name: value if name in summed else with_batch(engine, value, count) for name, value in results.items()}
+
+
+class Items:
+    """A block of the node's items."""
+
+    def __init__(self, engine: Engine, node: Node) -> None:
+        self.engine, self.node = engine, node
+
+    @lazy
+    def root(self) -> Array:
+        mean, variance, mean_exp = self.node.log_precision
+        if mean_exp is not None:
+            root: Array = self.engine.xp.sqrt(self.engine.xp.sqrt(mean_exp))
+            return root
+        return self.engine.fuse(formulas.root_of_mean_exp)(mean, self.or_zero(variance))
+
+    @lazy
+    def deviation(self) -> Array:
+        return self.node.x.mean - self.node.mean.mean
+
+    @lazy
+    def variance(self) -> Array:
+        own, parents = self.node.x.variance, self.node.mean.variance
+        if own is None or parents is None:
+            return self.or_zero(parents if own is None else own)
+        return own + parents
+
+    @lazy
+    def misfit(self) -> Array:
+        return self.engine.fuse(formulas.misfit)(self.root, self.deviation, self.variance)
+
+    def or_zero(self, variance: Array | None) -> Array:
+        return self.engine.xp.zeros(1) if variance is None else variance
+
+    def weighted(self, values: Array) -> Array:
+        return weighted(self.engine, self.node.weights, values)
+
+    def weighted_precision(self, value: Array) -> Array:
+        """w⟨exp v⟩·value."""
+        return self.weighted(self.engine.fuse(formulas.times_precision)(self.root, value))
+
+    def total(self, values: Array) -> Array:
+        """The sum over the block's items, as a batch of one."""
+        total: Array = self.engine.xp.sum(with_batch(self.engine, values, batch_length(self.node)), keepdims=True)
+        return total
+
+
+def cost(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
+    xp, x_is_shared = engine.xp, batch_length(node.x) == 1
+
+    def own_cost(x: Belief) -> Array:
+        return xp.zeros(1) if x.variance is None else engine.fuse(formulas.cost_q)(x.variance)
+
+    def of_items(items: Items) -> Results:
+        cost_p = engine.fuse(formulas.cost_p)(items.misfit, items.node.log_precision.mean)
+        cost_q = own_cost(items.node.x)
+        both = cost_p if node.x.variance is None else cost_p + cost_q
+        results = {"cost_p": cost_p, "cost_q": cost_q, "cost": both}
+        if x_is_shared:
+            results["total"] = items.weighted(cost_p)
+        else:
+            results["total"] = both if node.weights is None else items.weighted(cost_p) + cost_q
+        return {name: results[name] for name in outputs}
+
+    results = node.run(engine, of_items, ["total"])
+    if "total" in outputs:
+        results["total"] = (results["total"] + own_cost(node.x) if x_is_shared else results["total"])[0]
+    return results
+
+
+def gradients(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
+    """The derivative of `total` by each array of the node, named by its path in the request."""
+    xp, half = engine.xp, engine.xp.full(1, 0.5)
+    sent = {
+        name if belief.variance is None and belief.mean_exp is None else f"{name}/{field}": (name, field, array)
+        for name, belief in (("x", node.x), ("mean", node.mean), ("log_precision", node.log_precision))
+        for field, array in belief._asdict().items()
+        if array is not None and name in outputs
+    }
+
+    def of_items(items: Items) -> Results:
+        pull = items.weighted_precision(items.deviation)
+        derivatives: dict[tuple[str, str], Callable[[], Array]] = {
+            ("x", "mean"): lambda: pull,
+            ("mean", "mean"): lambda: 0.0 - pull,
+            ("x", "variance"): lambda: items.weighted_precision(half),
+            ("mean", "variance"): lambda: items.weighted_precision(half),
+            ("log_precision", "mean"): lambda: items.weighted(
+                0.5 * items.misfit - 0.5 if node.log_precision.mean_exp is None else -half
+            ),
+            ("log_precision", "variance"): lambda: items.weighted(0.25 * items.misfit),
+            ("log_precision", "mean_exp"): lambda: items.weighted(0.5 * (items.deviation**2 + items.variance)),
+        }
+        return {path: derivatives[name, field]() for path, (name, field, _) in sent.items()}
+
+    results = node.run(engine, of_items, [path for path, (_, _, array) in sent.items() if array.shape[0] == 1])
+    if node.x.variance is not None and "x" in outputs:
+        # cost_q counts once for each belief about x, and several may share one variance.
+        sharing = batch_length(node.x) if node.x.variance.shape[0] == 1 else 1
+        results["x/variance"] = results["x/variance"] - xp.divide(0.5 * sharing, node.x.variance)
+    return results
+
+
+def divergence(engine: Engine, shift: Array, variance: Array, prior_variance: Array) -> Array:
+    """KL(N(m₀ + shift, variance)‖N(m₀, prior_variance))."""
+    return 0.5 * (ratio_excess(engine, variance, prior_variance) + shift * (shift / prior_variance))
+
+
+def _posterior(engine: Engine, mean: Array, variance: Array, shift: Array, prior: Belief) -> Results:
+    assert prior.variance is not None
+    reason = "The posterior is beyond the range of a double. Rescale the data, or use a less extreme prior."
+    refuse_items(engine, ~(variance > 0), Place("/prior"), "out_of_range", reason)
+    kl = divergence(engine, shift, variance, prior.variance)
+    return {"posterior/mean": mean, "posterior/variance": variance, "kl": kl}
+
+
+def _wanted(results: Results, outputs: Collection[str]) -> Results:
+    return {path: value for path, value in results.items() if path.partition("/")[0] in outputs}
+
+
+def update_mean(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
+    """Conjugate: the precisions add, and the means are averaged by them."""
+    one = engine.xp.ones(1)
+
+    def of_items(items: Items) -> Results:
+        precision = items.weighted_precision(one)
+        return {"precision": precision, "x": precision * items.node.x.mean, "pull": precision * items.deviation}
+
+    sums = node.run(engine, of_items, ("precision", "x", "pull") if batch_length(node.mean) == 1 else ())
+
+    def of_block(prior: Belief, precision: Array, x: Array, pull: Array) -> Results:
+        assert prior.variance is not None
+        variance = 1 / (1 / prior.variance + precision)
+        mean = prior.mean * (variance / prior.variance) + x * variance
+        return _wanted(_posterior(engine, mean, variance, pull * variance, prior), outputs)
+
+    return map_rows(engine, of_block, [node.mean, sums["precision"], sums["x"], sums["pull"]], LIVE_ARRAYS)
+
+
+def update_log_precision(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
+    xp = engine.xp
+    summed = ("weight", "energy") if batch_length(node.log_precision) == 1 else ()
+
+    def sums(scale: float) -> Results:
+        def of_items(items: Items) -> Results:
+            deviation, variance = scale * items.deviation, scale * (scale * items.variance)
+            energy = items.weighted(0.5 * (deviation * deviation + variance))
+            return {"weight": items.weighted(xp.ones(1)), "energy": energy}
+
+        return node.run(engine, of_items, summed)
+
+    plain = sums(1.0)
+    log_energy = xp.log(plain["energy"])
+    for scale, out_of_range in ((RESCUE_SCALE, log_energy < -650.0), (1 / RESCUE_SCALE, log_energy > 700.0)):
+        if any_true(engine, out_of_range):
+            log_energy = xp.where(out_of_range, xp.log(sums(scale)["energy"]) - 2 * math.log(scale), log_energy)
+
+    def of_block(prior: Belief, weight: Array, log_energies: Array) -> Results:
+        solve = engine.fuse(formulas.log_precision_posterior)
+        mean, variance, shift = solve(prior.mean, prior.variance, weight, log_energies)
+        results = _posterior(engine, mean, variance, shift, prior)
+        if "mean_exp" in outputs:
+            results["mean_exp"] = xp.exp(mean + 0.5 * variance)
+        return _wanted(results, outputs)
+
+    return map_rows(engine, of_block, [node.log_precision, plain["weight"], log_energy], 2 * LIVE_ARRAYS)

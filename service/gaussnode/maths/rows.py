@@ -1,0 +1,165 @@
+"""Running a formula over a batch, in blocks of the size that the engine asks for."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gaussnode.errors import MAX_OFFENDERS, Offender, Refusal
+from gaussnode.maths.arrays import with_batch
+from gaussnode.maths.engine import Array, Engine, Results
+
+# Sums are grouped by stripe and not by thread, so the thread count cannot change a result.
+STRIPES = 24
+
+
+def arrays_in(tree: Any) -> Iterator[Array]:
+    """The arrays in a nest of tuples, in order."""
+    if isinstance(tree, tuple):
+        for branch in tree:
+            yield from arrays_in(branch)
+    elif hasattr(tree, "shape"):
+        yield tree
+
+
+def map_arrays(change: Callable[[Array], Array], tree: Any) -> Any:
+    """The same nest of tuples, with each array changed."""
+    if isinstance(tree, tuple):
+        branches = [map_arrays(change, branch) for branch in tree]
+        return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)
+    return change(tree) if hasattr(tree, "shape") else tree
+
+
+def compute(engine: Engine, formula: Callable[..., Results], arguments: tuple[Any, ...]) -> Results:
+    """`formula(engine, *arguments)` from host arrays to host arrays: one upload, and one download."""
+    # Overflow is found in the results, where it can be named.
+    with np.errstate(all="ignore"):
+        if engine.xp is np:
+            return formula(engine, *arguments)
+        uploaded = iter(engine.upload(list(arrays_in(arguments))))
+        results = formula(engine, *map_arrays(lambda _: next(uploaded), arguments))
+        return dict(zip(results, engine.download(list(results.values())), strict=True))
+
+
+def batch_length(tree: Any) -> int:
+    for array in arrays_in(tree):
+        if array.shape[0] != 1:
+            return int(array.shape[0])
+    return 1
+
+
+def read(engine: Engine, given: Any) -> Any:
+    """Check and factorise an input that has a `read` method. Anything else is ready as it is."""
+    return given.read(engine) if hasattr(given, "read") else given
+
+
+def read_whole(engine: Engine, given: Any) -> Any:
+    return read(engine, map_arrays(engine.arrange, given))
+
+
+def read_if_shared(engine: Engine, given: Any) -> Any:
+    return given.read(engine) if hasattr(given, "read") and given.shared else given
+
+
+def map_rows(
+    engine: Engine,
+    formula: Callable[..., Results],
+    inputs: Sequence[Any],
+    width: int,
+    summed: Collection[str] = (),
+) -> Results:
+    """Give `formula` the same rows of each input, and join its results, or add up those in `summed`.
+
+    An input with a `read` method is read once if the batch shares its matrix, and otherwise block by
+    block, so that its factors never leave the cache. `width` is the numbers a row in the widest temporary.
+    """
+    count = batch_length(tuple(inputs))
+    if count == 1:
+        return formula(*[read(engine, given) for given in inputs])
+    run = _BlockRun(engine, formula, tuple(read_if_shared(engine, given) for given in inputs), count, summed)
+    step = engine.rows_per_block(width)
+    if count > step:
+        return run.in_blocks(step)
+    return {
+        name: value if name in summed else with_batch(engine, value, count)
+        for name, value in run.block(0, count).items()
+    }
+
+
+def sum_rows(engine: Engine, formula: Callable[..., Results], inputs: Sequence[Any], width: int) -> Results:
+    """`map_rows` for a formula whose results are all sums over its rows."""
+    return map_rows(engine, formula, inputs, width, _EVERY_NAME)
+
+
+class _EveryName(frozenset[str]):
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+_EVERY_NAME = _EveryName()
+
+
+class _BlockRun:
+    def __init__(
+        self,
+        engine: Engine,
+        formula: Callable[..., Results],
+        inputs: tuple[Any, ...],
+        count: int,
+        summed: Collection[str],
+    ) -> None:
+        self.engine, self.formula, self.inputs = engine, formula, inputs
+        self.count, self.summed = count, summed
+        self.joined: Results = {}
+        self.names: list[str] = []
+        self.refused = False
+
+    def block(self, start: int, stop: int) -> Results:
+        engine = self.engine
+
+        def cut(array: Array) -> Array:
+            return array if array.shape[0] == 1 else engine.arrange(array[start:stop, ...])
+
+        return self.formula(*[read(engine, map_arrays(cut, given)) for given in self.inputs])
+
+    def in_blocks(self, step: int) -> Results:
+        starts = range(0, self.count, step)
+        # The first block goes alone: it shapes the results and fills the caches of shared factors.
+        totals, offenders = self.stripe(starts[:1], step)
+        share = -(-(len(starts) - 1) // STRIPES)
+        stripes = [starts[first : first + share] for first in range(1, len(starts), share)]
+        for sums, found in self.engine.run_all([partial(self.stripe, stripe, step) for stripe in stripes]):
+            offenders += found
+            if not self.refused:
+                totals = {name: total + sums[name] for name, total in totals.items()}
+        if offenders:
+            raise Refusal(offenders)
+        return {name: totals[name] if name in totals else self.joined[name] for name in self.names}
+
+    def stripe(self, starts: range, step: int) -> tuple[Results, list[Offender]]:
+        sums: Results = {}
+        offenders: list[Offender] = []
+        for start in starts:
+            stop = min(start + step, self.count)
+            try:
+                results = self.block(start, stop)
+            except Refusal as refused:
+                self.refused = True
+                offenders += [offender.shifted(start) for offender in refused.offenders]
+                if len(offenders) >= MAX_OFFENDERS:
+                    break
+            else:
+                if not self.refused:
+                    self.keep(results, start, stop, sums)
+        return sums, offenders
+
+    def keep(self, results: Results, start: int, stop: int, sums: Results) -> None:
+        self.names = list(results)
+        for name, value in results.items():
+            if name in self.summed:
+                sums[name] = sums[name] + value if name in sums else value
+                continue
+            if start == 0:
+                self.joined[name] = self.engine.xp.empty((self.count, *value.shape[1:]), dtype=value.dtype)
+            self.engine.store(self.joined[name][start:stop, ...], value)

@@ -1,0 +1,136 @@
+"""A stand-in for a second device. Its arrays refuse to mix with the host's, or to do what is not standard."""
+
+from functools import partial
+
+import array_api_strict as strict
+import numpy as np
+import scipy.linalg
+import scipy.special
+
+DEVICE = strict.Device("device1")
+CREATORS = {"arange", "asarray", "empty", "eye", "full", "ones", "zeros"}
+
+
+def down(array):
+    assert array.device == DEVICE
+    return np.array(np.asarray(array.to_device(strict.Device("CPU_DEVICE"))))
+
+
+def up(array):
+    assert isinstance(array, np.ndarray | np.generic)
+    return strict.asarray(np.array(array), device=DEVICE)
+
+
+def on_host(function):
+    def primitive(*arguments, **options):
+        results = function(*(down(each) if hasattr(each, "device") else each for each in arguments), **options)
+        return tuple(map(up, results)) if isinstance(results, tuple) else up(np.asarray(results))
+
+    return staticmethod(primitive)
+
+
+class Namespace:
+    def __getattr__(self, name):
+        found = getattr(strict, name)
+        if name == "empty":
+            return lambda shape, dtype=strict.float64: strict.full(shape, 12345, dtype=dtype, device=DEVICE)
+        return partial(found, device=DEVICE) if name in CREATORS else found
+
+
+class Special:
+    def __getattr__(self, name):
+        return on_host(getattr(scipy.special, name))
+
+
+def cholesky(matrices):
+    lower = np.zeros(matrices.shape)
+    for j in range(matrices.shape[-1]):
+        column = matrices[:, j:, j] - np.einsum("bik,bk->bi", lower[:, j:, :j], lower[:, j, :j])
+        lower[:, j:, j] = column / np.sqrt(np.where(column[:, :1] > 0, column[:, :1], np.nan))
+    return lower
+
+
+def solve_lower(lower, columns, transposed=False):
+    if transposed:
+        return solve_lower(lower.mT[:, ::-1, ::-1], columns[:, ::-1])[:, ::-1]
+    solved = np.zeros(np.broadcast_shapes(lower.shape[:1], columns.shape[:1]) + columns.shape[1:])
+    for i in range(lower.shape[-1]):
+        solved[:, i] = (columns[:, i] - (lower[:, i, :i, None] * solved[:, :i]).sum(axis=1)) / lower[:, i, i, None]
+    return solved
+
+
+def triangularise(root):
+    count, size, _ = root.shape
+    lower = np.linalg.qr(np.concatenate([np.zeros((count, size, size)), root.mT], axis=1), mode="r").mT
+    return lower * np.where(lower.diagonal(0, 1, 2) < 0, -1.0, 1.0)[:, None, :]
+
+
+def matmul(left, right, triangle=""):
+    assert left.ndim == right.ndim == 3
+    if triangle:
+        assert not np.nan_to_num(np.triu(left, 1) if triangle == "lower" else np.tril(left, -1)).any()
+    return left @ right
+
+
+def gram(root, triangle=""):
+    product = matmul(root, root.mT, triangle)
+    return np.tril(product) + np.tril(product, -1).mT
+
+
+def quadratic_features(columns):
+    rows, others = np.tril_indices(len(columns))
+    return np.concatenate([np.ones((1, columns.shape[1])), columns, columns[rows] * columns[others]])
+
+
+class StrictEngine:
+    name = "cupy"
+    xp = Namespace()
+    special = Special()
+
+    diagonal = on_host(lambda matrices: matrices.diagonal(0, -2, -1))
+    dot = on_host(lambda left, right: (left * right).sum(axis=-1))
+    matmul = on_host(matmul)
+    gram = on_host(gram)
+    cholesky = on_host(cholesky)
+    invert_lower = on_host(lambda lower: solve_lower(lower, np.eye(lower.shape[-1])[None]))
+    solve_lower = on_host(solve_lower)
+    triangularise = on_host(triangularise)
+    eigh = on_host(lambda matrices: tuple(np.linalg.eigh(matrices)))
+    quadratic_features = on_host(quadratic_features)
+    sum_by_index = on_host(np.bincount)
+
+    def __init__(self):
+        self.uploads, self.downloads = [], []
+
+    def upload(self, arrays):
+        self.uploads.append(sum(array.size for array in arrays))
+        return [up(array) for array in arrays]
+
+    def download(self, arrays):
+        self.downloads.append(sum(array.size for array in arrays))
+        return [down(array) for array in arrays]
+
+    def rows_per_block(self, width):
+        return max(1, 2**20 // max(width, 1))
+
+    def arrange(self, block):
+        return block
+
+    def store(self, target, block):
+        target[...] = block
+
+    def run_all(self, tasks):
+        return (task() for task in tasks)
+
+    def fuse(self, formula):
+        def kernel(*arrays):
+            assert all(array.device == DEVICE for array in arrays)
+            return formula(self.xp, *arrays)
+
+        return kernel
+
+    def is_healthy(self):
+        return True
+
+    def release_memory(self):
+        pass

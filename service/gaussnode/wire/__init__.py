@@ -1,0 +1,1 @@
+"""JSON and MessagePack, into and out of arrays."""

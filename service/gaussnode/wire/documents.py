@@ -1,0 +1,58 @@
+"""What both encodings decode to: dicts, lists and scalars, with arrays as arrays."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from gaussnode.errors import Code, Refusal, refusal
+
+STREAM_MEDIA_TYPE = "application/x-ndjson"
+Document: TypeAlias = dict[str, Any]
+Chunk: TypeAlias = bytes | memoryview
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A value that is well formed but cannot be used. Validation, which knows the field, reports it.
+
+    `index` is the fault's place in an array of so many axes (`rank`).
+    """
+
+    code: Code
+    reason: str
+    index: tuple[int, ...] = ()
+    rank: int = 0
+
+
+REPEATED = Unreadable("invalid_request", "This field is given more than once. Send it once.")
+
+
+def object_from(pairs: Iterable[tuple[str, Any]]) -> Document:
+    document: Document = {}
+    for name, value in pairs:
+        document[name] = REPEATED if name in document else value
+    return document
+
+
+def too_large(what: str, limit: float, setting: str, remedy: str = "Split the request.") -> Refusal:
+    shown = f"{limit:,}" if isinstance(limit, int) else f"{limit:.3g}"
+    return refusal("too_large", f"{what}, and the limit (GAUSSNODE_{setting.upper()}) is {shown}. {remedy}")
+
+
+def too_deep(limit: int) -> Refusal:
+    return too_large("The body is nested too deeply", limit, "max_nesting", "No field has more than three axes.")
+
+
+def even_pieces(chunks: Iterable[Chunk], size: int) -> Iterator[bytes]:
+    """The same bytes, with small chunks joined and large ones cut."""
+    pending: list[Chunk] = []
+    room = size
+    for whole in chunks:
+        chunk = memoryview(whole)
+        while len(chunk) >= room:
+            yield b"".join([*pending, chunk[:room]])
+            pending, chunk, room = [], chunk[room:], size
+        pending.append(chunk)
+        room -= len(chunk)
+    if room < size:
+        yield b"".join(pending)

@@ -1,0 +1,157 @@
+"""Pydantic field types for arrays: one field is one ndarray, checked as a whole."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, GetCoreSchemaHandler, GetJsonSchemaHandler
+from pydantic.json_schema import JsonSchemaValue
+from pydantic_core import CoreSchema, PydanticCustomError, core_schema
+
+from gaussnode.errors import MAX_OFFENDERS, Code, Place
+from gaussnode.maths.engine import Array
+from gaussnode.wire.documents import Unreadable
+from gaussnode.wire.lists import array_from_lists
+
+FAULT = "gaussnode"
+# Axes that count rows of data: they may be empty, and a pointer goes down to them.
+ROW_AXES = "NT"
+_NOWHERE = Place("")
+
+Fault = tuple[Code, str, tuple[str | int, ...]]
+
+
+def invalid(*faults: Fault) -> PydanticCustomError:
+    """An error for a validator to raise. Each fault has a code, a reason and a path below the field."""
+    return PydanticCustomError(FAULT, "invalid", {"faults": faults})
+
+
+@dataclass(slots=True)
+class Tensor:
+    """An array of a request. `values` always has a batch axis, and `batch_axes` says if it was sent with any."""
+
+    values: Array
+    axes: str
+    batch_axes: int
+    has_missing: bool
+    place: Place = _NOWHERE
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """An array whose `axes` are named by letters, after up to `batch_axes` others."""
+
+    axes: str = ""
+    batch_axes: int = 1
+    missing: bool = False
+    sign: Literal["any", "positive", "not_negative"] = "any"
+
+    def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(self.validate)
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
+        return self.json_schema()
+
+    def json_schema(self) -> JsonSchemaValue:
+        ranks = list(range(len(self.axes), len(self.axes) + self.batch_axes + 1))
+        return {"x-array": {"ranks": ranks, "item": "MaybeNumber" if self.missing else "Number"}}
+
+    def validate(self, value: Any) -> Tensor:
+        values = value if type(value) in (np.ndarray, Unreadable) else array_from_lists(value)
+        if isinstance(values, Unreadable):
+            raise invalid((values.code, values.reason, self._item(values.index, values.rank)))
+        values = self._with_axes(values)
+        has_missing = not is_finite(values) and self._check_non_finite(values)
+        if self.sign != "any" and values.size:
+            positive, least = self.sign == "positive", values.min()
+            if least <= 0 if positive else least < 0:
+                need = "above 0" if positive else "0 or more"
+                self._refuse(values, values <= 0 if positive else values < 0, "not_positive", f"It must be {need}.")
+        batch_axes = values.ndim - len(self.axes)
+        return Tensor(values if batch_axes else values[None], self.axes, batch_axes, has_missing)
+
+    def _with_axes(self, values: Array) -> Array:
+        rank = len(self.axes)
+        if values.shape == (0,) and rank:
+            # No rows, or else an empty batch. The other fields will say how long its other axes are.
+            batched = self.batch_axes > 0 and self.axes[0] not in ROW_AXES
+            return values.reshape((0,) * (rank + batched))
+        if not rank <= values.ndim <= rank + self.batch_axes:
+            shapes = [self.axes, "B" + self.axes, "NK" + self.axes][: self.batch_axes + 1]
+            wanted = " or ".join(map(describe_shape, shapes))
+            reason = f"This is {describe_shape(values.shape)}. Send {wanted}; nothing is reshaped or squeezed."
+            raise invalid(("shape_mismatch", reason, ()))
+        return values
+
+    def _check_non_finite(self, values: Array) -> bool:
+        """Whether there are missing values, in a field that allows them."""
+        wrong = np.isinf(values) if self.missing else ~np.isfinite(values)
+        if wrong.any():
+            advice = "a finite number or null" if self.missing else "a finite number: nothing may be missing here"
+            self._refuse(values, wrong, "not_finite", f"Send {advice}.")
+        return bool(np.isnan(values).any())
+
+    def _item(self, index: tuple[int, ...], rank: int) -> tuple[int, ...]:
+        return index[: max(0, rank - len(self.axes) + (self.axes[:1] in tuple(ROW_AXES)))]
+
+    def _refuse(self, values: Array, wrong: Array, code: Code, remedy: str) -> None:
+        """Refuse the first wrong entry of each item that has one."""
+        depth = len(self._item(values.shape, values.ndim))
+        by_item = wrong.reshape(math.prod(values.shape[:depth]), -1)
+        faults: list[Fault] = []
+        for item in np.flatnonzero(by_item.any(axis=1))[:MAX_OFFENDERS]:
+            index = tuple(map(int, np.unravel_index(item * by_item.shape[1] + by_item[item].argmax(), values.shape)))
+            where = "Entry " + "".join(f"[{step}]" for step in index) if index else "This"
+            found = "null" if np.isnan(values[index]) else f"{values[index]:g}"
+            faults.append((code, f"{where} is {found}. {remedy}", index[:depth]))
+        raise invalid(*faults)
+
+
+def is_finite(values: Array) -> bool:
+    # A sum of squares is one fast pass with no temporary. It can overflow, so a failure proves nothing.
+    if values.flags.c_contiguous and math.isfinite(np.vdot(values, values)):
+        return True
+    return bool(np.isfinite(values).all())
+
+
+def describe_shape(shape: str | tuple[int, ...]) -> str:
+    return f"an array of shape ({', '.join(map(str, shape))})" if shape else "a number"
+
+
+@dataclass(frozen=True)
+class NumbersOr:
+    """An array, or an object that is a `model`."""
+
+    numbers: Numbers
+    model: type[BaseModel]
+
+    def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> CoreSchema:
+        def either(value: Any, as_model: Callable[[Any], BaseModel]) -> Tensor | BaseModel:
+            return as_model(value) if type(value) is dict else self.numbers.validate(value)
+
+        return core_schema.no_info_wrap_validator_function(either, handler.generate_schema(self.model))
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
+        return {"anyOf": [self.numbers.json_schema(), handler(schema)]}
+
+
+@dataclass(frozen=True)
+class Result:
+    """Describes an array of a result, which is never validated number by number.
+
+    `batch` is "request" if it has the batch axes of the request, "none", or "own" if that depends on one input.
+    `unbounded` marks a log-probability, distance, divergence or cost, which saturates and is no error.
+    """
+
+    axes: str = ""
+    batch: Literal["request", "none", "own"] = "request"
+    unbounded: bool = False
+    item: Literal["Number", "MaybeNumber", "Integer", "Boolean"] = "Number"
+
+    def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.any_schema()
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
+        return {"x-result": {"rank": len(self.axes), "batch": self.batch, "item": self.item}}

@@ -1,0 +1,136 @@
+"""JSON bodies to documents, and back."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import orjson
+
+from gaussnode.errors import refusal
+from gaussnode.maths.engine import Array
+from gaussnode.settings import Limits
+from gaussnode.wire.documents import Chunk, Document, Unreadable, object_from, too_deep, too_large
+from gaussnode.wire.json_arrays import Body, bare_constant, read_array
+
+# A field whose value is a list that runs on for a while with no object in it. Shorter ones read faster as lists.
+_LONG_ARRAY = re.compile(rb":[ \t\r\n]*+(?=\[[^:{}]{512})")
+# A list of strings this short may be valid, as `outputs` is.
+_LONGEST_LIST_OF_NAMES = 2**14
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_DEPTH_CHANGE = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+# The numbers written at once, between chances for another thread to run.
+SLICE_NUMBERS = 2**15
+
+
+def decode(body: Body, limits: Limits) -> Any:
+    """Long arrays are read apart, and the constant NaN holds the place of each in what is left."""
+    structure, arrays = _lift_arrays(body, limits)
+    _require_shallow(structure, limits.max_nesting)
+
+    def next_array(constant: str) -> Array | Unreadable:
+        if constant != "NaN" or not arrays:
+            raise bare_constant(constant)
+        return arrays.pop()
+
+    arrays.reverse()
+    try:
+        return json.loads(structure, object_pairs_hook=object_from, parse_int=_integer, parse_constant=next_array)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}" if structure is body else _quoted(error)
+        raise refusal("malformed_body", f"The body is not JSON: {error.msg.lower()} ({where}).") from None
+    except UnicodeDecodeError:
+        raise refusal("malformed_body", "The body is not UTF-8 text. Check its Content-Type.") from None
+    except RecursionError:
+        raise too_deep(limits.max_nesting) from None
+
+
+def _quoted(error: json.JSONDecodeError) -> str:
+    return f"before {error.doc[error.pos : error.pos + 20]!a}"
+
+
+def _integer(digits: str) -> int | float:
+    return int(digits) if len(digits) < 19 else float(digits)
+
+
+def _lift_arrays(body: Body, limits: Limits) -> tuple[Body, list[Array | Unreadable]]:
+    pieces: list[Body] = []
+    arrays: list[Array | Unreadable] = []
+    kept_from = position = lifted = 0
+    while match := _LONG_ARRAY.search(body, position, limits.max_structure_bytes + lifted + 1024):
+        start = match.end()
+        position = _first_of(body, b":}{", start)
+        stop = body.rfind(b"]", start, position) + 1
+        holds_object = body[position : position + 1] == b"{"
+        if holds_object or not stop or (stop - start < _LONGEST_LIST_OF_NAMES and body.find(b'"', start, stop) >= 0):
+            continue
+        pieces.append(body[kept_from:start])
+        arrays.append(read_array(body, start, stop, limits))
+        kept_from, lifted = stop, lifted + stop - start
+    if len(body) - lifted > limits.max_structure_bytes:
+        if not body[-256:].rstrip().endswith(b"}") and body[-256:].strip():
+            raise refusal("malformed_body", "The body is not a JSON object, or it is cut short.")
+        remedy = "Send a batch as one array in each field, not as a list of objects."
+        what = "The body is too large outside its arrays of numbers"
+        raise too_large(what, limits.max_structure_bytes, "max_structure_bytes", remedy)
+    return (b"NaN".join([*pieces, body[kept_from:]]) if arrays else body), arrays
+
+
+def _first_of(body: Body, marks: bytes, start: int) -> int:
+    stop = len(body)
+    for mark in marks:
+        if (found := body.find(mark, start, stop)) >= 0:
+            stop = found
+    return stop
+
+
+def _require_shallow(structure: Body, limit: int) -> None:
+    changes = structure.translate(_DEPTH_CHANGE, _NOT_BRACKETS)
+    if changes.count(1) > limit and np.frombuffer(changes, np.int8).cumsum(dtype=np.int32).max() > limit:
+        raise too_deep(limit)
+
+
+def encode(document: Document) -> list[Chunk]:
+    """NaN is written as null, and an infinity as the largest double."""
+    if _numbers_in(document) <= SLICE_NUMBERS:
+        return [orjson.dumps(_ready(document), option=orjson.OPT_SERIALIZE_NUMPY)]
+    return list(_pieces(document))
+
+
+def _numbers_in(value: Any) -> int:
+    return sum(map(_numbers_in, value.values())) if type(value) is dict else getattr(value, "size", 1)
+
+
+def _ready(value: Any) -> Any:
+    if type(value) is dict:
+        return {name: _ready(each) for name, each in value.items()}
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    if value.ndim == 0:
+        number = value.item()
+        return max(-sys.float_info.max, min(number, sys.float_info.max)) if number in (np.inf, -np.inf) else number
+    if np.count_nonzero(np.isinf(value)):
+        value = value.clip(-sys.float_info.max, sys.float_info.max)
+    return np.ascontiguousarray(value) if value.size else value.tolist()
+
+
+def _pieces(value: Any) -> Iterator[Chunk]:
+    if type(value) is dict:
+        for index, (name, each) in enumerate(value.items()):
+            yield (b"," if index else b"{") + orjson.dumps(name) + b":"
+            yield from _pieces(each)
+        yield b"}" if value else b"{}"
+    elif _numbers_in(value) <= SLICE_NUMBERS:
+        yield orjson.dumps(_ready(value), option=orjson.OPT_SERIALIZE_NUMPY)
+    else:
+        step = SLICE_NUMBERS * len(value) // value.size
+        for start in range(0, len(value), step or 1):
+            yield b"," if start else b"["
+            if step:
+                text = orjson.dumps(_ready(value[start : start + step]), option=orjson.OPT_SERIALIZE_NUMPY)
+                yield text[1:-1]
+            else:
+                yield from _pieces(value[start])
+        yield b"]"

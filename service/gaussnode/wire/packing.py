@@ -1,0 +1,134 @@
+"""MessagePack bodies to documents, and back. The server and the client share it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from gaussnode.errors import refusal
+from gaussnode.wire.documents import Chunk, Document, Unreadable, object_from, too_deep, too_large
+
+MEDIA_TYPE = "application/vnd.msgpack"
+_DTYPES = {"float64": "<f8", "float32": "<f4"}
+_PACKED_FIELDS = frozenset(("shape", "dtype", "data"))
+_MAX_RANK = 8
+
+# Raw values are views of the body, so nothing is built or copied before its size is known.
+_fields = msgspec.msgpack.Decoder(dict[str, msgspec.Raw]).decode
+_items = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
+_binary = msgspec.msgpack.Decoder(memoryview).decode
+_plain = msgspec.msgpack.Decoder().decode
+_pack = msgspec.msgpack.encode
+
+_MAPS = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))
+_LISTS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
+# The most that unpacked values cost in memory and time is set by their count, not their bytes.
+_BYTES_CHARGED_PER_VALUE = 8
+
+
+def decode(body: bytes | bytearray, max_structure_bytes: int, max_nesting: int, max_numbers: int) -> Any:
+    try:
+        return _Reader(max_structure_bytes, max_nesting, max_numbers).read(memoryview(body), 1)
+    except RecursionError:
+        raise too_deep(max_nesting) from None
+    except (msgspec.DecodeError, UnicodeDecodeError, IndexError) as error:
+        raise refusal("malformed_body", f"The body is not MessagePack with string keys: {error}.") from None
+
+
+def _declared_length(value: memoryview) -> int:
+    """The entries in a map or a list, by its header."""
+    if value[0] < 0xA0:
+        return value[0] & 0x0F
+    return int.from_bytes(value[1 : 5 if value[0] & 1 else 3], "big")
+
+
+class _Reader:
+    def __init__(self, max_structure_bytes: int, max_nesting: int, max_numbers: int) -> None:
+        self.max_structure_bytes, self.max_nesting, self.max_numbers = max_structure_bytes, max_nesting, max_numbers
+        self.structure_bytes = self.numbers = 0
+
+    def read(self, value: memoryview, depth: int) -> Any:
+        is_map = value[0] in _MAPS
+        if not is_map and value[0] not in _LISTS:
+            if len(value) > _BYTES_CHARGED_PER_VALUE + 1:
+                self.charge(len(value))
+            return _plain(value)
+        if depth > self.max_nesting:
+            raise too_deep(self.max_nesting)
+        length = _declared_length(value)
+        if length > len(value):
+            raise msgspec.DecodeError("it is cut short")
+        self.charge(_BYTES_CHARGED_PER_VALUE * length)
+        if not is_map:
+            return [self.read(memoryview(item), depth + 1) for item in _items(value)]
+        fields = _fields(value)
+        if len(fields) < length:
+            return self.with_repeats(value, length, depth)
+        if "data" in fields and _PACKED_FIELDS.issuperset(fields):
+            return self.unpack(fields, depth)
+        return {name: self.read(memoryview(item), depth + 1) for name, item in fields.items()}
+
+    def with_repeats(self, value: memoryview, length: int, depth: int) -> Document:
+        """Read a map as the list of its keys and values, which is the only way to see a repeated key."""
+        header = 1 if value[0] < 0xA0 else 5 if value[0] & 1 else 3
+        entries = _items(b"\xdd" + (2 * length).to_bytes(4, "big") + value[header:])
+        pairs = zip(entries[::2], entries[1::2], strict=True)
+        return object_from((_plain(name), self.read(memoryview(item), depth + 1)) for name, item in pairs)
+
+    def charge(self, size: int) -> None:
+        self.structure_bytes += size
+        if self.structure_bytes > self.max_structure_bytes:
+            what, remedy = "The body holds too much outside packed arrays", "Pack arrays as {shape, dtype, data}."
+            raise too_large(what, self.max_structure_bytes, "max_structure_bytes", remedy)
+
+    def unpack(self, fields: dict[str, msgspec.Raw], depth: int) -> NDArray[np.float64] | Unreadable:
+        shape, dtype = (self.read(memoryview(fields.get(name, b"\xc0")), depth + 1) for name in ("shape", "dtype"))
+        sizes = type(shape) is list and len(shape) <= _MAX_RANK and all(type(n) is int and n >= 0 for n in shape)
+        if not (sizes and type(dtype) is str and dtype in _DTYPES and memoryview(fields["data"])[0] in b"\xc4\xc5\xc6"):
+            reason = 'A packed array is {"shape": a list of sizes, "dtype": "float64" or "float32", "data": bin}.'
+            return Unreadable("invalid_request", reason)
+        # An empty axis takes no bytes, however long the others claim to be.
+        self.numbers += math.prod(size or 1 for size in shape)
+        if self.numbers > self.max_numbers:
+            raise too_large("The packed shapes claim too many numbers", self.max_numbers, "max_input_numbers")
+        data, needed = _binary(fields["data"]), math.prod(shape) * int(_DTYPES[dtype][-1])
+        if len(data) != needed:
+            reason = f"Shape {shape} of {dtype} takes {needed} bytes, but `data` has {len(data)}. Mend one of them."
+            return Unreadable("shape_mismatch", reason)
+        return unpacked(data, dtype, shape)
+
+
+def unpacked(data: Chunk, dtype: str, shape: list[int]) -> NDArray[np.float64]:
+    # Always a copy: the bytes lie at any alignment, and the body can then be freed.
+    with np.errstate(invalid="ignore"):
+        return np.frombuffer(data, _DTYPES[dtype]).astype(np.float64).reshape(shape)
+
+
+def encode(document: Document) -> list[Chunk]:
+    """Float arrays are packed. Their bytes are not copied: the chunks refer to them."""
+    return list(_pieces(document))
+
+
+def _pieces(value: Any) -> Iterator[Chunk]:
+    if isinstance(value, dict):
+        yield b"\xdf" + len(value).to_bytes(4, "big")
+        for name, each in value.items():
+            yield _pack(name)
+            yield from _pieces(each)
+    elif isinstance(value, list | tuple):
+        yield b"\xdd" + len(value).to_bytes(4, "big")
+        for each in value:
+            yield from _pieces(each)
+    elif not isinstance(value, np.ndarray | np.generic):
+        yield _pack(value)
+    elif value.ndim == 0 or value.dtype.kind != "f":
+        yield _pack(value.tolist())
+    else:
+        dtype = "float32" if value.dtype == np.float32 else "float64"
+        data = np.ascontiguousarray(value, _DTYPES[dtype]).reshape(-1).view(np.uint8).data
+        # The header of the map with empty `data`, less that empty bin, and then a bin of the real length.
+        yield _pack({"shape": value.shape, "dtype": dtype, "data": b""})[:-2] + b"\xc6" + len(data).to_bytes(4, "big")
+        yield data

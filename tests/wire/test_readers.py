@@ -1,0 +1,225 @@
+"""Seeded fuzzing of the array readers against a plain reference: the same value, or both refuse."""
+
+import json
+import math
+import random as stdlib_random
+
+import msgspec
+import numpy as np
+import pytest
+
+from gaussnode.errors import Refusal
+from gaussnode.settings import Limits
+from gaussnode.wire import json_arrays, json_codec, packing
+from gaussnode.wire.documents import REPEATED, Unreadable
+from gaussnode.wire.lists import array_from_lists
+from tests.support.gaussians import refused
+
+LIMITS = Limits()
+SPELLINGS = [
+    "0",
+    "-0.0",
+    "1E+2",
+    "1e-400",
+    "5e-324",
+    "1.7976931348623157e308",
+    "1e999",
+    "null",
+    "18446744073709551616",
+    "-" + "9" * 30,
+    "0." + "3" * 40,
+]
+SPLINTERS = [
+    *'[],.-+e0n ul:{}"\\',
+    "[]",
+    ",,",
+    "null",
+    "true",
+    '"1"',
+    "NaN",
+    "-Infinity",
+    "[1]",
+    "],[",
+    "{}",
+    "\x00",
+    "é",
+]
+
+
+def reference(value):
+    """The shape and the numbers of nested lists, by plain recursion. It raises if they are not an array."""
+    if value is None or type(value) in (int, float):
+        return (), [math.nan if value is None else float(value)]
+    if type(value) is not list:
+        raise ValueError(value)
+    parts = [reference(item) for item in value]
+    (inner,) = {shape for shape, _ in parts} or {()}
+    return (len(value), *inner), [number for _, numbers in parts for number in numbers]
+
+
+def expected_of(decode):
+    try:
+        shape, numbers = reference(decode()["x"])
+    except (ValueError, KeyError, TypeError, msgspec.DecodeError):
+        return None
+    return np.array(numbers).reshape(shape)
+
+
+def got_of(decode):
+    try:
+        document = decode()
+    except Refusal:
+        return None
+    value = document.get("x", "absent") if type(document) is dict else "absent"
+    value = value if isinstance(value, np.ndarray | Unreadable) else array_from_lists(value)
+    return None if isinstance(value, Unreadable) else value
+
+
+def agree(got, expected, body):
+    # No field takes an array of empty rows, so it does not matter which step refuses one.
+    if expected is not None and not expected.size and got is None:
+        return
+    assert (got is None) == (expected is None), body
+    if got is not None:
+        np.testing.assert_array_equal(got, expected, strict=True, err_msg=str(body))
+
+
+def text_of(random, shape, space):
+    if not shape:
+        return (
+            random.choice(SPELLINGS)
+            if random.random() < 0.05
+            else repr(random.gauss(0, 1) * 10 ** random.randint(-30, 30))
+        )
+    return (
+        f"[{space}" + f"{space},{space}".join(text_of(random, shape[1:], space) for _ in range(shape[0])) + f"{space}]"
+    )
+
+
+def no_constant(name):
+    raise ValueError(name)
+
+
+@pytest.mark.parametrize("with_simdjson", [True, False])
+@pytest.mark.parametrize("slice_bytes", [1, 50, 2**17])
+def test_json(monkeypatch, with_simdjson, slice_bytes):
+    monkeypatch.setattr(json_arrays, "SLICE_BYTES", slice_bytes)
+    if not with_simdjson:
+        monkeypatch.setattr(json_arrays, "simdjson", None)
+    random, accepted = stdlib_random.Random(slice_bytes), 0
+    for _ in range(1500):
+        shape = random.choice([(40,), (3,), (9, 4), (30, 1), (1, 30), (4, 3, 3), (2, 1, 2, 8)])
+        text = text_of(random, shape, random.choice(["", "", " ", "\r\n\t"]))
+        for _ in range(random.choice([0, 1, 1, 2])):
+            marks = [at for at, each in enumerate(text) if each in "[],"]
+            at = random.choice(marks) + random.randint(0, 1) if random.random() < 0.8 else random.randrange(len(text))
+            if random.random() < 0.3:  # Move a bracket or comma, which keeps their counts.
+                other = random.choice(marks)
+                text = (text[:at] + text[other] + text[at:]).replace("\0", "")
+                other += other >= at
+                text = text[:other] + text[other + 1 :]
+            else:
+                text = text[:at] + random.choice(["", *SPLINTERS]) + text[at + random.choice([0, 0, 1, 20]) :]
+        body = (
+            random.choice(['{"x":%s}', '\ufeff{"a":{"b":[1]}, "x" : %s ,"outputs":["u"]}']).replace("%s", text).encode()
+        )
+        expected = expected_of(lambda body=body: json.loads(body, parse_constant=no_constant, parse_int=float))
+        agree(got_of(lambda body=body: json_codec.decode(bytearray(body), LIMITS)), expected, body)
+        accepted += expected is not None
+    assert 300 < accepted < 1200
+
+
+def unpack(body):
+    return packing.decode(body, LIMITS.max_structure_bytes, LIMITS.max_nesting, LIMITS.max_input_numbers)
+
+
+def plain_unpack(body):
+    document = msgspec.msgpack.decode(body, type=dict[str, object])
+    if type(value := document["x"]) is not dict:
+        return document
+    shape, dtype, data = (value[name] for name in ("shape", "dtype", "data"))
+    if (
+        len(value) != 3
+        or type(data) is not bytes
+        or type(shape) is not list
+        or any(type(n) is not int or n < 0 for n in shape)
+    ):
+        raise ValueError(value)
+    return {"x": np.frombuffer(data, {"float64": "<f8", "float32": "<f4"}[dtype]).reshape(shape).tolist()}
+
+
+def test_messagepack(random):
+    accepted = 0
+    for _ in range(4000):
+        array = random.normal(size=random.integers(1, 4, random.integers(1, 4))).astype(random.choice(["f4", "f8"]))
+        body = bytearray(b"".join(packing.encode({"x": array if random.random() < 0.6 else array.tolist()})))
+        for _ in range(random.integers(3)):
+            at = random.integers(len(body))
+            body[at : at + random.integers(2)] = random.bytes(random.integers(2))
+        expected = expected_of(lambda body=body: plain_unpack(body))
+        got = got_of(lambda body=body: unpack(body))
+        agree(got if got is None or got.size else None, expected, body)
+        accepted += expected is not None
+    assert 1000 < accepted < 3500
+
+
+@pytest.mark.parametrize("rows", [3, 5000])
+@pytest.mark.parametrize(
+    ("row", "code"),
+    [
+        ("[1]", "shape_mismatch"),
+        ("[1,2,3]", "shape_mismatch"),
+        ("[1,[2]]", "shape_mismatch"),
+        ("7", "shape_mismatch"),
+        ("[]", "shape_mismatch"),
+        ('[1,"2"]', "invalid_request"),
+        ("[false,2]", "invalid_request"),
+    ],
+)
+def test_a_fault_is_found_in_its_row(rows, row, code):
+    value = json_codec.decode(('{"x":[' + "[1.5,2.5]," * rows + row + ",[1,2]]}").encode(), LIMITS)["x"]
+    fault = value if isinstance(value, Unreadable) else array_from_lists(value)
+    assert (fault.code, fault.index[0], fault.rank) == (code, rows, 2)
+
+
+@pytest.mark.parametrize("constant", ["NaN", "Infinity", "-Infinity"])
+@pytest.mark.parametrize(
+    "template", ['{"x":[%s,LONG]}', '{"x":[LONG,%s]}', '{"y":%s,"x":[LONG]}', '{"x":[LONG],"y":[%s]}']
+)
+def test_a_bare_constant_is_named(constant, template):
+    with refused("malformed_body", says=constant.lstrip("-")):
+        json_codec.decode((template % constant).replace("LONG", ",".join(["1.25"] * 500)).encode(), LIMITS)
+
+
+def test_repeated_fields_are_seen_in_both_encodings():
+    assert (
+        json_codec.decode(b'{"a":{"b":1,"b":2}}', LIMITS)
+        == unpack(b"\x81\xa1a\x82\xa1b\x01\xa1b\x02")
+        == {"a": {"b": REPEATED}}
+    )
+
+
+def test_structure_and_nesting_are_bounded():
+    for body in (
+        b"[" * 100_000,
+        b'{"x":' + b"[" * 5000 + b"1" + b"]" * 5000 + b"}",
+        b'{"x":[' + b"{}," * 2_000_000 + b"{}]}",
+    ):
+        with refused("too_large"):
+            json_codec.decode(body, LIMITS)
+    claim = msgspec.msgpack.encode({"x": {"shape": [0, 2**40], "dtype": "float64", "data": b""}})
+    for body in (b"\x91" * 100_000 + b"\x01", b"\x81\xa1x\xdd\x01\x00\x00\x00" + b"\x90" * 2**24, claim):
+        with refused("too_large"):
+            unpack(body)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (5,), (7, 3), (2, 3, 20), (40, 2, 2)])
+def test_writers_round_trip(monkeypatch, random, shape):
+    monkeypatch.setattr(json_codec, "SLICE_NUMBERS", 16)
+    array = np.asfortranarray(random.choice([1 / 3, -5e-324, 1e300, np.inf, -np.inf, np.nan], shape)).reshape(shape)
+    document = {"a": {"x": array}, "n": np.arange(20), "yes": np.array(True)}
+    written = json.loads(b"".join(json_codec.encode(document)), parse_constant=no_constant)
+    np.testing.assert_array_equal(np.array(written["a"]["x"], float), np.nan_to_num(array, nan=np.nan), strict=True)
+    packed = unpack(b"".join(packing.encode(document)))
+    np.testing.assert_array_equal(packed["a"]["x"], array, strict=True)
+    assert (written["n"], written["yes"]) == (packed["n"], packed["yes"]) == (list(range(20)), True)

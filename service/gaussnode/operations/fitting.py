@@ -1,0 +1,164 @@
+"""Fitting a Gaussian to rows, summaries or both."""
+
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
+
+from gaussnode.errors import Place, refusal
+from gaussnode.maths.engine import Array
+from gaussnode.maths.gaussian import fit, summary
+from gaussnode.operations.algebra import LIST_ENTRY_WORK
+from gaussnode.operations.gaussians import Form, GaussianOut, gaussian_estimate, matrix_scratch
+from gaussnode.operations.operation import PASS, Job, Operation
+from gaussnode.operations.schema import (
+    OUTPUTS,
+    Input,
+    Matrix,
+    MatrixOut,
+    NotNegative,
+    NumberOut,
+    Schema,
+    Vector,
+    VectorOut,
+    values_of,
+)
+from gaussnode.operations.shapes import Shapes
+from gaussnode.wire.fields import Numbers, Tensor, invalid
+
+TYPICAL_EM_STEPS = 20
+
+
+def _shrinkage(value: Any) -> Tensor | str:
+    if isinstance(value, str):
+        if value != "auto":
+            raise invalid(("invalid_request", 'Send a number from 0 to 1, or "auto".', ()))
+        return value
+    tensor = Numbers().validate(value)
+    if np.any((tensor.values < 0) | (tensor.values > 1)):
+        raise invalid(("out_of_range", "Shrinkage is from 0 to 1.", ()))
+    return tensor
+
+
+Shrinkage = Annotated[
+    Tensor | Literal["auto"],
+    PlainValidator(_shrinkage),
+    WithJsonSchema({"anyOf": [Numbers().json_schema(), {"type": "string", "enum": ["auto"]}]}),
+]
+
+
+class Summary(Input):
+    """A summary as `fit` returned it."""
+
+    count: NotNegative
+    """The sum of the weights."""
+    mean: Vector
+    """(D)."""
+    scatter: Matrix
+    """(D, D): Σw(x − mean)(x − mean)ᵀ."""
+    effective_count: NotNegative | None = None
+    """What the rows are worth, if some had nulls."""
+    weight: NotNegative | None = None
+    """Scales the count and scatter: below 1, it forgets."""
+
+    def given(self) -> summary.GivenSummary:
+        sums = summary.Summary(self.count.values, self.mean.values, self.scatter.values)
+        weight = np.ones(1) if self.weight is None else self.weight.values
+        return summary.GivenSummary(sums, weight, self.scatter.place, values_of(self.effective_count))
+
+
+class FitRequest(Input):
+    x: Annotated[Tensor, Numbers("ND", missing=True)] | None = None
+    """(N, D): the rows. A null is a missing coordinate, which EM marginalises out."""
+    weights: Annotated[Tensor, Numbers("N", sign="not_negative")] | None = None
+    """(N): frequencies."""
+    summaries: Annotated[list[Summary], Field(fail_fast=True)] = []
+    """Summaries of other rows, to merge in."""
+    ddof: NotNegative | None = None
+    """The divisor of the scatter is the count less this. 0 by default."""
+    shrinkage: Shrinkage | None = None
+    """From 0 (the default) to 1, toward the diagonal; or "auto" for Ledoit-Wolf on the correlations."""
+    variance_floor: NotNegative | None = None
+    """The least variance: a number, or (D)."""
+    form: Form = "covariance"
+    outputs: Annotated[list[Literal["gaussian", "count", "summary", "shrinkage"]], OUTPUTS] = ["gaussian", "count"]
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        if self.x is None:
+            self.refuse_unused("weights", "without `x`. Give each summary a `weight` instead.")
+            if not self.summaries:
+                raise invalid(("invalid_request", "There is nothing to fit. Send `x`, `summaries` or both.", ("x",)))
+        if self.summaries and isinstance(self.shrinkage, str):
+            reason = (
+                '"auto" needs every row, and a summary does not hold them. Send a number: a fit of rows gives '
+                'the one that it chose in the output "shrinkage".'
+            )
+            raise invalid(("invalid_request", reason, ("shrinkage",)))
+        return self
+
+
+class SummaryOut(Schema):
+    """The data before shrinkage and floor. A list of these in `summaries` merges them."""
+
+    count: NumberOut
+    """The sum of the weights."""
+    mean: VectorOut
+    """(D)."""
+    scatter: MatrixOut
+    """(D, D)."""
+    effective_count: NumberOut = None
+    """What the rows are worth, if some had nulls."""
+
+
+class FitResult(Schema):
+    gaussian: GaussianOut | None = None
+    """The estimate, with `fitted`."""
+    count: NumberOut = None
+    """The sum of the weights, summaries included."""
+    summary: SummaryOut | None = None
+    """What a later fit needs of this data."""
+    shrinkage: NumberOut = None
+    """The shrinkage that was used."""
+
+
+def _floor(floor: Tensor | None, dimension: int) -> Array | None:
+    if floor is None:
+        return None
+    if floor.batch_axes and len(floor.values) != dimension:
+        raise refusal("shape_mismatch", f"Send one number, or one for each of {dimension} columns.", "/variance_floor")
+    return floor.values[None]
+
+
+def prepare_fit(request: FitRequest) -> Job:
+    shapes, x = Shapes(request, apart=["variance_floor"]), request.x
+    dimension, rows, has_missing = shapes["D"], shapes.lengths.get("N", 0), x is not None and x.has_missing
+    shrinkage = np.zeros(1) if request.shrinkage is None else getattr(request.shrinkage, "values", None)
+    ddof = np.zeros(1) if request.ddof is None else request.ddof.values
+    options = fit.Options(ddof, shrinkage, _floor(request.variance_floor, dimension))
+
+    parts = 1 + len(request.summaries)
+    estimate = gaussian_estimate(shapes, dimension, dimension, shapes.items * parts)
+    step = shapes.items * rows * dimension * (dimension + 4 * PASS)
+    work = TYPICAL_EM_STEPS * (4 * step + estimate.work) if has_missing else step + estimate.work
+    estimate = estimate._replace(
+        results=estimate.results * (1 + ("summary" in request.outputs)),
+        work=work + parts * LIST_ENTRY_WORK,
+        scratch=estimate.scratch + parts * matrix_scratch(dimension) // 3 + rows * (1 + 4 * dimension * has_missing),
+    )
+    place = Place("/summaries") if x is None else x.place
+    summaries = tuple(each.given() for each in request.summaries)
+    arguments = (values_of(x), values_of(request.weights), summaries, options, place, has_missing, request.form)
+    return Job(estimate, fit.fit, (*arguments, request.outputs), shapes.finish, watched=True)
+
+
+OPERATIONS = (
+    Operation(
+        "gaussian/fit",
+        "The Gaussian that fits rows and summaries",
+        FitRequest,
+        FitResult,
+        prepare_fit,
+        {"x": [[1.0, 2.0], [2.0, 3.5], [3.0, None], [4.0, 4.5], [2.5, 2.0]], "outputs": ["gaussian", "summary"]},
+    ),
+)

@@ -1,0 +1,86 @@
+"""What the request and result models have in common."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from gaussnode.maths.engine import Array
+from gaussnode.wire.fields import Numbers, Result, Tensor, invalid
+
+
+class Schema(BaseModel):
+    """The docstring under a field is its description in the OpenAPI document."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class Input(Schema):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        if type(data) is dict:
+            for name in [name for name, value in data.items() if value is None]:
+                if name in cls.model_fields and not cls.model_fields[name].is_required():
+                    del data[name]
+        return data
+
+    def one_of(self, *choices: tuple[str, ...], among: tuple[str, ...]) -> tuple[str, ...]:
+        """Which of these sets of fields was sent. Any other mix of the fields `among` them is refused."""
+        sent = self.model_fields_set.intersection(among)
+        for choice in choices:
+            if len(sent) == len(choice) and sent.issuperset(choice):
+                return choice
+        wanted = "; ".join(" and ".join(choice) for choice in choices)
+        found = ", ".join(sorted(sent)) or "none of them"
+        raise invalid(("invalid_request", f"Send exactly one of these: {wanted}. This has {found}.", ()))
+
+    def refuse_unused(self, name: str, why: str) -> None:
+        if name in self.model_fields_set:
+            raise invalid(("invalid_request", f"`{name}` would be ignored {why}", (name,)))
+
+
+def _whole_number(value: Any) -> Any:
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+WHOLE = BeforeValidator(_whole_number)
+Seed = Annotated[int, Field(ge=0, lt=2**53), WHOLE]
+Pairing = Annotated[
+    Literal["elementwise", "all"],
+    Field(description="Pair item i with item i, or each of N with each of K to give [N][K]."),
+]
+OUTPUTS = Field(min_length=1, description="The result fields wanted. Only these are computed.")
+
+Number = Annotated[Tensor, Numbers()]
+Positive = Annotated[Tensor, Numbers(sign="positive")]
+NotNegative = Annotated[Tensor, Numbers(sign="not_negative")]
+Vector = Annotated[Tensor, Numbers("D")]
+PositiveVector = Annotated[Tensor, Numbers("D", sign="positive")]
+Matrix = Annotated[Tensor, Numbers("DD")]
+
+# An array of a result. `Result` describes it, and Pydantic never looks inside.
+Out: TypeAlias = Any
+NumberOut = Annotated[Out, Result()]
+VectorOut = Annotated[Out, Result("D")]
+MatrixOut = Annotated[Out, Result("DD")]
+LogOut = Annotated[Out, Result(unbounded=True)]
+TotalOut = Annotated[Out, Result(batch="none", unbounded=True)]
+
+CostOutputs = Annotated[list[Literal["cost_p", "cost_q", "cost", "total"]], OUTPUTS]
+
+
+class CostResult(Schema):
+    """Minus the evidence lower bound, in nats, with every constant kept."""
+
+    cost_p: LogOut = None
+    """−⟨ln p(x | parents)⟩ of each item."""
+    cost_q: LogOut = None
+    """⟨ln q(x)⟩ of each item; 0 if x is observed."""
+    cost: LogOut = None
+    """The sum of those two, unweighted."""
+    total: TotalOut = None
+    """The weighted sum of `cost_p`, plus `cost_q` once for each belief about x."""
+
+
+def values_of(tensor: Tensor | None) -> Array | None:
+    return None if tensor is None else tensor.values

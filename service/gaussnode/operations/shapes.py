@@ -1,0 +1,117 @@
+"""Checking that the arrays of a request fit together."""
+
+from collections.abc import Collection
+
+from pydantic import BaseModel
+
+from gaussnode.errors import Place, refusal
+from gaussnode.maths.engine import Array, Results
+from gaussnode.wire.fields import ROW_AXES, Tensor
+
+
+class Batch:
+    """The batch axis that some fields share. Lengths that pair up are equal, or 1."""
+
+    __slots__ = ("length", "present", "source")
+
+    def __init__(self) -> None:
+        self.length, self.present, self.source = 1, False, ""
+
+    def join(self, length: int, pointer: str, hint: str = "") -> None:
+        self.present = True
+        if length == 1 or length == self.length:
+            return
+        if self.length != 1:
+            reason = f"This batch has {length} items, but {self.source} has {self.length}. Make them equal, or 1."
+            raise refusal("shape_mismatch", reason + hint, pointer)
+        self.length, self.source = length, pointer
+
+
+class Shapes:
+    """Gives each array its place, and holds axes of one name to one length.
+
+    With `all_pairs`, the fields in `rows` have one batch and all the others another, `columns`.
+    The fields `apart` are the caller's to check. `pointer` is where `request` lies, if it is part of one.
+    """
+
+    def __init__(
+        self,
+        request: BaseModel,
+        rows: Collection[str] = (),
+        all_pairs: bool = False,
+        apart: Collection[str] = (),
+        pointer: str = "",
+    ) -> None:
+        self.rows, self.all_pairs, self.numbers = Batch(), all_pairs, 0
+        self.columns = Batch() if all_pairs else self.rows
+        self.lengths: dict[str, int] = {}
+        self._sources: dict[str, str] = {}
+        self._empty: list[Tensor] = []
+        self._hint = ' To pair each with each, set "pairing": "all".' if rows and not all_pairs else ""
+        # Distributions first, so that it is the data that is said not to fit.
+        for name, value in sorted(request.__dict__.items(), key=lambda field: type(field[1]) is Tensor):
+            if name not in apart:
+                self._visit(value, f"{pointer}/{name}", self.rows if name in rows else self.columns)
+        for tensor in self._empty:
+            axes = tuple(self.lengths.setdefault(axis, 0 if axis in ROW_AXES else 1) for axis in tensor.axes)
+            tensor.values = tensor.values.reshape(len(tensor.values), *axes)
+
+    def __getitem__(self, axis: str) -> int:
+        return self.lengths[axis]
+
+    @property
+    def items(self) -> int:
+        return self.rows.length * self.columns.length if self.all_pairs else self.rows.length
+
+    def _visit(self, value: object, pointer: str, batch: Batch) -> None:
+        if type(value) is Tensor:
+            self._bind(value, pointer, batch)
+        elif type(value) is list:
+            for index, each in enumerate(value):
+                self._visit(each, f"{pointer}/{index}", batch)
+        elif hasattr(value, "__pydantic_fields_set__"):
+            for name, each in value.__dict__.items():
+                if each is not None:
+                    self._visit(each, f"{pointer}/{name}", batch)
+
+    def _bind(self, tensor: Tensor, pointer: str, batch: Batch) -> None:
+        shape = tensor.values.shape
+        tensor.place = Place(pointer, tensor.batch_axes > 0)
+        self.numbers += tensor.values.size
+        if tensor.batch_axes:
+            batch.join(shape[0], pointer, self._hint)
+        unsized = not tensor.values.size and tensor.axes and (shape[0] == 0 or tensor.axes[0] in ROW_AXES)
+        if unsized:
+            self._empty.append(tensor)
+        for axis, length in zip(tensor.axes, shape[1:], strict=True):
+            if length == 0 and (axis not in ROW_AXES or shape[0] == 0):
+                if unsized and 0 in shape[:2]:
+                    continue
+                raise refusal("shape_mismatch", f"Axis {axis} is empty. Send at least one number along it.", pointer)
+            expected = self.lengths.setdefault(axis, length)
+            source = self._sources.setdefault(axis, pointer)
+            if length != expected:
+                sent = shape[1 - tensor.batch_axes :]
+                wanted = "a square matrix" if source == pointer else f"{axis} = {expected} as in {source}"
+                reason = f"This has shape {sent}, with axes ({', '.join(tensor.axes)}) last. Send {wanted}."
+                raise refusal("shape_mismatch", reason, pointer)
+
+    def unbatched(self, value: Array) -> Array:
+        """Drop each batch axis that no input had."""
+        if self.all_pairs and not self.columns.present:
+            value = value[:, 0]
+        return value if self.rows.present else value[0, ...]
+
+    def finish(self, results: Results) -> Results:
+        return {path: self.unbatched(value) if value.ndim else value for path, value in results.items()}
+
+    def result_numbers(self, outputs: Collection[str], sizes: dict[str, int]) -> int:
+        """The numbers in these outputs: so many to an item, or else one."""
+        return self.items * sum(sizes.get(name, 1) for name in outputs)
+
+
+def is_batched(value: object) -> bool:
+    """Whether a field, or any field within it, was sent with a batch axis."""
+    if isinstance(value, Tensor):
+        return value.batch_axes > 0
+    return isinstance(value, BaseModel) and any(map(is_batched, value.__dict__.values()))

@@ -1,0 +1,1 @@
+"""HTTP only: the app, problems, admission, metrics and the page."""

@@ -1,0 +1,121 @@
+"""The app factory, and the routes that are not operations."""
+
+import signal
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from difflib import get_close_matches
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from types import FrameType
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+
+from gaussnode.api import openapi, problems
+from gaussnode.api.admission import Admission
+from gaussnode.api.gateway import Gateway
+from gaussnode.api.logs import AccessLog, logger
+from gaussnode.api.metrics import Metrics
+from gaussnode.api.pipeline import Service
+from gaussnode.api.status import EngineInfo, EnginesInfo, Health, Info
+from gaussnode.engines.choice import Engines, find_engines
+from gaussnode.engines.cpus import usable_cpus
+from gaussnode.errors import Refusal, refusal
+from gaussnode.operations.catalogue import OPERATIONS
+from gaussnode.settings import Limits, Settings
+
+PAGE = Path(__file__).with_name("page")
+_PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
+
+
+def create_app(settings: Settings | None = None, engines: Engines | None = None) -> Gateway:
+    settings = settings or Settings()
+    engines = engines or find_engines(settings.threads or max(1, usable_cpus() // settings.workers), settings.gpu)
+    service = Service(settings, engines, Admission(settings, engines.cpu.threads))
+    metrics, access_log = Metrics(), AccessLog()
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        _drain_on_signals(service)
+        engine = "CuPy and NumPy" if engines.gpu else f"NumPy alone, because {engines.why_no_gpu}"
+        logger.info("Computing on %s", engine, extra={"fields": {"threads": engines.cpu.threads}})
+        yield
+        access_log.flush()
+
+    site: FastAPI = FastAPIOffline(
+        title="gaussnode",
+        lifespan=lifespan,
+        redoc_url=None,
+        redirect_slashes=False,
+        swagger_ui_parameters={"validatorUrl": None},
+        exception_handlers={HTTPException: _as_refusal, Refusal: _as_problem},
+    )
+    site.openapi = cache(openapi.document)  # type: ignore[method-assign]
+    _add_status_routes(site, service, metrics)
+    site.mount("/page", StaticFiles(directory=PAGE))
+    site.get("/")(lambda: FileResponse(PAGE / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY}))
+    return Gateway(service, site, metrics, access_log)
+
+
+def _add_status_routes(site: FastAPI, service: Service, metrics: Metrics) -> None:
+    engines = service.engines
+
+    @site.get("/health/live")
+    async def live() -> Health:
+        if engines.gpu is not None and not engines.gpu.is_healthy():
+            raise refusal("overloaded", "The GPU context is broken. Restart this process.")
+        return Health(status="ok")
+
+    @site.get("/health/ready")
+    async def ready() -> Health:
+        if service.draining:
+            raise refusal("overloaded", "This process is shutting down.")
+        return await live()
+
+    @site.get("/metrics")
+    async def scrape() -> Response:
+        return Response(metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @site.get("/v1/info")
+    async def info() -> Info:
+        found = EnginesInfo(
+            numpy=EngineInfo(available=True), cupy=EngineInfo(available=bool(engines.gpu), reason=engines.why_no_gpu)
+        )
+        limits = {name: getattr(service.settings, name) for name in Limits.model_fields}
+        return Info(version=version("gaussnode"), engines=found, threads=engines.cpu.threads, limits=limits)
+
+
+async def _as_refusal(request: Request, error: HTTPException) -> Response:
+    if error.status_code == 405:
+        return await _as_problem(request, refusal("method_not_allowed", "This route takes GET."))
+    near = get_close_matches(request.scope["path"][:100], [f"/v1/{path}" for path in OPERATIONS], n=1)
+    advice = f"Did you mean {near[0]}?" if near else "/docs lists the routes."
+    return await _as_problem(request, refusal("not_found", f"There is no such route. {advice}"))
+
+
+async def _as_problem(_: Request, refused: Refusal) -> Response:
+    headers = {name.decode(): value.decode() for name, value in problems.HEADERS.get(refused.code, [])}
+    if refused.code == "method_not_allowed":
+        headers["allow"] = "GET"
+    body = problems.encode(problems.document_of(refused))
+    return Response(body, problems.status_of(refused), headers, problems.MEDIA_TYPE.decode())
+
+
+def _drain_on_signals(service: Service) -> None:
+    """uvicorn tells the app of a shutdown only once every request is answered, too late to end a fit."""
+    if threading.current_thread() is not threading.main_thread():
+        return
+    for number in (signal.SIGTERM, signal.SIGINT):
+        if callable(uvicorns := signal.getsignal(number)):
+
+            def handle(number: int, frame: FrameType | None, then: object = uvicorns) -> None:
+                service.draining = True
+                then(number, frame)  # type: ignore[operator]
+
+            signal.signal(number, handle)

@@ -1,0 +1,92 @@
+"""What a request's headers and query ask for."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple, cast, get_args
+from urllib.parse import parse_qsl
+
+from gaussnode.engines.choice import Preference
+from gaussnode.errors import refusal
+from gaussnode.settings import Limits
+from gaussnode.wire import json_codec, packing
+from gaussnode.wire.documents import STREAM_MEDIA_TYPE, Chunk, Document
+from gaussnode.wire.json_arrays import Body
+
+JSON, NDJSON = "application/json", STREAM_MEDIA_TYPE
+PACKED = (packing.MEDIA_TYPE, "application/msgpack")
+
+
+class Reading(NamedTuple):
+    decode: Callable[[Body, Limits], Any]
+    growth: int
+    """The most bytes of arrays that a byte of the body can become."""
+    inline_bytes: int
+    """A body up to this size is decoded on the event loop."""
+
+
+class Writing(NamedTuple):
+    media_type: bytes
+    encode: Callable[[Document], list[Chunk]]
+    streams: bool = False
+
+
+def _unpack(body: Body, limits: Limits) -> Any:
+    return packing.decode(body, limits.max_structure_bytes, limits.max_nesting, limits.max_input_numbers)
+
+
+_READINGS = {
+    JSON: Reading(json_codec.decode, 4, 2**18),
+    **dict.fromkeys(PACKED, Reading(_unpack, 2, 2**15)),
+}
+_WRITINGS = {
+    JSON: Writing(JSON.encode(), json_codec.encode),
+    **{name: Writing(name.encode(), packing.encode) for name in PACKED},
+    NDJSON: Writing(NDJSON.encode(), json_codec.encode, streams=True),
+}
+
+
+@lru_cache(maxsize=64)
+def reading_for(content_type: bytes, content_encoding: bytes) -> Reading:
+    if content_encoding.strip().lower() not in (b"", b"identity"):
+        raise refusal("unsupported_media_type", "Compressed bodies are not read. Send packed arrays to save bytes.")
+    media_type = content_type.decode("latin-1").partition(";")[0].strip().lower() or JSON
+    if media_type not in _READINGS:
+        raise refusal("unsupported_media_type", f"Set Content-Type to {JSON} or {packing.MEDIA_TYPE}.")
+    return _READINGS[media_type]
+
+
+@lru_cache(maxsize=64)
+def writing_for(accept: bytes, can_stream: bool) -> Writing:
+    """The offer with the highest quality; among equals, one that is named, and then the first named."""
+    offers = [name for name, writing in _WRITINGS.items() if can_stream or not writing.streams]
+    ranges = [part.replace(" ", "").split(";") for part in (accept.decode("latin-1").lower() or "*/*").split(",")]
+
+    def rank(offer: str) -> tuple[float, int, int]:
+        for generality, pattern in enumerate((offer, "application/*", "*/*")):
+            for position, (name, *parameters) in enumerate(ranges):
+                if name == pattern:
+                    return _quality(parameters), -generality, -position
+        return 0.0, 0, 0
+
+    best = max(offers, key=rank)
+    if not rank(best)[0] > 0:
+        raise refusal("not_acceptable", f"This route answers in {', '.join(offers)}. Accept one of them.")
+    return _WRITINGS[best]
+
+
+def _quality(parameters: list[str]) -> float:
+    try:
+        return next((float(each[2:]) for each in parameters if each.startswith("q=")), 1.0)
+    except ValueError:
+        return 0.0
+
+
+@lru_cache(maxsize=16)
+def preference_in(query: bytes) -> Preference:
+    match parse_qsl(query.decode("latin-1"), keep_blank_values=True):
+        case []:
+            return "auto"
+        case [("engine", value)] if value in get_args(Preference):
+            return cast("Preference", value)
+    reason = "The only query parameter is `engine`, which is auto, cpu or gpu. Everything else goes in the body."
+    raise refusal("invalid_request", reason)

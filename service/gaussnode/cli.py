@@ -1,0 +1,75 @@
+"""The `gaussnode` command."""
+
+import argparse
+import os
+import sys
+import tempfile
+from contextlib import ExitStack
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+import uvicorn
+from pydantic import ValidationError
+
+from gaussnode.api import logs
+from gaussnode.settings import Settings
+
+if TYPE_CHECKING:
+    from gaussnode.api.gateway import Gateway
+
+_FLAGS = [name for name in Settings.model_fields if name != "api_keys"]  # Any user can read a command line.
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="gaussnode", description="Gaussian inference over HTTP.")
+    parser.add_argument("--version", action="version", version=version("gaussnode"))
+    serve = parser.add_subparsers(required=True, dest="command").add_parser(
+        "serve",
+        help="run the service",
+        epilog="Each option is also a GAUSSNODE_* variable. GAUSSNODE_API_KEYS (comma-separated) turns on keys.",
+    )
+    for name in _FLAGS:
+        field = Settings.model_fields[name]
+        default = "" if field.default is None else f" Default: {field.default}."
+        serve.add_argument("--" + name.replace("_", "-"), metavar="VALUE", help=f"{field.description}{default}")
+    options = vars(parser.parse_args())
+    # Workers are new processes, and the environment is what they inherit.
+    os.environ.update({f"GAUSSNODE_{name.upper()}": options[name] for name in _FLAGS if options[name] is not None})
+    try:
+        settings = Settings()
+    except ValidationError as error:
+        serve.error("; ".join(f"{each['loc'][0]}: {each['msg']}" for each in error.errors()))
+    _serve(settings)
+
+
+def _serve(settings: Settings) -> None:
+    with ExitStack() as stack:
+        if settings.workers > 1:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gaussnode-metrics-"))
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        uvicorn.run(
+            "gaussnode.cli:worker_app",
+            factory=True,
+            host=settings.host,
+            port=settings.port,
+            workers=settings.workers,
+            http="httptools",
+            ws="none",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            log_config=logs.CONFIG,
+            # Longer than the idle time of common load balancers, which otherwise reuse a closing connection.
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=settings.shutdown_seconds,
+            # A worker's first start compiles its kernels.
+            timeout_worker_healthcheck=60,
+        )
+
+
+def worker_app() -> "Gateway":
+    from gaussnode.api.app import create_app
+
+    # The event loop needs the GIL several times for one small call, and waits this long for it each time.
+    sys.setswitchinterval(0.001)
+    return create_app()

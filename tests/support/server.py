@@ -1,0 +1,65 @@
+"""A real server process on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen
+    log: Path
+
+    @property
+    def port(self):
+        return int(self.url.rpartition(":")[2])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def running(command, port, ready="/health/ready", **options):
+    """Start a command that serves HTTP on `port`, and stop it afterwards."""
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, **options) as process:
+        server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
+        try:
+            deadline = time.monotonic() + 120
+            while not _answers(server.url + ready):
+                assert process.poll() is None, server.log.read_text()
+                assert time.monotonic() < deadline, server.log.read_text()
+                time.sleep(0.1)
+            yield server
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+def _answers(url):
+    try:
+        return httpx.get(url, trust_env=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+def serving(prefix=(), **settings):
+    """`gaussnode serve`, with these settings as GAUSSNODE_* variables."""
+    port = free_port()
+    command = [*prefix, sys.executable, "-c", "from gaussnode.cli import main; main()", "serve", "--port", str(port)]
+    variables = {f"GAUSSNODE_{name.upper()}": str(value) for name, value in settings.items()}
+    return running(command, port, env=os.environ | variables)

@@ -1,0 +1,65 @@
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from gaussnode.client import GaussnodeError
+from tests.support.gaussians import close
+
+GAUSSIAN = {"mean": [0, 1], "variance": (1, 4)}
+ROWS = [[1, 2], [3, None]]
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        ROWS,
+        [np.array([1.0, 2.0]), np.array([3, np.nan])],
+        np.array(ROWS, float).astype(">f4"),
+        np.asfortranarray(np.array(ROWS, float)),
+        np.ma.masked_equal([[1, 2], [3, -99]], -99),
+        pd.DataFrame(ROWS),
+        pd.DataFrame(ROWS).convert_dtypes(),
+    ],
+)
+def test_arrays_frames_and_lists(api, x):
+    result = api("gaussian/log-density", x=x, gaussian=GAUSSIAN, outputs=("mahalanobis_squared", "observed_count"))
+    close(result["mahalanobis_squared"], [1.25, 9])
+    assert result["observed_count"].dtype == np.int64
+
+
+@pytest.mark.parametrize(
+    ("x", "code"),
+    [
+        ([[1, 2], [3]], "shape_mismatch"),
+        ([[1, 2], [True, 2]], "invalid_request"),
+        (pd.DataFrame({"a": [1, 2], "b": [3, "4"]}), "invalid_request"),
+        ([[1, 2], [pd.Timestamp("2020"), 2]], "invalid_request"),
+    ],
+)
+def test_a_refusal_is_a_typed_error(api, x, code):
+    with pytest.raises(GaussnodeError, match=f"{code} at /x/1") as caught:
+        api("gaussian/log-density", x=x, gaussian=GAUSSIAN)
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (error.status, error.code, error.pointer, len(error.errors)) == (422, code, "/x/1", 1)
+
+
+def test_a_fit_shows_its_progress_and_gives_the_same_result(api, random, capsys):
+    y, seen = random.normal(size=300), []
+    plain = api("volatility/fit", y=pd.Series(y), horizon=np.int64(2))
+    followed = api("volatility/fit", y=y, horizon=2, progress=lambda *step: seen.append(step))
+    assert seen == list(enumerate(plain["cost_trace"], 1))
+    for name in ("std", "ignored", "tail_dof", "forecast_std"):
+        np.testing.assert_array_equal(followed[name], plain[name], strict=True)
+    api("volatility/fit", y=y, progress=True)
+    assert "sweeps" in capsys.readouterr().err
+    assert api("gaussian/moments", gaussian=GAUSSIAN, progress=True)["mean"].tolist() == [0, 1]
+
+
+def test_importing_it_does_not_import_the_server():
+    program = "import sys, gaussnode.client; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert not modules & {"fastapi", "uvicorn", "pydantic", "numba", "scipy", "gaussnode.api", "gaussnode.operations"}

@@ -1,6 +1,7 @@
 """The `gaussnode` command."""
 
 import argparse
+import gc
 import os
 import sys
 import tempfile
@@ -12,6 +13,7 @@ import uvicorn
 from pydantic import ValidationError
 
 from gaussnode.api import logs
+from gaussnode.engines.memory import keep_freed_memory
 from gaussnode.settings import Settings
 
 if TYPE_CHECKING:
@@ -70,6 +72,11 @@ def _serve(settings: Settings) -> None:
 def worker_app() -> "Gateway":
     from gaussnode.api.app import create_app
 
+    keep_freed_memory()
     # The event loop needs the GIL several times for one small call, and waits this long for it each time.
     sys.setswitchinterval(0.001)
-    return create_app()
+    app = create_app()
+    # What start-up made lives for ever, and a request frees its objects by counting: the collector has little to do.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    return app

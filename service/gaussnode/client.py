@@ -65,7 +65,7 @@ class Client:
 
         For a model's fit, `progress` shows a bar if true, or is called with each iteration and its cost.
         """
-        chunks = packing.encode(_packable(fields))
+        chunks = packing.encode(packable(fields))
         headers = {
             "Content-Type": packing.MEDIA_TYPE,
             "Content-Length": str(sum(map(len, chunks))),
@@ -100,12 +100,12 @@ class Client:
         self.close()
 
 
-def _packable(value: Any) -> Any:
+def packable(value: Any) -> Any:
     """The same document with every array of numbers as a float array. Anything else is left for the service to name."""
     if isinstance(value, Mapping):
-        return {name: _packable(each) for name, each in value.items()}
+        return {name: packable(each) for name, each in value.items()}
     if isinstance(value, np.ma.MaskedArray):
-        return _packable(np.ma.filled(value.astype(np.float64), np.nan))
+        return packable(np.ma.filled(value.astype(np.float64), np.nan))
     if hasattr(value, "isna"):  # A pandas object, whose own missing value is not a float.
         plain = value.to_numpy()
         value = np.where(value.isna(), None, plain) if plain.dtype == object else plain
@@ -133,7 +133,7 @@ def _as_it_stands(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_as_it_stands(each) for each in value]
     if isinstance(value, Mapping):
-        return _packable(value)
+        return packable(value)
     return value if isinstance(value, int | float | str | None) else str(value)
 
 

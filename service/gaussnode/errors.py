@@ -31,7 +31,7 @@ Code = Literal[
 ]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # Not frozen: one is made for each array of each request.
 class Place:
     """A field of the request. If it has a batch axis, pointers go down to the item."""
 

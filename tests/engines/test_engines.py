@@ -42,6 +42,9 @@ def test_each_fast_primitive_matches_the_plain_one_in_any_layout(seed):
     for left, right in ((lower, columns), (lower[:1], columns), (lower, columns[:1])):
         close(engine.matmul(laid(left), laid(right), "lower"), left @ right)
         close(engine.matmul(laid(left.mT), laid(right), "upper"), left.mT @ right)
+        for factor, triangle in ((left, "lower"), (left.mT, "upper")):
+            arguments = (triangle, right[:, :, 0], root[0].T)
+            close(engine.squared_norms(laid(factor), *arguments), plain.squared_norms(factor, *arguments))
         for transposed in (False, True):
             close(
                 engine.solve_lower(laid(left), laid(right), transposed),

@@ -77,6 +77,10 @@ def gram(root, triangle=""):
     return np.tril(product) + np.tril(product, -1).mT
 
 
+def squared_norms(matrices, triangle, centres, rows):
+    return (matmul(matrices, rows.T - centres[:, :, None], triangle) ** 2).sum(axis=1).T
+
+
 def quadratic_features(columns):
     rows, others = np.tril_indices(len(columns))
     return np.concatenate([np.ones((1, columns.shape[1])), columns, columns[rows] * columns[others]])
@@ -91,6 +95,7 @@ class StrictEngine:
     dot = on_host(lambda left, right: (left * right).sum(axis=-1))
     matmul = on_host(matmul)
     gram = on_host(gram)
+    squared_norms = on_host(squared_norms)
     cholesky = on_host(cholesky)
     invert_lower = on_host(lambda lower: solve_lower(lower, np.eye(lower.shape[-1])[None]))
     solve_lower = on_host(solve_lower)
@@ -112,6 +117,9 @@ class StrictEngine:
 
     def rows_per_block(self, width):
         return max(1, 2**20 // max(width, 1))
+
+    def norms_width(self, count, dimension):
+        return count * dimension
 
     def arrange(self, block):
         return block

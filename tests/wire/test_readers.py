@@ -10,7 +10,7 @@ import pytest
 
 from gaussnode.errors import Refusal
 from gaussnode.settings import Limits
-from gaussnode.wire import json_arrays, json_codec, packing
+from gaussnode.wire import json_arrays, json_codec, packing, skeleton
 from gaussnode.wire.documents import REPEATED, Unreadable
 from gaussnode.wire.lists import array_from_lists
 from tests.support.gaussians import refused
@@ -104,6 +104,7 @@ def no_constant(name):
 @pytest.mark.parametrize("slice_bytes", [1, 50, 2**17])
 def test_json(monkeypatch, with_simdjson, slice_bytes):
     monkeypatch.setattr(json_arrays, "SLICE_BYTES", slice_bytes)
+    monkeypatch.setattr(skeleton, "KERNELS_PAY", 0 if with_simdjson else 2**13)
     if not with_simdjson:
         monkeypatch.setattr(json_arrays, "simdjson", None)
     random, accepted = stdlib_random.Random(slice_bytes), 0

@@ -24,6 +24,29 @@ class Disconnected(Exception):
     """The client has gone, or has stopped reading."""
 
 
+class _StallTimer:
+    """Cancels the running task unless restarted in time. `asyncio.timeout` would cost a twentieth of a small call."""
+
+    __slots__ = ("expired", "handle", "seconds", "task")
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self.task, self.expired = seconds, asyncio.current_task(), False
+        self.handle = asyncio.get_running_loop().call_later(seconds, self._expire)
+
+    def _expire(self) -> None:
+        assert self.task is not None
+        self.expired = self.task.cancel()
+
+    def restart(self) -> None:
+        self.stop()
+        self.handle = asyncio.get_running_loop().call_later(self.seconds, self._expire)
+
+    def stop(self) -> None:
+        self.handle.cancel()
+        if self.expired and self.task is not None:
+            self.task.uncancel()
+
+
 class Exchange:
     __slots__ = ("code", "engine", "headers", "id", "receive", "scope", "send", "settings", "status", "unread")
 
@@ -37,25 +60,28 @@ class Exchange:
         self._enforce_size(declared)
         if declared > FREE_BYTES:
             await shares.take(pool, declared)
-        loop, stall = asyncio.get_running_loop(), self.settings.stall_seconds
+        timer = _StallTimer(self.settings.stall_seconds)
         try:
-            async with asyncio.timeout(stall) as timeout:
-                first = await self._next_piece()
-                if not self.unread:
-                    self._enforce_size(len(first))
-                    return first
-                body, next_mark = bytearray(first), PROGRESS_BYTES
-                while self.unread:
-                    body += await self._next_piece()
-                    self._enforce_size(len(body))
-                    if len(body) > next_mark:
-                        shares.grow(pool, len(body))
-                        timeout.reschedule(loop.time() + stall)
-                        next_mark = len(body) + PROGRESS_BYTES
-                return body
-        except TimeoutError:
+            first = await self._next_piece()
+            self._enforce_size(len(first))
+            if not self.unread:
+                return first
+            body, next_mark = bytearray(first), PROGRESS_BYTES
+            while self.unread:
+                body += await self._next_piece()
+                self._enforce_size(len(body))
+                if len(body) > next_mark:
+                    shares.grow(pool, len(body))
+                    timer.restart()
+                    next_mark = len(body) + PROGRESS_BYTES
+            return body
+        except asyncio.CancelledError:
+            if not timer.expired:
+                raise
             self.unread = False
-            raise refusal("upload_timeout", f"The body stalled for {stall:g} s. Send it again.") from None
+            raise refusal("upload_timeout", f"The body stalled for {timer.seconds:g} s. Send it again.") from None
+        finally:
+            timer.stop()
 
     async def _next_piece(self) -> bytes:
         message = await self.receive()

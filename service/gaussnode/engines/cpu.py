@@ -12,23 +12,25 @@ import numpy as np
 import scipy.special
 from threadpoolctl import threadpool_limits
 
-from gaussnode.engines import lanes, lapack
-from gaussnode.maths.arrays import common_batch
+from gaussnode.engines import composed, lanes, lapack
+from gaussnode.maths.arrays import common_batch, with_batch
 from gaussnode.maths.engine import Array, Namespace
 
 T = TypeVar("T")
 
-# The numbers in one temporary of a block: a few of them fit a core's L2 cache.
-BLOCK_NUMBERS = 2**15
+# The numbers in one temporary of a block: half of a typical L2 cache. Fewer, and Python dominates.
+BLOCK_NUMBERS = 2**16
 # A matrix product needs about this many rows to reach its full rate, however wide they are.
 PRODUCT_ROWS = 256
 WIDE_BLOCK_NUMBERS = 2**18
 # Matrices up to the first size always go to the lane kernels, and up to the second in a batch.
-TINY, SMALL = 12, 48
+TINY, SMALL = 22, 48
 # Rows with up to this many numbers are turned batch-last, so that NumPy's inner loops run along the batch.
 SHORT_VECTOR = 48
 # From this size a triangular product is faster than a full one.
 TRIANGULAR_PAYS = 96
+# OpenBLAS has a general product for few rows that is several times as fast as its symmetric one.
+SYMMETRIC_PAYS = 20
 _TRIANGLES = {"": lanes.FULL, "lower": lanes.LOWER, "upper": lanes.UPPER}
 
 
@@ -105,6 +107,8 @@ class NumpyEngine:
 
     def matmul(self, left: Array, right: Array, triangle: str = "") -> Array:
         count, (rows, inner), columns = common_batch(left, right), left.shape[1:], right.shape[2]
+        if inner == 1:
+            return left * right
         if count >= 8 and max(rows, inner, columns) <= SMALL and inner:
             return _small_products(left, right, triangle, count)
         if triangle and rows >= TRIANGULAR_PAYS and columns >= 8:
@@ -113,6 +117,18 @@ class NumpyEngine:
             # Vectors that lie along memory stay so, for the sums over them that follow.
             return (right.mT @ left.mT).mT
         return left @ right
+
+    def squared_norms(self, matrices: Array, triangle: str, centres: Array, rows: Array) -> Array:
+        count = common_batch(matrices, centres)
+        if rows.shape[1] > SHORT_VECTOR:
+            return composed.squared_norms(self, matrices, triangle, centres, rows)
+        norms, laid = np.empty((count, len(rows))), np.ascontiguousarray
+        matrices, centres = with_batch(self, matrices, count), with_batch(self, centres, count)
+        lanes.squared_norms(laid(matrices), _TRIANGLES[triangle], laid(centres), laid(rows.T), norms)
+        return norms.T
+
+    def norms_width(self, count: int, dimension: int) -> int:
+        return count * dimension if dimension > SHORT_VECTOR else max(count, dimension)
 
     def gram(self, root: Array, triangle: str = "") -> Array:
         count, rows, inner = root.shape
@@ -195,7 +211,11 @@ def _small_products(left: Array, right: Array, triangle: str, count: int) -> Arr
 def _symmetric_product(root: Array) -> Array:
     # NumPy takes the symmetric BLAS routine only if it can use the array where it lies.
     laid = root if root.flags.forc else root.copy(order="K")
-    return laid @ laid.T
+    if len(laid) > SYMMETRIC_PAYS:
+        return laid @ laid.T
+    product = laid @ laid.copy(order="K").T
+    result: Array = np.maximum(product, product.T)
+    return result
 
 
 def _each(routine: Callable[..., Array], shape: tuple[int, ...], *batches: Array) -> Array:

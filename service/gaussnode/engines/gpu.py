@@ -10,7 +10,7 @@ import cupyx.scipy.linalg
 import cupyx.scipy.special
 import numpy as np
 
-from gaussnode.engines import lapack
+from gaussnode.engines import composed, lapack
 from gaussnode.maths.arrays import EPSILON, common_batch
 from gaussnode.maths.engine import Array
 
@@ -47,6 +47,9 @@ class CupyEngine:
     def rows_per_block(self, width: int) -> int:
         return max(1, BLOCK_NUMBERS // max(width, 1))
 
+    def norms_width(self, count: int, dimension: int) -> int:
+        return count * dimension
+
     def arrange(self, block: Array) -> Array:
         return block
 
@@ -71,6 +74,8 @@ class CupyEngine:
             result: Array = (left[0] @ right[0])[None]
             return result
         return left @ right
+
+    squared_norms = composed.squared_norms
 
     def gram(self, root: Array, triangle: str = "") -> Array:
         product = self.matmul(root, root.mT)

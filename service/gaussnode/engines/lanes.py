@@ -4,57 +4,36 @@ The innermost loop of each runs along the batch, so one SIMD lane works on one m
 longer entering a call than on a matrix this small, and NumPy passes over memory once for each term.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
-
 import numba
 import numpy as np
 from numba import types
 
+from gaussnode.engines.compiled import OPTIONS, kernel
 from gaussnode.maths.engine import Array
-
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 _IN2, _IN3 = (types.Array(types.float64, rank, "C", readonly=True) for rank in (2, 3))
 _OUT2, _OUT3 = (types.Array(types.float64, rank, "C") for rank in (2, 3))
 FULL, LOWER, UPPER = 0, 1, 2
+SHORT_ROW = 6
+# The lanes whose intermediate values stay in the L1 cache together.
+TILE = 128
 
 
-def _kernel(*arguments: object) -> Callable[[Kernel], Kernel]:
-    """Compile at import, so that no request waits for it. Only fused multiply-adds may alter rounding."""
-    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
-
-    def compiled(function: Kernel) -> Kernel:
-        try:
-            return cast("Kernel", numba.njit(types.void(*arguments), cache=True, **options)(function))
-        except RuntimeError:
-            # Numba refuses to cache where no folder is writable, as on a read-only file system.
-            return cast("Kernel", numba.njit(types.void(*arguments), **options)(function))
-
-    return compiled
-
-
-@_kernel(_IN2, _OUT2)
+@kernel(types.void, _IN2, _OUT2)
 def transpose(source: Array, target: Array) -> None:
     rows, columns = source.shape
-    # Tiles keep both sides in cache; within one, the long side is the inner loop.
-    if rows >= columns:
-        for start in range(0, rows, 128):
-            tile = source[start : start + 128]
+    # The rows of a block are read or written in order, unless they are so short that the loop would cost more.
+    if rows >= columns > SHORT_ROW or columns > rows <= SHORT_ROW:
+        for i in range(rows):
             for j in range(columns):
-                line = target[j, start : start + 128]
-                for i in range(len(line)):
-                    line[i] = tile[i, j]
+                target[j, i] = source[i, j]
     else:
-        for start in range(0, columns, 128):
-            tile = target[start : start + 128]
+        for j in range(columns):
             for i in range(rows):
-                line = source[i, start : start + 128]
-                for j in range(len(line)):
-                    tile[j, i] = line[j]
+                target[j, i] = source[i, j]
 
 
-@numba.njit(inline="always", error_model="numpy", fastmath={"contract"})  # type: ignore[untyped-decorator]
+@numba.njit(inline="always", **OPTIONS)  # type: ignore[untyped-decorator]
 def _add_products(total: Array, sign: float, left: Array, right: Array, start: int, stop: int) -> None:
     """total += sign·Σₖ left[k]·right[k], four terms to a pass over `total`."""
     k = start
@@ -71,7 +50,7 @@ def _add_products(total: Array, sign: float, left: Array, right: Array, start: i
         k += 1
 
 
-@_kernel(_IN3, _OUT3)
+@kernel(types.void, _IN3, _OUT3)
 def cholesky(matrices: Array, lower: Array) -> None:
     size, _, lanes = matrices.shape
     total = np.empty(lanes)
@@ -90,7 +69,7 @@ def cholesky(matrices: Array, lower: Array) -> None:
                     lower[i, i, n] = np.sqrt(total[n]) if total[n] > 0 else np.nan
 
 
-@_kernel(_IN3, _OUT3)
+@kernel(types.void, _IN3, _OUT3)
 def invert_lower(lower: Array, inverse_transposed: Array) -> None:
     size, _, lanes = lower.shape
     total = np.empty(lanes)
@@ -106,7 +85,7 @@ def invert_lower(lower: Array, inverse_transposed: Array) -> None:
                 inverse_transposed[i, j, n] = 0.0
 
 
-@_kernel(_IN3, _IN3, types.boolean, _OUT3)
+@kernel(types.void, _IN3, _IN3, types.boolean, _OUT3)
 def solve_lower(lower: Array, vectors: Array, transposed: bool, solutions: Array) -> None:
     """`vectors` and `solutions` hold one right-hand side to a row."""
     count, size, lanes = vectors.shape
@@ -126,7 +105,7 @@ def solve_lower(lower: Array, vectors: Array, transposed: bool, solutions: Array
                 solutions[c, i, n] = total[n] / lower[i, i, n]
 
 
-@_kernel(_IN3, _IN3, types.int64, types.boolean, _OUT3)
+@kernel(types.void, _IN3, _IN3, types.int64, types.boolean, _OUT3)
 def row_products(left: Array, right: Array, triangle: int, symmetric: bool, products: Array) -> None:
     """left rightᵀ. `triangle` is that of `left`; `symmetric` says that `right` is the same array."""
     rows, inner, lanes = left.shape
@@ -143,7 +122,7 @@ def row_products(left: Array, right: Array, triangle: int, symmetric: bool, prod
                     products[j, i, n] = total[n]
 
 
-@_kernel(_OUT3, _OUT3)
+@kernel(types.void, _OUT3, _OUT3)
 def triangularise(root: Array, lower: Array) -> None:
     """Modified Gram-Schmidt on the rows of `root`, which it overwrites. `lower` starts as zeros."""
     rows, inner, lanes = root.shape
@@ -167,7 +146,7 @@ def triangularise(root: Array, lower: Array) -> None:
                     root[j, k, n] -= total[n] * root[i, k, n]
 
 
-@_kernel(_IN2, _OUT2)
+@kernel(types.void, _IN2, _OUT2)
 def quadratic_features(columns: Array, features: Array) -> None:
     size, lanes = columns.shape
     features[0] = 1.0
@@ -179,3 +158,32 @@ def quadratic_features(columns: Array, features: Array) -> None:
             for n in range(lanes):
                 features[row, n] = columns[i, n] * columns[j, n]
             row += 1
+
+
+@kernel(types.void, _IN3, types.int64, _IN2, _IN2, _OUT2)
+def squared_norms(matrices: Array, triangle: int, centres: Array, columns: Array, norms: Array) -> None:
+    """|Wₖ(x − cₖ)|² as (K, lanes), from `matrices` (K, D, D), `centres` (K, D) and `columns` (D, lanes)."""
+    size, lanes = columns.shape
+    # Rows of zeros let the inner product go four terms at a time to its end.
+    deviations, total, weights = np.zeros((size + 3, TILE)), np.empty(TILE), np.zeros(size + 3)
+    for start in range(0, lanes, TILE):
+        for item in range(len(matrices)):
+            sums = norms[item, start : start + TILE]
+            count = len(sums)
+            sums[:] = 0.0
+            for k in range(size):
+                line, centre = columns[k, start : start + TILE], centres[item, k]
+                for n in range(count):
+                    deviations[k, n] = line[n] - centre
+            for i in range(size):
+                for k in range(size):
+                    weights[k] = matrices[item, i, k]
+                for n in range(count):
+                    total[n] = 0.0
+                for k in range(i if triangle == UPPER else 0, i + 1 if triangle == LOWER else size, 4):
+                    a, b, c, d = weights[k], weights[k + 1], weights[k + 2], weights[k + 3]
+                    p, q, r, s = deviations[k], deviations[k + 1], deviations[k + 2], deviations[k + 3]
+                    for n in range(count):
+                        total[n] += (a * p[n] + b * q[n]) + (c * r[n] + d * s[n])
+                for n in range(count):
+                    sums[n] += total[n] * total[n]

@@ -6,6 +6,7 @@ Fortran sees a C-ordered matrix as its transpose, so our lower triangles are its
 
 import ctypes
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 from numba.extending import get_cython_function_address
@@ -22,19 +23,19 @@ def _routine(library: str, name: str, arguments: int) -> Callable[..., None]:
     function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(address)
 
     def call(*values: Array | bytes | int | float) -> None:
-        function(*map(_by_reference, values))
+        function(*[value.ctypes.data if isinstance(value, np.ndarray) else _by_reference(value) for value in values])
 
     return call
 
 
-def _by_reference(value: Array | bytes | int | float) -> object:
-    if isinstance(value, int):
-        return ctypes.byref(ctypes.c_int(value))
-    if isinstance(value, float):
-        return ctypes.byref(ctypes.c_double(value))
-    return value if isinstance(value, bytes) else value.ctypes.data
+@lru_cache(maxsize=256, typed=True)
+def _by_reference(value: bytes | int | float) -> object:
+    if isinstance(value, bytes):
+        return value
+    return ctypes.byref(ctypes.c_int(value) if isinstance(value, int) else ctypes.c_double(value))
 
 
+_lacpy = _routine("lapack", "dlacpy", 7)
 _potrf = _routine("lapack", "dpotrf", 5)
 _trtri = _routine("lapack", "dtrtri", 6)
 _tpqrt = _routine("lapack", "dtpqrt", 12)
@@ -50,7 +51,8 @@ def _stored(matrix: Array) -> tuple[Array, bool]:
 def cholesky(matrix: Array) -> Array:
     # The upper triangle here is Fortran's lower one, for which OpenBLAS has the faster routine.
     size, status = len(matrix), np.zeros(1, np.intc)
-    upper = np.triu(matrix)
+    upper = np.zeros((size, size))
+    _lacpy(b"L", size, size, np.ascontiguousarray(matrix), size, upper, size)
     _potrf(b"L", size, upper, size, status)
     if status[0]:
         upper[status[0] - 1, status[0] - 1] = np.nan

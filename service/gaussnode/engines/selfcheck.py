@@ -63,6 +63,11 @@ def _cases() -> Iterator[Case]:
         yield "invert_lower", lambda engine, a: engine.invert_lower(a), [lower]
         yield "triangularise", lambda engine, a: engine.triangularise(a), [root]
         for pair in ([lower, root], [lower[:1], root], [lower, root[:1]]):
+            yield (
+                "squared_norms",
+                lambda engine, a, b, x: engine.squared_norms(a, "lower", b[:, :, 0], x),
+                [*pair, random.normal(size=(9, size))],
+            )
             yield "matmul", lambda engine, a, b: engine.matmul(a, b, "lower"), pair
             yield "solve_lower", lambda engine, a, b: (engine.solve_lower(a, b), engine.solve_lower(a, b, True)), pair
         if count:

@@ -82,6 +82,13 @@ def take_items(engine: Engine, array: Array, items: Array) -> Array:
     return array if array.shape[0] == 1 else engine.arrange(engine.xp.take(array, items, axis=0))
 
 
+def take_coordinates(engine: Engine, array: Array, indices: Array) -> Array:
+    """`array[:, indices]`, keeping a batch that lies along memory so."""
+    xp = engine.xp
+    taken: Array = xp.moveaxis(xp.take(xp.moveaxis(array, 0, -1), indices, axis=0), -1, 0)
+    return taken
+
+
 def first_true(engine: Engine, mask: Array) -> int:
     return int(to_host(engine, mask).argmax())
 

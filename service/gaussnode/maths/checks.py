@@ -139,6 +139,8 @@ def holdable_matrix(definite: Definite, name: str, place: Place = FORM) -> Array
         return matrix
     if isinstance(definite, Factored) and not definite.triangle:
         definite = Factored(engine, engine.cholesky(matrix), matrix=matrix)
+    if definite.is_far_from_singular():
+        return matrix
     # An inflation is aᵢᵢ/Lᵢᵢ² with coordinate i last. One order alone can hide a singular matrix in rounding.
     nearness = (RESULT_MARGIN * pivot_tolerance(definite.dimension)) * definite.inflation()
     diagonal = engine.diagonal(matrix)
@@ -158,6 +160,8 @@ def holdable_matrix(definite: Definite, name: str, place: Place = FORM) -> Array
 def require_full_rank(computed: Factored, place: Place) -> None:
     """Refuse a factor whose rounding is over a thousandth of some coordinate's sd given the others."""
     engine = computed.engine
+    if computed.is_far_from_singular():
+        return
     lost = ~(computed.inflation() < (1e-3 / EPSILON) ** 2)
     if any_true(engine, lost):
         refuse_overflow(engine, computed.diagonal(), place)

@@ -1,9 +1,10 @@
 """Batches of positive definite matrices, kept as factors. Each view is computed on first use."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from gaussnode.maths.arrays import any_true, diagonal_matrix, joined, lazy, take_items
+from gaussnode.maths.arrays import any_true, diagonal_matrix, joined, lazy, take_coordinates, take_items
 from gaussnode.maths.engine import Array, Engine
 
 
@@ -60,12 +61,30 @@ class Definite(ABC):
 
     def distance_squared(self, vectors: Array) -> Array:
         """vᵀA⁻¹v, for (B, D) or all pairs (N, B, D). Past the range of a double it is infinite."""
-        xp = self.engine.xp
         whitened = self.whiten(vectors)
-        squared = self.engine.dot(whitened, whitened)
+        return self._saturated(self.engine.dot(whitened, whitened))
+
+    def distance_between(self, points: Array, centres: Array) -> Array:
+        """`distance_squared` of `points` − `centres`. Subtracting first keeps the digits far from the origin."""
+        all_pairs = points.ndim == 3
+        whitener = self.whitener(points.shape[0]) if all_pairs or self.batch == centres.shape[0] == 1 else None
+        if whitener is None:
+            return self.distance_squared(points - centres)
+        squared = self.engine.squared_norms(*whitener, centres, points[:, 0, :] if all_pairs else points)
+        return self._saturated(squared if all_pairs else squared[:, 0])
+
+    def whitener(self, points: int) -> tuple[Array, str] | None:
+        """root⁻¹ and its triangle, if that is the fast way to whiten so many points."""
+        return None
+
+    def _saturated(self, squared: Array) -> Array:
         # Finite inputs give NaN only by way of an overflow.
-        overflowed = xp.isnan(squared)
-        return xp.where(overflowed, xp.inf, squared) if any_true(self.engine, overflowed) else squared
+        overflowed = self.engine.xp.isnan(squared)
+        return self.engine.xp.where(overflowed, math.inf, squared) if any_true(self.engine, overflowed) else squared
+
+    def is_far_from_singular(self) -> bool:
+        """A cheap proof, where there is one, that no inflation is over a hundred million."""
+        return False
 
     def inflation(self) -> Array:
         """AᵢᵢA⁻¹ᵢᵢ (B, D): how many times the other coordinates narrow each one's variance."""
@@ -78,9 +97,16 @@ class Definite(ABC):
 
     def select(self, indices: Array) -> "Definite":
         """The submatrix of these coordinates, in this order."""
-        xp = self.engine.xp
-        matrix = xp.take(xp.take(self.matrix(), indices, axis=1), indices, axis=2) if self.checked else None
-        return Factored(self.engine, span=xp.take(self.root(), indices, axis=1), matrix=matrix)
+        engine = self.engine
+        if self.checked:
+            matrix = take_coordinates(engine, take_coordinates(engine, self.matrix(), indices).mT, indices)
+            plain = Factored(engine, engine.cholesky(matrix), matrix=matrix)
+            # In another order, a matrix that only just passed may not factorise.
+            if plain.is_far_from_singular() or not any_true(engine, ~(plain.conditioning() < 1e8)):
+                plain.checked = True
+                return plain
+        span = take_coordinates(engine, self.root(), indices)
+        return Factored(engine, span=span, matrix=matrix if self.checked else None)
 
     def without(self, missing: Array) -> "Definite":
         """The identity in place of the rows and columns that are `missing` (B, D)."""
@@ -184,6 +210,14 @@ class Factored(Definite):
     def colour_columns(self, columns: Array) -> Array:
         return self.engine.matmul(self.lower, columns, "lower")
 
+    def whitener(self, points: int) -> tuple[Array, str] | None:
+        return (self.inverse_lower, "lower") if points > min(self.dimension, 64) else None
+
+    def is_far_from_singular(self) -> bool:
+        # No inflation exceeds that of all the pivots together, which is one over the correlations' determinant.
+        pivots = self.engine.diagonal(self.lower)
+        return not any_true(self.engine, ~(self.engine.xp.prod(pivots * pivots / self.diagonal(), axis=-1) > 1e-8))
+
     def worth_inverting(self, columns: Array) -> bool:
         """A product with the inverse factor is faster than substitution, once enough columns share it."""
         sharing = columns.shape[-1] * (columns.shape[0] if self.batch == 1 else 1)
@@ -222,6 +256,9 @@ class Inverse(Definite):
 
     def whiten_columns(self, columns: Array) -> Array:
         return self.engine.matmul(self.of.lower.mT, columns, "upper")
+
+    def whitener(self, points: int) -> tuple[Array, str] | None:
+        return self.of.lower.mT, "upper"
 
     def colour_columns(self, columns: Array) -> Array:
         if self.of.worth_inverting(columns):

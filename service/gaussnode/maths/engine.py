@@ -52,6 +52,12 @@ class Engine(Protocol):
     def matmul(self, left: Array, right: Array, triangle: str = "") -> Array:
         """`triangle` may promise that `left` is "lower" or "upper" triangular."""
 
+    def squared_norms(self, matrices: Array, triangle: str, centres: Array, rows: Array) -> Array:
+        """|Wₖ(xₙ − cₖ)|² as (N, K), from triangular `matrices` (K, D, D), `centres` (K, D) and `rows` (N, D)."""
+
+    def norms_width(self, count: int, dimension: int) -> int:
+        """The numbers a row in the widest temporary of `squared_norms`."""
+
     def gram(self, root: Array, triangle: str = "") -> Array:
         """root rootᵀ, exactly symmetric."""
 

@@ -1,6 +1,6 @@
 """Running a formula over a batch, in blocks of the size that the engine asks for."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,20 +14,23 @@ from gaussnode.maths.engine import Array, Engine, Results
 STRIPES = 24
 
 
-def arrays_in(tree: Any) -> Iterator[Array]:
+def arrays_in(tree: Any) -> list[Array]:
     """The arrays in a nest of tuples, in order."""
-    if isinstance(tree, tuple):
-        for branch in tree:
-            yield from arrays_in(branch)
-    elif hasattr(tree, "shape"):
-        yield tree
+    if not isinstance(tree, tuple):
+        return [tree] if hasattr(tree, "shape") else []
+    found: list[Array] = []
+    for branch in tree:
+        if isinstance(branch, tuple):
+            found += arrays_in(branch)
+        elif hasattr(branch, "shape"):
+            found.append(branch)
+    return found
 
 
 def map_arrays(change: Callable[[Array], Array], tree: Any) -> Any:
     """The same nest of tuples, with each array changed."""
     if isinstance(tree, tuple):
-        branches = [map_arrays(change, branch) for branch in tree]
-        return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)
+        return tuple.__new__(type(tree), [branch if branch is None else map_arrays(change, branch) for branch in tree])
     return change(tree) if hasattr(tree, "shape") else tree
 
 
@@ -37,7 +40,7 @@ def compute(engine: Engine, formula: Callable[..., Results], arguments: tuple[An
     with np.errstate(all="ignore"):
         if engine.xp is np:
             return formula(engine, *arguments)
-        uploaded = iter(engine.upload(list(arrays_in(arguments))))
+        uploaded = iter(engine.upload(arrays_in(arguments)))
         results = formula(engine, *map_arrays(lambda _: next(uploaded), arguments))
         return dict(zip(results, engine.download(list(results.values())), strict=True))
 
@@ -72,12 +75,13 @@ def map_rows(
     """Give `formula` the same rows of each input, and join its results, or add up those in `summed`.
 
     An input with a `read` method is read once if the batch shares its matrix, and otherwise block by
-    block, so that its factors never leave the cache. `width` is the numbers a row in the widest temporary.
+    block, so that its factors never leave the cache. `width` is the numbers a row in the widest temporary,
+    or 0 if the rows are only read by matrix products, and need no arranging.
     """
     count = batch_length(tuple(inputs))
     if count == 1:
         return formula(*[read(engine, given) for given in inputs])
-    run = _BlockRun(engine, formula, tuple(read_if_shared(engine, given) for given in inputs), count, summed)
+    run = _BlockRun(engine, formula, tuple(read_if_shared(engine, given) for given in inputs), count, summed, width > 0)
     step = engine.rows_per_block(width)
     if count > step:
         return run.in_blocks(step)
@@ -108,9 +112,11 @@ class _BlockRun:
         inputs: tuple[Any, ...],
         count: int,
         summed: Collection[str],
+        arranged: bool,
     ) -> None:
         self.engine, self.formula, self.inputs = engine, formula, inputs
-        self.count, self.summed = count, summed
+        self.count, self.summed, self.arranged = count, summed, arranged
+        self.varying = [batch_length(given) != 1 for given in inputs]
         self.joined: Results = {}
         self.names: list[str] = []
         self.refused = False
@@ -119,9 +125,12 @@ class _BlockRun:
         engine = self.engine
 
         def cut(array: Array) -> Array:
-            return array if array.shape[0] == 1 else engine.arrange(array[start:stop, ...])
+            if array.shape[0] == 1:
+                return array
+            return engine.arrange(array[start:stop, ...]) if self.arranged else array[start:stop, ...]
 
-        return self.formula(*[read(engine, map_arrays(cut, given)) for given in self.inputs])
+        pairs = zip(self.inputs, self.varying, strict=True)
+        return self.formula(*[read(engine, map_arrays(cut, given)) if varies else given for given, varies in pairs])
 
     def in_blocks(self, step: int) -> Results:
         starts = range(0, self.count, step)

@@ -22,7 +22,7 @@ from gaussnode.operations.gaussians import (
     reading_work,
 )
 from gaussnode.operations.operation import PASS, Estimate, Job, Operation
-from gaussnode.operations.schema import OUTPUTS, WHOLE, Input, LogOut, Out, Schema, Seed, values_of
+from gaussnode.operations.schema import OUTPUTS, WHOLE, Input, LogOut, Out, Schema, Seed, by_default, values_of
 from gaussnode.operations.shapes import Shapes
 from gaussnode.wire.fields import Numbers, Result, Tensor
 
@@ -63,7 +63,7 @@ class MarginalRequest(Input):
     indices: Indices
     """(M): the coordinates to keep, 0-based and distinct, in the order wanted."""
     form: Form = "covariance"
-    outputs: OnlyGaussian = ["gaussian"]
+    outputs: OnlyGaussian = by_default("gaussian")
 
 
 def prepare_marginal(request: MarginalRequest) -> Job:
@@ -84,7 +84,7 @@ class ConditionRequest(Input):
     values: Observed
     """(M): their values."""
     form: Form = "covariance"
-    outputs: PosteriorOutputs = ["gaussian", "log_evidence"]
+    outputs: PosteriorOutputs = by_default("gaussian", "log_evidence")
 
 
 def prepare_condition(request: ConditionRequest) -> Job:
@@ -112,7 +112,7 @@ class AffineRequest(Input):
     noise_covariance: NoiseCovariance | None = None
     """(M, M): it may be semidefinite."""
     form: Form = "covariance"
-    outputs: OnlyGaussian = ["gaussian"]
+    outputs: OnlyGaussian = by_default("gaussian")
 
 
 def prepare_affine(request: AffineRequest) -> Job:
@@ -135,7 +135,7 @@ class ObserveRequest(Input):
     noise_variance: Annotated[Tensor, Numbers("M", sign="positive")] | None = None
     """(M): independent noise, for which the cost is linear in M."""
     form: Form = "covariance"
-    outputs: PosteriorOutputs = ["gaussian", "log_evidence"]
+    outputs: PosteriorOutputs = by_default("gaussian", "log_evidence")
 
     @model_validator(mode="after")
     def _has_one_noise(self) -> Self:
@@ -167,7 +167,7 @@ class ProductRequest(Input):
     powers: Annotated[Tensor, Numbers("F")] | None = None
     """One for each factor, 1 by default; −1 divides."""
     form: Form = "covariance"
-    outputs: OnlyGaussian = ["gaussian"]
+    outputs: OnlyGaussian = by_default("gaussian")
 
 
 def prepare_product(request: ProductRequest) -> Job:
@@ -190,7 +190,7 @@ class SampleRequest(Input):
     """The draws from each Gaussian."""
     seed: Seed | None = None
     """One seed gives the same draws on both engines and from every form. By default it is random."""
-    outputs: Annotated[list[Literal["x", "seed"]], OUTPUTS] = ["x", "seed"]
+    outputs: Annotated[list[Literal["x", "seed"]], OUTPUTS] = by_default("x", "seed")
 
 
 class SampleResult(Schema):

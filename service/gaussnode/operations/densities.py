@@ -30,6 +30,7 @@ from gaussnode.operations.schema import (
     Schema,
     Vector,
     VectorOut,
+    by_default,
     values_of,
 )
 from gaussnode.operations.shapes import Shapes
@@ -47,7 +48,7 @@ class LogDensityRequest(Input):
     gaussian: Gaussian
     """The distribution."""
     pairing: Pairing = "elementwise"
-    outputs: Annotated[list[LogDensityOutput], OUTPUTS] = ["log_density"]
+    outputs: Annotated[list[LogDensityOutput], OUTPUTS] = by_default("log_density")
 
 
 class LogDensityResult(Schema):
@@ -105,7 +106,7 @@ MomentsOutput = Literal["mean", "covariance", "second_moment", "g", "entropy"]
 class MomentsRequest(Input):
     gaussian: Gaussian
     """The distribution."""
-    outputs: Annotated[list[MomentsOutput], OUTPUTS] = ["mean", "covariance", "second_moment", "g", "entropy"]
+    outputs: Annotated[list[MomentsOutput], OUTPUTS] = by_default("mean", "covariance", "second_moment", "g", "entropy")
 
 
 class MomentsResult(Schema):
@@ -139,7 +140,7 @@ class ConvertRequest(Input):
     gaussian: Gaussian
     """The distribution, in any form."""
     form: Form = "covariance"
-    outputs: Annotated[list[Literal["gaussian"]], OUTPUTS] = ["gaussian"]
+    outputs: Annotated[list[Literal["gaussian"]], OUTPUTS] = by_default("gaussian")
 
 
 def prepare_convert(request: ConvertRequest) -> Job:
@@ -158,7 +159,7 @@ class StatisticsRequest(Input):
     """Return the weighted sums over the points."""
     weights: NotNegative | None = None
     """One for each point; only with `sum`."""
-    outputs: Annotated[list[Literal["u1", "u2", "f"]], OUTPUTS] = ["u1", "u2", "f"]
+    outputs: Annotated[list[Literal["u1", "u2", "f"]], OUTPUTS] = by_default("u1", "u2", "f")
 
     @model_validator(mode="after")
     def _weights_need_a_sum(self) -> Self:
@@ -196,7 +197,7 @@ class KlRequest(Input):
     q: Gaussian
     """The reference."""
     pairing: Pairing = "elementwise"
-    outputs: Annotated[list[Literal["kl"]], OUTPUTS] = ["kl"]
+    outputs: Annotated[list[Literal["kl"]], OUTPUTS] = by_default("kl")
 
 
 class KlResult(Schema):

@@ -21,6 +21,7 @@ from gaussnode.operations.schema import (
     Schema,
     Vector,
     VectorOut,
+    by_default,
     values_of,
 )
 from gaussnode.operations.shapes import Shapes
@@ -81,7 +82,9 @@ class FitRequest(Input):
     variance_floor: NotNegative | None = None
     """The least variance: a number, or (D)."""
     form: Form = "covariance"
-    outputs: Annotated[list[Literal["gaussian", "count", "summary", "shrinkage"]], OUTPUTS] = ["gaussian", "count"]
+    outputs: Annotated[list[Literal["gaussian", "count", "summary", "shrinkage"]], OUTPUTS] = by_default(
+        "gaussian", "count"
+    )
 
     @model_validator(mode="after")
     def _has_data(self) -> Self:

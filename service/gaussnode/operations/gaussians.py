@@ -81,8 +81,9 @@ class Gaussian(Input):
 
     def given(self) -> GivenGaussian:
         """Call it after `Shapes` has seen the request."""
-        form = next(_FORMS[name] for name in self.model_fields_set if name in _FORMS)
-        vector, spread = (getattr(self, name) for name in FIELDS[form])
+        (name,) = self.__pydantic_fields_set__ & _FORMS.keys()
+        form = _FORMS[name]
+        vector, spread = getattr(self, FIELDS[form][0]), getattr(self, name)
         values = vector.values
         if self.fitted is not None and len(values) == 1:
             # `fitted` may be all that has the batch.

@@ -28,7 +28,7 @@ from gaussnode.operations.iterative import (
     selected,
 )
 from gaussnode.operations.operation import PASS, Estimate, Job, Operation
-from gaussnode.operations.schema import OUTPUTS, WHOLE, Input, LogOut, Out, Schema, Seed
+from gaussnode.operations.schema import OUTPUTS, WHOLE, Input, LogOut, Out, Schema, Seed, by_default
 from gaussnode.operations.shapes import Shapes
 from gaussnode.wire.fields import Numbers, Result, Tensor
 
@@ -167,7 +167,9 @@ class ScoreRequest(Input):
     """The mixture."""
     x: PartialVector
     """(D): the points. A null is a missing coordinate, and is marginalised out."""
-    outputs: Annotated[list[Literal["log_density", "responsibilities", "component"]], OUTPUTS] = ["log_density"]
+    outputs: Annotated[list[Literal["log_density", "responsibilities", "component"]], OUTPUTS] = by_default(
+        "log_density"
+    )
 
 
 class ScoreResult(Schema):

@@ -23,6 +23,7 @@ from gaussnode.operations.schema import (
     Out,
     Positive,
     Schema,
+    by_default,
     values_of,
 )
 from gaussnode.operations.shapes import Shapes, is_batched
@@ -121,7 +122,7 @@ class _WholeNode(NodeRequest):
 
 
 class ScalarCostRequest(_WholeNode):
-    outputs: CostOutputs = ["cost_p", "cost_q", "cost", "total"]
+    outputs: CostOutputs = by_default("cost_p", "cost_q", "cost", "total")
 
 
 def prepare_cost(request: ScalarCostRequest) -> Job:
@@ -129,7 +130,7 @@ def prepare_cost(request: ScalarCostRequest) -> Job:
 
 
 class GradientsRequest(_WholeNode):
-    outputs: Annotated[list[Literal["x", "mean", "log_precision"]], OUTPUTS] = ["x", "mean", "log_precision"]
+    outputs: Annotated[list[Literal["x", "mean", "log_precision"]], OUTPUTS] = by_default("x", "mean", "log_precision")
 
 
 Derivative = Annotated[Out, Result(batch="own")]
@@ -180,7 +181,7 @@ class ScalarUpdateMeanRequest(NodeRequest):
     """Minus the log of the variance of x: a number, if known; or a belief."""
     prior: ScalarGaussian
     """The prior on the mean. Each of a batch gets its own item."""
-    outputs: Annotated[list[Literal["posterior", "kl"]], OUTPUTS] = ["posterior", "kl"]
+    outputs: Annotated[list[Literal["posterior", "kl"]], OUTPUTS] = by_default("posterior", "kl")
 
 
 class ScalarUpdateMeanResult(Schema):
@@ -212,7 +213,7 @@ class UpdateLogPrecisionRequest(NodeRequest):
     """A number, if known; or a belief."""
     prior: ScalarGaussian
     """The prior on the log-precision. Each of a batch gets its own item."""
-    outputs: Annotated[list[Literal["posterior", "kl", "mean_exp"]], OUTPUTS] = ["posterior", "kl"]
+    outputs: Annotated[list[Literal["posterior", "kl", "mean_exp"]], OUTPUTS] = by_default("posterior", "kl")
 
 
 class UpdateLogPrecisionResult(ScalarUpdateMeanResult):

@@ -19,14 +19,14 @@ class Input(Schema):
     @classmethod
     def _null_is_absent(cls, data: Any) -> Any:
         if type(data) is dict:
-            for name in [name for name, value in data.items() if value is None]:
-                if name in cls.model_fields and not cls.model_fields[name].is_required():
+            for name, value in tuple(data.items()):
+                if value is None and name in cls.model_fields and not cls.model_fields[name].is_required():
                     del data[name]
         return data
 
     def one_of(self, *choices: tuple[str, ...], among: tuple[str, ...]) -> tuple[str, ...]:
         """Which of these sets of fields was sent. Any other mix of the fields `among` them is refused."""
-        sent = self.model_fields_set.intersection(among)
+        sent = self.__pydantic_fields_set__.intersection(among)
         for choice in choices:
             if len(sent) == len(choice) and sent.issuperset(choice):
                 return choice
@@ -37,6 +37,11 @@ class Input(Schema):
     def refuse_unused(self, name: str, why: str) -> None:
         if name in self.model_fields_set:
             raise invalid(("invalid_request", f"`{name}` would be ignored {why}", (name,)))
+
+
+def by_default(*names: str) -> Any:
+    """The default of a list of names. Pydantic deep-copies a list for every request, and a tuple never."""
+    return names
 
 
 def _whole_number(value: Any) -> Any:

@@ -8,6 +8,8 @@ from gaussnode.errors import Place, refusal
 from gaussnode.maths.engine import Array, Results
 from gaussnode.wire.fields import ROW_AXES, Tensor
 
+_PLAIN = frozenset((type(None), str, tuple, bool, int, float))
+
 
 class Batch:
     """The batch axis that some fields share. Lengths that pair up are equal, or 1."""
@@ -49,9 +51,11 @@ class Shapes:
         self._empty: list[Tensor] = []
         self._hint = ' To pair each with each, set "pairing": "all".' if rows and not all_pairs else ""
         # Distributions first, so that it is the data that is said not to fit.
-        for name, value in sorted(request.__dict__.items(), key=lambda field: type(field[1]) is Tensor):
-            if name not in apart:
-                self._visit(value, f"{pointer}/{name}", self.rows if name in rows else self.columns)
+        fields = request.__dict__.items()
+        for tensors in (False, True):
+            for name, value in fields:
+                if (type(value) is Tensor) is tensors and type(value) not in _PLAIN and name not in apart:
+                    self._visit(value, f"{pointer}/{name}", self.rows if name in rows else self.columns)
         for tensor in self._empty:
             axes = tuple(self.lengths.setdefault(axis, 0 if axis in ROW_AXES else 1) for axis in tensor.axes)
             tensor.values = tensor.values.reshape(len(tensor.values), *axes)
@@ -80,12 +84,13 @@ class Shapes:
         self.numbers += tensor.values.size
         if tensor.batch_axes:
             batch.join(shape[0], pointer, self._hint)
-        unsized = not tensor.values.size and tensor.axes and (shape[0] == 0 or tensor.axes[0] in ROW_AXES)
-        if unsized:
+        empty = not tensor.values.size and bool(tensor.axes)
+        if empty and (shape[0] == 0 or tensor.axes[0] in ROW_AXES):
             self._empty.append(tensor)
-        for axis, length in zip(tensor.axes, shape[1:], strict=True):
+        for index, axis in enumerate(tensor.axes, 1):
+            length = shape[index]
             if length == 0 and (axis not in ROW_AXES or shape[0] == 0):
-                if unsized and 0 in shape[:2]:
+                if shape[0] == 0 or (shape[1] == 0 and tensor.axes[0] in ROW_AXES):
                     continue
                 raise refusal("shape_mismatch", f"Axis {axis} is empty. Send at least one number along it.", pointer)
             expected = self.lengths.setdefault(axis, length)

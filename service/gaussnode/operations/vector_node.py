@@ -36,6 +36,7 @@ from gaussnode.operations.schema import (
     PositiveVector,
     Schema,
     VectorOut,
+    by_default,
 )
 from gaussnode.operations.shapes import Shapes, is_batched
 from gaussnode.wire.fields import Numbers, NumbersOr, Result, Tensor, describe_shape
@@ -159,7 +160,7 @@ class _WholeNode(NodeRequest):
 
 
 class VectorCostRequest(_WholeNode):
-    outputs: CostOutputs = ["cost_p", "cost_q", "cost", "total"]
+    outputs: CostOutputs = by_default("cost_p", "cost_q", "cost", "total")
 
 
 def prepare_cost(request: VectorCostRequest) -> Job:
@@ -176,7 +177,9 @@ def prepare_cost(request: VectorCostRequest) -> Job:
 
 
 class MessagesRequest(_WholeNode):
-    outputs: Annotated[list[Literal["to_mean", "to_precision", "to_x"]], OUTPUTS] = ["to_mean", "to_precision"]
+    outputs: Annotated[list[Literal["to_mean", "to_precision", "to_x"]], OUTPUTS] = by_default(
+        "to_mean", "to_precision"
+    )
 
 
 class GaussianMessage(Schema):
@@ -228,7 +231,7 @@ class VectorUpdateMeanRequest(NodeRequest):
     prior: Gaussian
     """The prior on the mean. Each of a batch gets the items that it pairs with."""
     form: Form = "covariance"
-    outputs: Annotated[list[Literal["posterior", "kl"]], OUTPUTS] = ["posterior", "kl"]
+    outputs: Annotated[list[Literal["posterior", "kl"]], OUTPUTS] = by_default("posterior", "kl")
 
 
 class VectorUpdateMeanResult(Schema):
@@ -264,7 +267,7 @@ class UpdatePrecisionRequest(NodeRequest):
     """(D), if known; or a Gaussian."""
     prior: PrecisionPrior
     """The prior on the precision. Each of a batch gets the items that it pairs with."""
-    outputs: Annotated[list[Literal["posterior", "kl", "moments"]], OUTPUTS] = ["posterior", "kl"]
+    outputs: Annotated[list[Literal["posterior", "kl", "moments"]], OUTPUTS] = by_default("posterior", "kl")
 
 
 class PrecisionPosterior(Schema):

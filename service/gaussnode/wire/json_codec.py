@@ -16,9 +16,11 @@ from gaussnode.wire.documents import Chunk, Document, Unreadable, object_from, t
 from gaussnode.wire.json_arrays import Body, bare_constant, read_array
 
 # A field whose value is a list that runs on for a while with no object in it. Shorter ones read faster as lists.
-_LONG_ARRAY = re.compile(rb":[ \t\r\n]*+(?=\[[^:{}]{512})")
+LONG_ARRAY_BYTES = 512
+_LONG_ARRAY = re.compile(rb":[ \t\r\n]*+(?=\[[^:{}]{%d})" % LONG_ARRAY_BYTES)
 # A list of strings this short may be valid, as `outputs` is.
 _LONGEST_LIST_OF_NAMES = 2**14
+_WINDOW = 2**15
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_CHANGE = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 # The numbers written at once, between chances for another thread to run.
@@ -27,7 +29,7 @@ SLICE_NUMBERS = 2**15
 
 def decode(body: Body, limits: Limits) -> Any:
     """Long arrays are read apart, and the constant NaN holds the place of each in what is left."""
-    structure, arrays = _lift_arrays(body, limits)
+    structure, arrays = _lift_arrays(body, limits) if len(body) > LONG_ARRAY_BYTES else (body, [])
     _require_shallow(structure, limits.max_nesting)
 
     def next_array(constant: str) -> Array | Unreadable:
@@ -79,11 +81,15 @@ def _lift_arrays(body: Body, limits: Limits) -> tuple[Body, list[Array | Unreada
 
 
 def _first_of(body: Body, marks: bytes, start: int) -> int:
-    stop = len(body)
-    for mark in marks:
-        if (found := body.find(mark, start, stop)) >= 0:
-            stop = found
-    return stop
+    # A window at a time, so that only the first search of each reads from main memory.
+    for first in range(start, len(body), _WINDOW):
+        stop = first + _WINDOW
+        for mark in marks:
+            if (at := body.find(mark, first, stop)) >= 0:
+                stop = at
+        if stop < first + _WINDOW:
+            return stop
+    return len(body)
 
 
 def _require_shallow(structure: Body, limit: int) -> None:

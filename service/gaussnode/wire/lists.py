@@ -35,12 +35,14 @@ def array_from_lists(value: Any) -> Array | Unreadable:
     shape: list[int] = []
     level = [value]
     while level and type(level[0]) is list and len(shape) < MAX_RANK:
-        length = len(level[0])
-        shape.append(length)
-        if len(level) > 1 and any(type(row) is not list or len(row) != length for row in level):
+        shape.append(len(level[0]))
+        if len(level) == 1:
+            level = level[0]
+        elif set(map(type, level)) == {list} and len(set(map(len, level))) == 1:
+            level = list(chain.from_iterable(level))
+        else:
             return _first_fault(value)
-        level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
-    if level and all(type(item) is np.ndarray and item.shape == level[0].shape for item in level):
+    if level and type(level[0]) is np.ndarray and len({getattr(item, "shape", None) for item in level}) == 1:
         return np.reshape(level, (*shape, *level[0].shape))  # A list of packed rows.
     if not _NUMBER_TYPES.issuperset(map(type, level)):
         return _first_fault(value)

@@ -7,7 +7,7 @@ import numpy as np
 
 from gaussnode.errors import Place
 from gaussnode.maths import checks
-from gaussnode.maths.arrays import joined, to_device
+from gaussnode.maths.arrays import joined, take_coordinates, to_device
 from gaussnode.maths.definite import Factored, matvec
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.density import Score
@@ -32,7 +32,7 @@ class GivenSemidefinite(NamedTuple):
 
 def marginal(engine: Engine, given: GivenGaussian, indices: Array, form: Form) -> Results:
     def of_block(gaussian: Gaussian) -> Results:
-        mean = engine.xp.take(gaussian.mean, indices, axis=1)
+        mean = take_coordinates(engine, gaussian.mean, indices)
         return write(engine, Gaussian(mean, gaussian.covariance.select(indices)), form)
 
     return map_rows(engine, of_block, [given], max(given.width, indices.shape[0] ** 2))
@@ -48,7 +48,7 @@ def condition(
     known = values.shape[-1]
 
     def of_block(gaussian: Gaussian, seen: Array) -> Results:
-        mean = engine.xp.take(gaussian.mean, order, axis=1)
+        mean = take_coordinates(engine, gaussian.mean, order)
         lower = gaussian.covariance.select(order).cholesky()
         evidence = Score(engine, seen, Gaussian(mean[:, :known], Factored(engine, lower[:, :known, :known])))
         results = {"log_evidence": evidence.log_density} if "log_evidence" in outputs else {}

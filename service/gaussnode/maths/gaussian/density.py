@@ -15,6 +15,7 @@ from gaussnode.maths.rows import batch_length, map_rows, read_if_shared, read_wh
 RESCUE_SCALE = 2.0**-600
 # With fewer rows than this to a Gaussian, grouping them by pattern costs more than it saves.
 WORTH_GROUPING = 32
+WORTH_GROUPING_WORK = 2**19
 SUMMED = ("total",)
 _FROM_DISTANCES = frozenset(("observed_count", "log_tail_probability"))
 
@@ -31,12 +32,11 @@ class Score:
 
     @lazy
     def deviations(self) -> Array:
-        # Subtracting first keeps the digits that an expanded quadratic loses far from the origin.
         return self.x - self.gaussian.mean
 
     @lazy
     def mahalanobis_squared(self) -> Array:
-        return self.covariance.distance_squared(self.deviations)
+        return self.covariance.distance_between(self.x, self.gaussian.mean)
 
     @lazy
     def log_density(self) -> Array:
@@ -88,6 +88,10 @@ class _PartialScore(Score):
     def missing(self) -> Array:
         mask: Array = self.engine.xp.isnan(self.x)
         return mask
+
+    @lazy
+    def mahalanobis_squared(self) -> Array:
+        return self.covariance.distance_squared(self.deviations)
 
     @lazy
     def imputed(self) -> Array:
@@ -193,6 +197,16 @@ def _log_tails(engine: Engine, distances: Array, seen: Array, fitted: tails.Fitt
     return map_rows(engine, lambda *block: {"tail": tails.log_tail(engine, *block)}, inputs, width)["tail"]
 
 
+def all_pairs_width(gaussians: Gaussian, outputs: Collection[str] = ()) -> int:
+    dimension = gaussians.covariance.dimension
+    per_coordinate = isinstance(gaussians.covariance, Diagonal) or "z_scores" in outputs
+    return (
+        gaussians.batch * dimension
+        if per_coordinate
+        else gaussians.covariance.engine.norms_width(gaussians.batch, dimension)
+    )
+
+
 def score_all_pairs(
     engine: Engine, x: Array, gaussians: Gaussian, has_missing: bool, outputs: Collection[str]
 ) -> Results:
@@ -212,7 +226,7 @@ def score_all_pairs(
         return {name: xp.sum(grid["log_density"], axis=0) if name == "total" else grid[name] for name in outputs}
 
     if not (has_missing and count):
-        return map_rows(engine, complete, [x], count * dimension, SUMMED)
+        return map_rows(engine, complete, [x], all_pairs_width(gaussians, outputs), SUMMED)
     if rows < WORTH_GROUPING * count:
         return map_rows(engine, masked, [x], count * dimension, SUMMED)
     groups = group_rows(engine, xp.isnan(x))
@@ -222,7 +236,7 @@ def score_all_pairs(
 
 def _score_with_missing(engine: Engine, x: Array, given: GivenGaussian, outputs: Collection[str]) -> Results:
     count, dimension = batch_length((x, given)), x.shape[-1]
-    if given.shared and given.form != "variance" and count >= min(WORTH_GROUPING, 1 + 2**16 // dimension**3):
+    if given.shared and given.form != "variance" and count > 1 and count * dimension**3 >= WORTH_GROUPING_WORK:
         x = with_batch(engine, x, count)
         groups = group_rows(engine, engine.xp.isnan(x))
         return _score_groups(engine, x, read_if_shared(engine, given), groups, outputs)

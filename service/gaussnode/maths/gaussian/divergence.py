@@ -12,22 +12,19 @@ NEARLY_EQUAL = 1e-8
 EXPANDED_FORM_HOLDS = 1e-4
 
 
-def excess(engine: Engine, change: Array, log_ratio: Array) -> Array:
-    """r − 1 − ln r, from `change` = r − 1 and `log_ratio` = ln r, with all its digits near r = 1."""
+def ratio_excess(engine: Engine, numerator: Array, denominator: Array) -> Array:
+    """r − 1 − ln r for r = numerator/denominator, with all its digits near 1 and beyond the range of a double."""
+    xp = engine.xp
 
-    def series(c: Array) -> Array:
-        result: Array = c * c * (1 / 2 - c * (1 / 3 - c * (1 / 4 - c * (1 / 5 - c / 6))))
+    def carefully(above: Array, below: Array) -> Array:
+        c = (above - below) / below
+        series = c * c * (1 / 2 - c * (1 / 3 - c * (1 / 4 - c * (1 / 5 - c / 6))))
+        result: Array = xp.where(xp.abs(c) < 0.5, series, c - (xp.log(above) - xp.log(below)))
         return result
 
-    xp, size = engine.xp, engine.xp.abs(change)
-    plain = change - xp.where(size < 0.5, xp.log1p(change), log_ratio)
-    return refine(engine, plain, size < 1e-3, series, change)
-
-
-def ratio_excess(engine: Engine, numerator: Array, denominator: Array) -> Array:
-    """r − 1 − ln r for r = numerator/denominator, which may itself be out of range."""
-    log_ratio = engine.xp.log(numerator) - engine.xp.log(denominator)
-    return excess(engine, (numerator - denominator) / denominator, log_ratio)
+    ratio = numerator / denominator
+    plain = (ratio - 1) - xp.log(ratio)
+    return refine(engine, plain, ~((plain > 5e-7) & (plain < 700.0)), carefully, numerator, denominator)
 
 
 def spread_divergence(engine: Engine, p: Definite, q: Definite) -> Array:

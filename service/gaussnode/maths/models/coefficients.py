@@ -25,8 +25,10 @@ class Coefficients:
         xp = engine.xp
         self.engine, self.design, self.mean, self.precision = engine, design, mean, Factored(engine, lower)
 
+        origin = xp.zeros(mean.shape)
+
         def of_block(rows: Array) -> Results:
-            return {"value": rows @ mean[0, :], "variance": self.precision.distance_squared(rows)}
+            return {"value": rows @ mean[0, :], "variance": self.precision.distance_between(rows, origin)}
 
         rows = map_rows(engine, of_block, [design.mT], design.shape[0])
         self.values, self.variances = rows["value"][None, :], rows["variance"][None, :]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gaussnode.errors import Place
 from gaussnode.maths.arrays import as_float, refuse_items, with_batch
 from gaussnode.maths.engine import Array, Engine, Results
-from gaussnode.maths.gaussian.density import score_all_pairs
+from gaussnode.maths.gaussian.density import all_pairs_width, score_all_pairs
 from gaussnode.maths.gaussian.forms import GivenGaussian
 from gaussnode.maths.models.student import log_gamma_ratio
 from gaussnode.maths.rows import map_rows, read_whole
@@ -66,4 +66,4 @@ def score(
         }
         return {name: formulas[name]() for name in outputs}
 
-    return map_rows(engine, of_block, [x], count // MISSING_BLOCKS if has_missing else count * dimension)
+    return map_rows(engine, of_block, [x], count // MISSING_BLOCKS if has_missing else all_pairs_width(gaussians))

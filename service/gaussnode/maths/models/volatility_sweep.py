@@ -74,11 +74,11 @@ class State(NamedTuple):
 
 def some(tree: Tree, rows: Array) -> Tree:
     """These rows, ascending, of every array."""
-    return tree if len(rows) == len(next(arrays_in(tree))) else map_arrays(lambda values: values[rows], tree)
+    return tree if len(rows) == len(arrays_in(tree)[0]) else map_arrays(lambda values: values[rows], tree)
 
 
 def replaced(tree: Tree, rows: Array, parts: Tree) -> Tree:
-    if len(rows) == len(next(arrays_in(tree))):
+    if len(rows) == len(arrays_in(tree)[0]):
         return parts
     if len(rows):
         tree = map_arrays(np.copy, tree)

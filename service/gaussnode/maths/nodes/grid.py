@@ -1,8 +1,8 @@
 """The items of a node as a grid, and summing what they send to a belief that several share."""
 
+import math
 from enum import Enum
 
-from gaussnode.maths.arrays import symmetrised
 from gaussnode.maths.engine import Array, Engine
 
 
@@ -38,7 +38,7 @@ class Grid:
         """Σ w·values for each belief, from `values` (N or 1, K or 1, …). No temporary outgrows its inputs."""
         xp, weights = self.engine.xp, self.weights
         if along is Along.ROWS:
-            weights, values = weights.mT, xp.moveaxis(values, 0, 1)
+            weights, values = weights.mT, xp.permute_dims(values, (1, 0, *range(2, values.ndim)))
         # From here the first axis is summed over, and the second is kept.
         if values.shape[0] == 1:
             weights = xp.sum(weights, axis=0, keepdims=True)
@@ -48,7 +48,8 @@ class Grid:
         if weights.shape[0] == 1:
             sums = weights[(0, slice(None), *trailing)] * values[0, ...]
         elif values.shape[1] == 1:
-            sums = xp.tensordot(weights, values[:, 0, ...], axes=((0,), (0,)))
+            flat = xp.reshape(values, (values.shape[0], math.prod(values.shape[2:])))
+            sums = xp.reshape(weights.mT @ flat, (weights.shape[1], *values.shape[2:]))
         else:
             sums = xp.sum(weights[(..., *trailing)] * values, axis=0)
         total: Array = xp.sum(sums, axis=0, keepdims=True) if along is Along.ALL else sums
@@ -59,7 +60,7 @@ class Grid:
         engine, xp = self.engine, self.engine.xp
         scaled = vectors * xp.sqrt(self.weights)[..., None]
         sums = engine.gram(xp.permute_dims(scaled, (0, 2, 1) if along is Along.ROWS else (1, 2, 0)))
-        return symmetrised(xp.sum(sums, axis=0, keepdims=True)) if along is Along.ALL else sums
+        return xp.sum(sums, axis=0, keepdims=True) if along is Along.ALL and sums.shape[0] != 1 else sums
 
 
 _SUMMED_AXES = {Along.ROWS: 1, Along.COLUMNS: 0, Along.ALL: None}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from functools import cache
 from typing import NamedTuple
 
 from gaussnode.errors import Place
@@ -13,7 +14,7 @@ from gaussnode.maths.nodes.grid import weighted
 from gaussnode.maths.rows import batch_length, map_rows
 
 # About as many arrays of a block are alive at once.
-LIVE_ARRAYS = 4
+LIVE_ARRAYS = 2
 # Multiplying residuals by this or by its inverse, which is exact, brings their squares into range.
 RESCUE_SCALE = 2.0**540
 
@@ -53,12 +54,26 @@ class Items:
         self.engine, self.node = engine, node
 
     @lazy
+    def precision(self) -> Array:
+        """⟨exp v⟩, which may have overflowed."""
+        mean, variance, mean_exp = self.node.log_precision
+        return self.engine.fuse(formulas.mean_exp)(mean, self.or_zero(variance)) if mean_exp is None else mean_exp
+
+    @lazy
     def root(self) -> Array:
         mean, variance, mean_exp = self.node.log_precision
         if mean_exp is not None:
-            root: Array = self.engine.xp.sqrt(self.engine.xp.sqrt(mean_exp))
+            root: Array = mean_exp**0.25
             return root
         return self.engine.fuse(formulas.root_of_mean_exp)(mean, self.or_zero(variance))
+
+    def unless_overflowed(self, plain: Array, careful: Callable[..., Array], *values: Array) -> Array:
+        """A product with ⟨exp v⟩ as it stands, or else a factor at a time."""
+        return (
+            plain
+            if math.isfinite(float(self.engine.dot(plain, plain)))
+            else self.engine.fuse(careful)(self.root, *values)
+        )
 
     @lazy
     def deviation(self) -> Array:
@@ -73,7 +88,8 @@ class Items:
 
     @lazy
     def misfit(self) -> Array:
-        return self.engine.fuse(formulas.misfit)(self.root, self.deviation, self.variance)
+        plain = self.engine.fuse(formulas.plain_misfit)(self.precision, self.deviation, self.variance)
+        return self.unless_overflowed(plain, formulas.misfit, self.deviation, self.variance)
 
     def or_zero(self, variance: Array | None) -> Array:
         return self.engine.xp.zeros(1) if variance is None else variance
@@ -83,7 +99,7 @@ class Items:
 
     def weighted_precision(self, value: Array) -> Array:
         """w⟨exp v⟩·value."""
-        return self.weighted(self.engine.fuse(formulas.times_precision)(self.root, value))
+        return self.weighted(self.unless_overflowed(self.precision * value, formulas.times_precision, value))
 
     def total(self, values: Array) -> Array:
         """The sum over the block's items, as a batch of one."""
@@ -116,7 +132,8 @@ def cost(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
 
 def gradients(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
     """The derivative of `total` by each array of the node, named by its path in the request."""
-    xp, half = engine.xp, engine.xp.full(1, 0.5)
+    half = engine.xp.full(1, 0.5)
+    x_is_shared = batch_length(node.x) == 1
     sent = {
         name if belief.variance is None and belief.mean_exp is None else f"{name}/{field}": (name, field, array)
         for name, belief in (("x", node.x), ("mean", node.mean), ("log_precision", node.log_precision))
@@ -125,12 +142,14 @@ def gradients(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
     }
 
     def of_items(items: Items) -> Results:
-        pull = items.weighted_precision(items.deviation)
+        pull, by_variance = items.weighted_precision(items.deviation), cache(lambda: items.weighted_precision(half))
         derivatives: dict[tuple[str, str], Callable[[], Array]] = {
             ("x", "mean"): lambda: pull,
             ("mean", "mean"): lambda: 0.0 - pull,
-            ("x", "variance"): lambda: items.weighted_precision(half),
-            ("mean", "variance"): lambda: items.weighted_precision(half),
+            ("x", "variance"): lambda: (
+                by_variance() - (0.0 if x_is_shared else 0.5 / items.or_zero(items.node.x.variance))
+            ),
+            ("mean", "variance"): by_variance,
             ("log_precision", "mean"): lambda: items.weighted(
                 0.5 * items.misfit - 0.5 if node.log_precision.mean_exp is None else -half
             ),
@@ -140,10 +159,9 @@ def gradients(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
         return {path: derivatives[name, field]() for path, (name, field, _) in sent.items()}
 
     results = node.run(engine, of_items, [path for path, (_, _, array) in sent.items() if array.shape[0] == 1])
-    if node.x.variance is not None and "x" in outputs:
-        # cost_q counts once for each belief about x, and several may share one variance.
-        sharing = batch_length(node.x) if node.x.variance.shape[0] == 1 else 1
-        results["x/variance"] = results["x/variance"] - xp.divide(0.5 * sharing, node.x.variance)
+    if x_is_shared and node.x.variance is not None and "x" in outputs:
+        # cost_q counts once for each belief about x.
+        results["x/variance"] = results["x/variance"] - 0.5 / node.x.variance
     return results
 
 

@@ -1,7 +1,7 @@
 """Elementwise formulas of the scalar node x ~ N(m, exp(−v)). Each can be fused into one kernel.
 
-⟨exp v⟩ is carried as its fourth root, `root`, and multiplied in a factor at a time: it can overflow
-while its product with R = (⟨x⟩ − ⟨m⟩)² + Var m + Var x does not, and R can be 0.
+⟨exp v⟩ can overflow while its product with R = (⟨x⟩ − ⟨m⟩)² + Var m + Var x does not, and R can be 0.
+The careful formulas carry it as its fourth root, `root`, and multiply that in a factor at a time.
 """
 
 from collections.abc import Callable
@@ -10,8 +10,18 @@ from gaussnode.maths.arrays import LOG_2PI
 from gaussnode.maths.engine import Array, Namespace
 
 
+def mean_exp(xp: Namespace, mean: Array, variance: Array) -> Array:
+    """⟨exp v⟩ = exp(⟨v⟩ + Var v/2) for Gaussian v."""
+    expected: Array = xp.exp(mean + 0.5 * variance)
+    return expected
+
+
+def plain_misfit(xp: Namespace, precision: Array, deviation: Array, variance: Array) -> Array:
+    result: Array = precision * (deviation * deviation + variance)
+    return result
+
+
 def root_of_mean_exp(xp: Namespace, mean: Array, variance: Array) -> Array:
-    """⟨exp v⟩^¼ for Gaussian v, where ⟨exp v⟩ = exp(⟨v⟩ + Var v/2)."""
     root: Array = xp.exp(xp.minimum(0.25 * mean + 0.125 * variance, 700.0))
     return root
 
@@ -58,10 +68,11 @@ def log_precision_posterior(
     t = xp.log(softplus * (1 - xp.log1p(softplus) / (2 + softplus))) - spread
     for _ in range(4):
         x = xp.exp(t)
-        constant = large - t + 1
-        linear = 1 + x - (small - t + 1) * x
-        q = xp.abs(linear) + xp.hypot(linear, 2 * xp.sqrt(x * (1 + x)) * xp.sqrt(constant))
-        t = t + xp.log(xp.where(linear > 0, 2 * constant / q, q / (2 * x * (1 + x))))
+        # The quadratic is divided through by 1 + x, which keeps its terms in range.
+        share, constant = 1 / (1 + x), large - t + 1
+        linear = 1 - (small - t + 1) * (x * share)
+        q = xp.abs(linear) + xp.sqrt(linear * linear + 4 * (x * share) * constant)
+        t = t + xp.log(xp.where(linear > 0, 2 * constant * share / q, q / (2 * x)))
     x = xp.exp(t)
     variance = prior_variance / (1 + x)
     shift, far_mean = c * weight - x, t - base - 0.5 * variance
@@ -71,6 +82,8 @@ def log_precision_posterior(
 
 
 FUSED: tuple[Callable[..., object], ...] = (
+    mean_exp,
+    plain_misfit,
     root_of_mean_exp,
     times_precision,
     misfit,

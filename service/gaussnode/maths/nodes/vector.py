@@ -51,6 +51,7 @@ class Node(NamedTuple):
         parents: tuple[object, ...],
         targets: dict[str, Along],
         sends_matrices: bool = False,
+        only_sums_x: bool = False,
     ) -> Results:
         """Run `formula(items, *parents)` over blocks of rows. `targets` says where each result goes."""
         dimension, columns = self.dimension, self.rest if self.all_pairs else 1
@@ -62,13 +63,15 @@ class Node(NamedTuple):
         weights = with_batch(engine, xp.ones((1, 1)) if self.weights is None else self.weights, rows)
 
         def of_block(shares: Array, x: Belief, *paired: object) -> Results:
-            grid = Grid(engine, xp.broadcast_to(shares, (shares.shape[0], columns)), self.all_pairs)
+            grid = Grid(engine, with_batch(engine, shares.mT, columns).mT, self.all_pairs)
             return formula(Items(grid, x, self.weights is not None), *paired, *fixed)
 
         per_row = sends_matrices and (Along.ROWS in targets.values() or isinstance(self.x, GivenGaussian))
         square = per_row or any(holds_matrices(given) and not given.shared for given in by_row)
         summed = [name for name, along in targets.items() if along is not Along.ROWS]
-        return map_rows(engine, of_block, [weights, *by_row], dimension * max(columns, dimension * square), summed)
+        width = dimension * max(columns, dimension * square)
+        read_only = only_sums_x and columns == 1 and not square and Along.ROWS not in targets.values()
+        return map_rows(engine, of_block, [weights, *by_row], 0 if read_only else width, summed)
 
 
 def holds_matrices(given: object) -> TypeGuard[GivenGaussian | GivenPrecision | GivenWishart]:
@@ -127,7 +130,7 @@ class Items:
     def summed_spread(self, mean: Belief, along: Along, diagonal: bool = False) -> Array:
         """Σ wS, or its diagonal alone."""
         grid, deviations = self.grid, self.deviations(_mean(mean))
-        if self.is_weighted:
+        if self.is_weighted and any_true(self.engine, grid.weights == 0):
             deviations = self.engine.xp.where(grid.weights[..., None] > 0, deviations, 0.0)
         total = grid.sum(deviations * deviations, along) if diagonal else grid.sum_outer(deviations, along)
         for belief, place in ((self.x, grid.by_row), (mean, grid.by_rest)):
@@ -217,13 +220,17 @@ def update_mean(
         precisions = items.summed_precision(expected, along)
         return {"weight": grid.total(along), "x": grid.sum(items.points, along), "precision": precisions}
 
-    data = node.run(engine, sums, (precision,), dict.fromkeys(("weight", "x", "precision"), along), True)
+    data = node.run(engine, sums, (precision,), dict.fromkeys(("weight", "x", "precision"), along), True, True)
     centre = share_of(engine, data["x"], data["weight"][:, None])
 
     def pull(items: Items, expected: Expected, centres: Array) -> Results:
         return {"pull": items.summed_pull(expected, items.deviations(centres), along)}
 
-    pulls = node.run(engine, pull, (precision, centre), {"pull": along})["pull"]
+    # Items that share one precision pull evenly about their centre.
+    even = node.along(precision) is Along.ALL or node.along(precision) is along
+    pulls = (
+        xp.zeros((1, node.dimension)) if even else node.run(engine, pull, (precision, centre), {"pull": along})["pull"]
+    )
 
     def posteriors(before: Gaussian, weight: Array, matrix: Array, centres: Array, pulled: Array) -> Results:
         seen = (weight > 0)[:, None, None]

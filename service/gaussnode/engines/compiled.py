@@ -1,0 +1,23 @@
+"""Compiling a Numba kernel."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+# Only fused multiply-adds may alter rounding.
+OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+
+
+def kernel(result: Any, *arguments: object) -> Callable[[Function], Function]:
+    """Compile for these types at import, so that no request waits for it."""
+
+    def compiled(function: Function) -> Function:
+        try:
+            return cast("Function", numba.njit(result(*arguments), cache=True, **OPTIONS)(function))
+        except RuntimeError:
+            # Numba refuses to cache where no folder is writable, as on a read-only file system.
+            return cast("Function", numba.njit(result(*arguments), **OPTIONS)(function))
+
+    return compiled

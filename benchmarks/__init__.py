@@ -1,0 +1,1 @@
+"""gaussnode beside its peers: the same inputs and cores, with the answers compared."""

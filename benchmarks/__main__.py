@@ -1,0 +1,46 @@
+"""Prints the tables of docs/benchmarks.md. Linux only; every request goes to loopback."""
+
+import argparse
+import os
+import platform
+import secrets
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import servers
+
+SECTIONS = ("http", "overhead", "routes", "threads", "memory", "kernels")
+parser = argparse.ArgumentParser(prog="make benchmark ARGS=", description=__doc__)
+parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+parser.add_argument("--route", default="", help="a pattern for the routes to time")
+parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="draws the sizes and the data")
+options = parser.parse_args()
+
+# Before the peers are imported, so that each sizes its thread pools for one core.
+os.sched_setaffinity(0, {servers.CLIENT_CORE})
+from benchmarks import kernels, over_http, routes  # noqa: E402
+from benchmarks.cases import Cases  # noqa: E402
+from gaussnode.engines.cpu import NumpyEngine  # noqa: E402
+from gaussnode.engines.memory import keep_freed_memory  # noqa: E402
+
+# The peers in this process get the server's allocator settings and its one BLAS thread.
+keep_freed_memory()
+engine, cases = NumpyEngine(), Cases(options.seed)
+processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].splitlines()[0].strip("\t :")
+packages = ", ".join(
+    f"{name} {version(name)}" for name in ("numpy", "scipy", "torch", "jax", "scikit-learn", "statsmodels")
+)
+print(f"Seed {options.seed}; {processor}, {len(servers.CORES)} cores; Python {platform.python_version()}; {packages}.")
+
+if "http" in options.only:
+    with servers.gaussnode() as ours, servers.fastapi() as fastapi, servers.mlserver() as mlserver:
+        over_http.bulk(cases, ours, fastapi, mlserver)
+        over_http.small(cases, ours, fastapi, mlserver)
+for section in ("overhead", "threads", "memory"):
+    if section in options.only:
+        getattr(over_http, section)(cases)
+if "routes" in options.only:
+    with servers.gaussnode() as ours:
+        routes.table(cases, ours, options.route)
+if "kernels" in options.only:
+    kernels.table(cases, engine)

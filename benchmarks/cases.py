@@ -233,9 +233,9 @@ class Cases:
             "scalar-node/update-mean", "", {"x": x, "log_precision": v, "prior": prior}, "posterior/mean", peers
         )
 
-    def update_log_precision(self, batch, _, gpu=False):
+    def update_log_precision(self, batch, _):
         x, prior = self.normal(*batch), self._belief(batch)
-        peers = in_both(formulas.update_log_precision, x, *prior.values(), gpu=gpu)
+        peers = in_both(formulas.update_log_precision, x, *prior.values())
         return Case(
             "scalar-node/update-log-precision", "", {"x": x, "mean": 0.0, "prior": prior}, "posterior/mean", peers
         )

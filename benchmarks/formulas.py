@@ -148,3 +148,24 @@ def update_log_precision(lib, x, prior_mean, prior_variance):
 
 def mixture_score(lib, x, weights, mean, covariance):
     return (lib.logsumexp(all_pairs(lib, x, mean, covariance)[0] + lib.xp.log(weights), 1),)
+
+
+def mixture_sweep(lib, x, weights, mean, covariance):
+    """One sweep of EM, which does the same passes over the rows as a variational one."""
+    logs = all_pairs(lib, x, mean, covariance)[0] + lib.xp.log(weights)
+    shares = lib.xp.exp(logs - lib.logsumexp(logs, 1)[:, None]).T + 1e-100
+    totals = shares.sum(1)
+    mean = shares @ x / totals[:, None]
+    deviations = x - mean[:, None]
+    scatter = (deviations * shares[..., None]).mT @ deviations
+    return totals / x.shape[0], mean, scatter / totals[:, None, None] + 1e-6 * lib.eye(scatter)
+
+
+def regression_sweep(lib, x, y, noise, noise_covariance):
+    """The conjugate update of the weights, and one undamped Newton step for those of the noise."""
+    precisions = lib.xp.exp(x @ noise + 0.5 * ((x @ noise_covariance) * x).sum(1))
+    covariance = lib.inverse(lib.cholesky((x.T * precisions) @ x + lib.eye(x)))
+    weights = covariance @ (x.T @ (precisions * y))
+    curvature = 0.5 * precisions * ((y - x @ weights) ** 2 + ((x @ covariance) * x).sum(1))
+    noise_covariance = lib.inverse(lib.cholesky((x.T * curvature) @ x + lib.eye(x)))
+    return noise + noise_covariance @ (x.T @ (0.5 - curvature) - noise), noise_covariance

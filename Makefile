@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 # --inexact keeps what another target installed, such as CuPy.
 RUN := $(UV) run --locked --inexact $(if $(EXTRA),--extra $(EXTRA))
 
-.PHONY: serve test lint format openapi test-kernels test-gpu test-load test-page test-clients test-deploy benchmark
+.PHONY: serve example test lint format openapi test-kernels test-gpu test-load test-page test-clients test-deploy benchmark
 
 $(UV):
 	$(PYTHON) -m venv .tools
@@ -12,6 +12,9 @@ $(UV):
 
 serve: $(UV)
 	$(RUN) --no-dev gaussnode serve $(ARGS)
+
+example: $(UV)
+	$(RUN) python examples/$(NAME).py $(ARGS)
 
 test: lint
 	$(RUN) pytest -q -n 2 $(ARGS)

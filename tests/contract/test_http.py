@@ -1,6 +1,8 @@
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 ROUTE = "/v1/gaussian/log-density"
@@ -110,6 +112,17 @@ def test_a_fit_streams_its_progress(http, random):
         http.post("/v1/mixture/fit", json=request | {"x": [[1.0]] * 9}, headers=stream).json()["code"]
         == "degenerate_data"
     )
+
+
+def test_concurrent_requests_do_not_disturb_each_other(api):
+    def holds(scale):
+        x = np.random.default_rng(scale).normal(size=(30_000, 3))
+        gaussian = {"mean": np.zeros(3), "covariance": scale * np.eye(3)}
+        result = api("gaussian/log-density", x=x, gaussian=gaussian, outputs=["mahalanobis_squared"])
+        return np.allclose(result["mahalanobis_squared"], (x * x).sum(axis=1) / scale)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(holds, range(1, 41)))
 
 
 def test_the_reference_page_needs_no_other_host(http):

@@ -31,7 +31,7 @@ def is_small(rows: int, dimension: int) -> bool:
 def effective_count(engine: Engine, x: Array, weights: Array | None) -> Array:
     """The complete rows that would pin a covariance as well, for tail probabilities: Σ w·(share seen)³.
 
-    The cube is empirical. It keeps a 1% threshold near 1% from 5 to 30 columns with up to a fifth missing.
+    The cube is empirical. docs/formulas.md says how well it holds a threshold.
     """
     worth = (as_float(engine, engine.xp.count_nonzero(~engine.xp.isnan(x), axis=-1)) / x.shape[-1]) ** 3
     count: Array = engine.xp.sum(worth if weights is None else weights * worth, axis=-1)

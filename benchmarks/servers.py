@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 
 import orjson
 
-from gaussnode.client import packable
 from gaussnode.wire import packing
+from gaussnode.wire.sendable import sendable
 from tests.support.server import free_port, running, serving
 
 PEERS = Path(__file__).with_name("peers")
@@ -57,7 +57,7 @@ def mlserver():
 
 def body_of(document, media_type):
     if media_type == PACKED:
-        return b"".join(packing.encode(packable(document)))
+        return b"".join(packing.encode(sendable(document)))
     return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY, default=lambda array: array.tolist())
 
 

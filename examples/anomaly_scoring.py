@@ -25,6 +25,7 @@ with Client(os.environ.get("GAUSSNODE_URL", "http://127.0.0.1:8000")) as client:
         scores = client.post(
             "gaussian/log-density", x=new, gaussian=normal, outputs=["log_tail_probability", "z_scores"]
         )
+        # Gaussian rows would be flagged once in a thousand. These have heavier tails, so expect more.
         flagged = scores["log_tail_probability"] < np.log(0.001)
         worst = scores["log_tail_probability"].argmin()
         culprit = rows.columns[np.nanargmax(np.abs(scores["z_scores"][worst]))]

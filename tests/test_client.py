@@ -1,6 +1,7 @@
 import pickle
 import subprocess
 import sys
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,8 @@ ROWS = [[1, 2], [3, None]]
         np.asfortranarray(np.array(ROWS, float)),
         np.ma.masked_equal([[1, 2], [3, -99]], -99),
         pd.DataFrame(ROWS),
+        pd.DataFrame(ROWS).convert_dtypes().to_numpy(),
+        [[True, Decimal(2)], [3, pd.NA]],
         pd.DataFrame(ROWS).convert_dtypes(),
     ],
 )
@@ -35,7 +38,6 @@ def test_arrays_frames_and_lists(api, x):
     ("x", "code"),
     [
         ([[1, 2], [3]], "shape_mismatch"),
-        ([[1, 2], [True, 2]], "invalid_request"),
         (pd.DataFrame({"a": [1, 2], "b": [3, "4"]}), "invalid_request"),
         ([[1, 2], [pd.Timestamp("2020"), 2]], "invalid_request"),
     ],
@@ -45,6 +47,18 @@ def test_a_refusal_is_a_typed_error(api, x, code):
         api("gaussian/log-density", x=x, gaussian=GAUSSIAN)
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.status, error.code, error.pointer, len(error.errors)) == (422, code, "/x/1", 1)
+
+
+def test_a_frame_may_have_boolean_columns_and_a_text_one_is_named_at_any_size(api):
+    frame = pd.DataFrame({"a": np.arange(600_000.0), "b": np.arange(600_000) % 4 == 0})
+    close(api("gaussian/fit", x=frame, weights=frame["a"] < 8)["gaussian"]["mean"], [3.5, 0.25])
+    with pytest.raises(GaussnodeError, match="Column 'site' holds a str"):
+        api("gaussian/fit", x=frame.assign(site="north"))
+
+
+def test_each_column_of_a_frame_is_a_series(api, random):
+    returns = pd.DataFrame(random.normal(size=(250, 3)) * [0.01, 0.1, 1])
+    close(api("volatility/fit", y=returns)["std"].mean(axis=1), [0.01, 0.1, 1], 0.2)
 
 
 def test_a_fit_shows_its_progress_and_gives_the_same_result(api, random, capsys):

@@ -12,8 +12,10 @@ import msgspec
 import numpy as np
 from tqdm.auto import tqdm
 
+from gaussnode.errors import Refusal
 from gaussnode.wire import packing
 from gaussnode.wire.documents import STREAM_MEDIA_TYPE, Document, even_pieces
+from gaussnode.wire.sendable import sendable
 
 Progress = Callable[[int, float], None]
 _CHUNK_BYTES = 2**20
@@ -65,14 +67,20 @@ class Client:
 
         For a model's fit, `progress` shows a bar if true, or is called with each iteration and its cost.
         """
-        chunks = packing.encode(packable(fields))
+        path, attempt = route.removeprefix("/").removeprefix("v1/"), 0
+        if path == "volatility/fit" and hasattr(fields.get("y"), "columns"):
+            fields["y"] = fields["y"].T  # Time runs down a data frame, and along each series of a batch.
+        try:
+            chunks = packing.encode(sendable(fields))
+        except Refusal as refused:
+            offender = {"pointer": refused.pointer, "code": refused.code, "detail": str(refused)}
+            raise GaussnodeError({"status": 422, **offender, "errors": [offender]}) from None
         headers = {
             "Content-Type": packing.MEDIA_TYPE,
             "Content-Length": str(sum(map(len, chunks))),
             # The first is for a fit, and any other route answers in the second.
             "Accept": f"{STREAM_MEDIA_TYPE}, {packing.MEDIA_TYPE}" if progress else packing.MEDIA_TYPE,
         }
-        path, attempt = route.removeprefix("/").removeprefix("v1/"), 0
         while True:
             body = even_pieces(chunks, _CHUNK_BYTES)
             with self._http.stream("POST", path, params={"engine": engine}, content=body, headers=headers) as response:
@@ -98,47 +106,6 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def packable(value: Any) -> Any:
-    """The same document with every array of numbers as a float array. Anything else is left for the service to name."""
-    if isinstance(value, Mapping):
-        return {name: packable(each) for name, each in value.items()}
-    if isinstance(value, np.ma.MaskedArray):
-        return packable(np.ma.filled(value.astype(np.float64), np.nan))
-    if hasattr(value, "isna"):  # A pandas object, whose own missing value is not a float.
-        plain = value.to_numpy()
-        value = np.where(value.isna(), None, plain) if plain.dtype == object else plain
-    if isinstance(value, list | tuple | range):
-        if not value:
-            return []
-        array = np.array([_listed(each) for each in value], dtype=object)
-    elif hasattr(value, "__array__"):
-        array = np.asarray(value)
-    else:
-        return value
-    numeric = array.dtype.kind in "fiu" or (array.dtype == object and all(map(_is_number, set(map(type, array.flat)))))
-    if not (numeric and array.ndim):
-        return _as_it_stands(array.astype(str) if array.dtype.kind in "mM" else array)
-    return array if array.dtype.kind == "f" else array.astype(np.float64)
-
-
-def _listed(value: Any) -> Any:
-    return np.asarray(value).tolist() if hasattr(value, "__array__") else value
-
-
-def _as_it_stands(value: Any) -> Any:
-    """What is not an array of numbers, in types that can be sent."""
-    value = _listed(value)
-    if isinstance(value, list | tuple):
-        return [_as_it_stands(each) for each in value]
-    if isinstance(value, Mapping):
-        return packable(value)
-    return value if isinstance(value, int | float | str | None) else str(value)
-
-
-def _is_number(kind: type) -> bool:
-    return kind is type(None) or (issubclass(kind, int | float | np.integer | np.floating) and kind is not bool)
 
 
 def _result(response: httpx.Response) -> Document:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gaussnode
-from gaussnode.maths.nodes.scalar_formulas import FUSED
+from gaussnode.maths.elementwise import FUSED
 
 pytestmark = pytest.mark.kernels
 PACKAGE = Path(gaussnode.__file__).parent

@@ -121,3 +121,49 @@ def test_the_maths_tests_import_without_the_http_packages(pytestconfig):
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:]
+
+
+def plain_exp(xp, x):
+    return xp.exp(x)
+
+
+def plain_log(xp, x):
+    return xp.log(x)
+
+
+def plain_log1p(xp, x):
+    return xp.log1p(x)
+
+
+@pytest.mark.parametrize("formula", [plain_exp, plain_log, plain_log1p])
+def test_the_functions_inside_a_cpu_kernel_match_numpys(random, formula):
+    any_double = random.integers(2**64, size=300_000, dtype=np.uint64).view(np.float64)
+    edges = [
+        0.0,
+        -0.0,
+        1.0,
+        -1.0,
+        np.inf,
+        -np.inf,
+        np.nan,
+        5e-324,
+        2.0**-1022,
+        709.782712893384,
+        709.79,
+        -745.13,
+        -745.14,
+    ]
+    x = np.concatenate(
+        [
+            any_double,
+            edges,
+            random.uniform(-750, 750, 300_000),
+            random.normal(size=300_000),
+            1 + 1e-9 * random.normal(size=99),
+        ]
+    )
+    with np.errstate(all="ignore"):
+        got, expected = NumpyEngine().fuse(formula)(x), formula(np, x)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(got[~finite], expected[~finite])
+    np.testing.assert_array_max_ulp(got[finite], expected[finite], 2)

@@ -5,6 +5,7 @@ from scipy import special, stats
 from sklearn.linear_model import BayesianRidge
 from sklearn.preprocessing import SplineTransformer
 
+from gaussnode.maths.models import regression_predict
 from tests.support.gaussians import close, refused
 
 pytestmark = pytest.mark.whole_blocks
@@ -94,6 +95,16 @@ def test_the_predictive_is_a_density_with_the_stated_variance_and_interval(post,
             special.logsumexp(stats.norm.logpdf(y[3200], 4, np.sqrt(0.55 + np.exp(-v))), b=1 / 20_000),
             1e-5,
         )
+
+
+@pytest.mark.parametrize("dof", [None, 2.5])
+@pytest.mark.parametrize("level", [0.01, 0.95, 0.999])
+def test_few_nodes_give_the_interval_of_many(post, monkeypatch, dof, level):
+    beliefs = {name: {"mean": [0, 0], "variance": [0.0099, 1]} for name in ("weights", "noise_weights")}
+    request = {"model": beliefs | {"tail_dof": dof}, "x": [0], "level": level}
+    few = post("regression/predict", **request)["upper"]
+    monkeypatch.setattr(regression_predict, "FEW_NODES_SUFFICE", 0)
+    close(few, post("regression/predict", **request)["upper"], 3e-9)
 
 
 @pytest.mark.parametrize("origin", [100.0, 1.7e9])

@@ -10,6 +10,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
 
 
+def inlined(function: Function) -> Function:
+    """A function that only kernels call."""
+    return cast("Function", numba.njit(forceinline=True, **OPTIONS)(function))
+
+
 def kernel(result: Any, *arguments: object) -> Callable[[Function], Function]:
     """Compile for these types at import, so that no request waits for it."""
 

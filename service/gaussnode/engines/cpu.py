@@ -5,7 +5,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -13,7 +12,9 @@ import scipy.special
 from threadpoolctl import threadpool_limits
 
 from gaussnode.engines import composed, lanes, lapack
+from gaussnode.engines.fusion import fused
 from gaussnode.maths.arrays import common_batch, with_batch
+from gaussnode.maths.elementwise import FUSED
 from gaussnode.maths.engine import Array, Namespace
 
 T = TypeVar("T")
@@ -42,6 +43,8 @@ class NumpyEngine:
     def __init__(self, threads: int = 1) -> None:
         # The threads here are the only ones: BLAS starting its own inside each would oversubscribe.
         threadpool_limits(1, user_api="blas")
+        for formula in FUSED:
+            fused(formula)  # Compiled now, so that no request waits for it.
         self.threads = threads
         self._local = threading.local()
         self._pool = ThreadPoolExecutor(threads, "gaussnode-block", self._start_worker) if threads > 1 else None
@@ -95,7 +98,7 @@ class NumpyEngine:
             yield running.popleft().result()
 
     def fuse(self, formula: Callable[..., T]) -> Callable[..., T]:
-        return partial(formula, np)
+        return fused(formula)
 
     def diagonal(self, matrices: Array) -> Array:
         return matrices.diagonal(0, -2, -1)

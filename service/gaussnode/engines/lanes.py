@@ -4,11 +4,10 @@ The innermost loop of each runs along the batch, so one SIMD lane works on one m
 longer entering a call than on a matrix this small, and NumPy passes over memory once for each term.
 """
 
-import numba
 import numpy as np
 from numba import types
 
-from gaussnode.engines.compiled import OPTIONS, kernel
+from gaussnode.engines.compiled import inlined, kernel
 from gaussnode.maths.engine import Array
 
 _IN2, _IN3 = (types.Array(types.float64, rank, "C", readonly=True) for rank in (2, 3))
@@ -33,7 +32,7 @@ def transpose(source: Array, target: Array) -> None:
                 target[j, i] = source[i, j]
 
 
-@numba.njit(inline="always", **OPTIONS)  # type: ignore[untyped-decorator]
+@inlined
 def _add_products(total: Array, sign: float, left: Array, right: Array, start: int, stop: int) -> None:
     """total += sign·Σₖ left[k]·right[k], four terms to a pass over `total`."""
     k = start

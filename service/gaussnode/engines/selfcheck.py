@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from gaussnode.maths import elementwise
 from gaussnode.maths.engine import Array, Engine
-from gaussnode.maths.nodes import scalar_formulas
 
 Case = tuple[str, Callable[..., Any], list[Array]]
 
@@ -80,6 +80,6 @@ def _cases() -> Iterator[Case]:
         "betainc": [a, b, c / 10],
     }.items():  # fmt: skip
         yield name, lambda engine, *arrays, name=name: getattr(engine.special, name)(*arrays), arguments
-    for formula in scalar_formulas.FUSED:
-        arguments = [a, b, c, d][: formula.__code__.co_argcount - 1]
+    for formula in elementwise.FUSED:
+        arguments = [a, b, c, d, a, b][: formula.__code__.co_argcount - 1]
         yield formula.__name__, lambda engine, *arrays, formula=formula: engine.fuse(formula)(*arrays), arguments

@@ -11,6 +11,7 @@ from gaussnode.maths.engine import Array, Engine
 
 EPSILON = 2.0**-52
 LOG_2PI = math.log(2 * math.pi)
+SMALL_GRAM = 32
 
 T = TypeVar("T")
 
@@ -57,6 +58,14 @@ def diagonal_matrix(engine: Engine, diagonal: Array) -> Array:
 def symmetrised(matrices: Array) -> Array:
     # Halving first keeps the sum from overflowing.
     return 0.5 * matrices + 0.5 * matrices.mT
+
+
+def weighted_gram(engine: Engine, columns: Array, weights: Array) -> Array:
+    """Σ w·ccᵀ over the columns (B, D, n), with weights (B, 1, n) that are not negative."""
+    if columns.shape[1] > SMALL_GRAM or columns.shape[2] < SMALL_GRAM:
+        return engine.gram(columns * engine.xp.sqrt(weights))
+    # For few rows the square roots cost more than the half of the product that symmetry saves.
+    return symmetrised(engine.matmul(columns * weights, columns.mT))
 
 
 def with_batch(engine: Engine, array: Array, count: int) -> Array:

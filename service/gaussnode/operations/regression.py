@@ -162,7 +162,7 @@ def prepare_predict(request: PredictRequest) -> Job:
         2 * size * (size + PASS) + (400 if model.tail_dof is None else 4000) * PASS
     )
     estimate = Estimate(size, shapes.numbers, shapes.items * len(outputs), work, 2 * matrix_scratch(size))
-    arguments = (*beliefs, model.tail_dof, x.values, z.values, values_of(request.y), request.level, outputs)
+    arguments = (*beliefs, model.tail_dof, x.values, z.values, values_of(request.y), z.place, request.level, outputs)
     return Job(estimate, regression_predict.predict, arguments, shapes.finish)
 
 

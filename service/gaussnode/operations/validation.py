@@ -37,6 +37,8 @@ def _explain(error: ErrorDetails, path: Sequence[str | int], request: type[BaseM
     if kind == "extra_forbidden":
         known = _field_names(request, path[:-1])
         near = get_close_matches(str(path[-1]), known, n=1)
+        if len(path) > 1 and path[-1] == path[-2]:
+            return "invalid_request", f"This is a whole result. Send only its `{path[-1]}`."
         advice = f"Did you mean `{near[0]}`?" if near else f"The fields here are: {', '.join(known)}."
         return "invalid_request", f"This field is unknown. {advice}"
     if isinstance(given, Unreadable):

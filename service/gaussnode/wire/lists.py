@@ -16,6 +16,11 @@ _KINDS = {
     bytes: "binary data",
     np.ndarray: "a packed row among rows that differ",
 }
+_REMEDIES = {
+    "a boolean": "Send 1 or 0.",
+    "a string": "Send a number with no quotes, or null for one that is missing.",
+    "an object": "Send numbers in lists, a list to a row, with no column names.",
+}
 MAX_RANK = 32
 
 
@@ -27,7 +32,7 @@ def ragged(index: tuple[int, ...], rank: int) -> Unreadable:
 
 def not_a_number(kind: str, index: tuple[int, ...], rank: int) -> Unreadable:
     where = "Entry " + "".join(f"[{step}]" for step in index) if index else "This"
-    return Unreadable("invalid_request", f"{where} is {kind}. Send a number, with no quotes.", index, rank)
+    return Unreadable("invalid_request", f"{where} is {kind}. {_REMEDIES.get(kind, 'Send a number.')}", index, rank)
 
 
 def array_from_lists(value: Any) -> Array | Unreadable:

@@ -77,7 +77,8 @@ def affine(
         mean = matvec(engine, linear, gaussian.mean)
         span = engine.matmul(linear, gaussian.covariance.root())
         covariance = Factored(engine, span=span if noise_root is None else joined(engine, [span, noise_root], 2))
-        if form not in ("covariance", "second_moment"):
+        # With more rows than sources of spread it is singular in every form, which is the better thing to say.
+        if form not in ("covariance", "second_moment") or covariance.span.shape[1] > covariance.span.shape[2]:
             checks.require_full_rank(covariance, checks.FORM)
         return write(engine, Gaussian(mean if shift is None else mean + shift, covariance), form)
 

@@ -1,6 +1,7 @@
 """KL(p‖q) = (tr(Λ_q Σ_p) − D − ln|Λ_q Σ_p| + dᵀΛ_q d)/2, without the cancellation in that form."""
 
-from gaussnode.maths.arrays import any_true, refine
+from gaussnode.maths import elementwise
+from gaussnode.maths.arrays import any_true
 from gaussnode.maths.definite import Definite, Diagonal, Inverse
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.forms import Gaussian, GivenGaussian
@@ -13,18 +14,7 @@ EXPANDED_FORM_HOLDS = 1e-4
 
 
 def ratio_excess(engine: Engine, numerator: Array, denominator: Array) -> Array:
-    """r − 1 − ln r for r = numerator/denominator, with all its digits near 1 and beyond the range of a double."""
-    xp = engine.xp
-
-    def carefully(above: Array, below: Array) -> Array:
-        c = (above - below) / below
-        series = c * c * (1 / 2 - c * (1 / 3 - c * (1 / 4 - c * (1 / 5 - c / 6))))
-        result: Array = xp.where(xp.abs(c) < 0.5, series, c - (xp.log(above) - xp.log(below)))
-        return result
-
-    ratio = numerator / denominator
-    plain = (ratio - 1) - xp.log(ratio)
-    return refine(engine, plain, ~((plain > 5e-7) & (plain < 700.0)), carefully, numerator, denominator)
+    return engine.fuse(elementwise.ratio_excess)(numerator, denominator)
 
 
 def spread_divergence(engine: Engine, p: Definite, q: Definite) -> Array:

@@ -5,7 +5,15 @@ from functools import partial
 
 from gaussnode.errors import Place
 from gaussnode.maths import checks
-from gaussnode.maths.arrays import any_true, as_float, common_batch, refuse_items, symmetrised, with_batch
+from gaussnode.maths.arrays import (
+    any_true,
+    as_float,
+    common_batch,
+    refuse_items,
+    symmetrised,
+    weighted_gram,
+    with_batch,
+)
 from gaussnode.maths.definite import Factored
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.divergence import divergence
@@ -187,7 +195,7 @@ def expect_grouped(engine: Engine, x: Array, weights: Array, groups: list[Group]
         shares = xp.take(weights, rows)
         completion = Completion(engine, gaussian.covariance, xp.take(x, rows, axis=0) - gaussian.mean, columns)
         deviations = completion.deviations
-        second = engine.gram((deviations * xp.sqrt(shares)[:, None]).mT[None, ...])
+        second = weighted_gram(engine, deviations.mT[None, ...], shares[None, None, :])
         first = xp.matmul(shares[None, :], deviations)
         return {"first": first, "second": second + completion.summed_uncertainty(shares)}
 

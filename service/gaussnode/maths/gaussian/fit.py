@@ -108,7 +108,8 @@ def fit(
 def _estimate(engine: Engine, summary: Summary, options: Options, place: Place) -> Gaussian:
     xp, (ddof, shrinkage, floor) = engine.xp, options
     assert shrinkage is not None
-    reason = "The count of the data is not above `ddof`. Add rows, or lower `ddof`."
+    refuse_items(engine, summary.total == 0, place, "degenerate_data", "There are no rows with any weight. Send some.")
+    reason = "The count of the data is not above `ddof`. Add rows, make the weights count them, or lower `ddof`."
     refuse_items(engine, summary.total <= ddof, place, "degenerate_data", reason)
     checks.refuse_overflow(engine, summary.scatter, place)
     matrix = summary.scatter / (summary.total - ddof)[:, None, None]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gaussnode.errors import Place
 from gaussnode.maths import checks
-from gaussnode.maths.arrays import outer, refuse_items
+from gaussnode.maths.arrays import outer, refuse_items, weighted_gram
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.rows import sum_rows
 
@@ -98,7 +98,7 @@ def summarise(engine: Engine, x: Array, weights: Array | None) -> Summary:
         deviations = columns - centre[:, :, None]
         if shares is None:
             return {"first": xp.sum(deviations, axis=-1), "second": engine.gram(deviations)}
-        return {"first": engine.dot(deviations, shares), "second": engine.gram(deviations * xp.sqrt(shares))}
+        return {"first": engine.dot(deviations, shares), "second": weighted_gram(engine, deviations, shares)}
 
     sums = sum_over_rows(engine, about_centre, x, weights)
     return recentred(engine, total, centre, sums["first"], sums["second"])

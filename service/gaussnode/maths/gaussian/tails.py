@@ -44,10 +44,10 @@ def log_tail(engine: Engine, distance_squared: Array, seen: Array, fitted: Fitte
 
 def require_enough_rows(engine: Engine, fitted: Fitted, most_seen: Array) -> None:
     reason = (
-        "log_tail_probability after a fit needs more fitted rows than coordinates seen. Fit on more rows, or "
-        "drop `fitted` to treat the Gaussian as known."
+        "log_tail_probability after a fit needs at least one more fitted row than coordinates seen. Fit on more "
+        "rows, with weights that count them (not ones that add up to 1), or drop `fitted`."
     )
-    refuse_items(engine, fitted.rows <= most_seen, fitted.place, "out_of_range", reason)
+    refuse_items(engine, fitted.rows < most_seen + (1 - 1e-9), fitted.place, "out_of_range", reason)
 
 
 def _log_upper_gamma(engine: Engine, a: Array, x: Array) -> Array:

@@ -6,7 +6,7 @@ component far from the origin, so such components take centred differences inste
 
 import numpy as np
 
-from gaussnode.maths.arrays import to_device, to_host
+from gaussnode.maths.arrays import to_device, to_host, weighted_gram
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.forms import Gaussian
 from gaussnode.maths.gaussian.summary import Summary, recentred
@@ -115,7 +115,7 @@ class _Centred:
         return {
             "total": engine.xp.sum(responsibilities, axis=1),
             "first": engine.dot(deviations, shares),
-            "second": engine.gram(deviations * engine.xp.sqrt(shares)),
+            "second": weighted_gram(engine, deviations, shares),
         }
 
     def summary(self, sums: Results) -> Summary:

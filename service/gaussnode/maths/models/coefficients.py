@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from gaussnode.maths.arrays import LOG_2PI, diagonal_matrix
+from gaussnode.maths.arrays import LOG_2PI, diagonal_matrix, weighted_gram
 from gaussnode.maths.definite import Factored
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.family import entropy
@@ -62,7 +62,10 @@ class Coefficients:
 
         def of_block(rows: Array, curvature: Array, pull: Array) -> Results:
             whitened = precision.whiten(rows).mT
-            return {"matrix": engine.gram((whitened * xp.sqrt(curvature))[None, ...]), "pull": whitened @ pull}
+            return {
+                "matrix": weighted_gram(engine, whitened[None, ...], curvature[None, None, :]),
+                "pull": whitened @ pull,
+            }
 
         sums = sum_rows(engine, of_block, [self.design.mT, curvatures[0, :], pulls[0, :]], self.design.shape[0])
         prior = self.prior_precisions()

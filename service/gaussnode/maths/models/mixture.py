@@ -217,6 +217,11 @@ def _standardise(engine: Engine, x: Array, weights: Array | None, scaling: Scali
             raise refusal(
                 "degenerate_data", "Every row is the same, so the data has no scale. Send a `prior`.", X.pointer
             )
+        if total < 2:
+            reason = (
+                f"The weights count rows, and add up to only {total:.3g}. Scale them to add up to the number of rows."
+            )
+            raise refusal("degenerate_data", reason, "/weights")
         for column in range(x.shape[1]):
             rounding, spread = grain_of(engine, columns[column, :], total)
             variances[column] = max(rounding, POINT_VARIANCE * min(spread or 1.0, 1.0) ** 2)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gaussnode.errors import Place, refusal
+from gaussnode.maths import elementwise
 from gaussnode.maths.arrays import any_true
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.forms import Gaussian, write
@@ -14,7 +15,6 @@ from gaussnode.maths.models import student
 from gaussnode.maths.models.coefficients import Coefficients
 from gaussnode.maths.models.loop import HALVINGS, LEAP_LENGTHS, LEAP_PERIOD, ROUNDING, Schedule, Watch, converge
 from gaussnode.maths.models.scaling import Scaling, grain_of, scaling_of
-from gaussnode.maths.nodes import scalar_formulas
 
 # Added to each squared residual, as a share of the variance of y: an exact fit has no noise to settle on.
 LEAST_NOISE = 1e-18
@@ -57,10 +57,10 @@ class Regression:
 
     def evaluate(self, weights: Coefficients, noise: Coefficients, dof: Array | None) -> State:
         engine = self.engine
-        root = engine.fuse(scalar_formulas.root_of_mean_exp)(noise.values, noise.variances)
-        misfit = engine.fuse(scalar_formulas.misfit)(root, self.y - weights.values, weights.variances + self.floor)
+        root = engine.fuse(elementwise.root_of_mean_exp)(noise.values, noise.variances)
+        misfit = engine.fuse(elementwise.misfit)(root, self.y - weights.values, weights.variances + self.floor)
         mean_misfit = engine.xp.mean(student.tempered(engine, misfit, dof), axis=1)
-        data = self.count * scalar_formulas.cost_p(engine.xp, mean_misfit, engine.xp.mean(noise.values, axis=1))
+        data = self.count * elementwise.cost_p(engine.xp, mean_misfit, engine.xp.mean(noise.values, axis=1))
         cost = float((data + weights.divergence() + noise.divergence())[0]) + self.jacobian + student.prior_cost(dof)
         return State(weights, noise, dof, root, misfit, cost)
 

@@ -6,14 +6,16 @@ from collections.abc import Collection
 import numpy as np
 from scipy import special
 
-from gaussnode.maths.arrays import LOG_2PI, any_true, joined
+from gaussnode.errors import Place
+from gaussnode.maths.arrays import LOG_2PI, any_true, joined, refuse_items
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.forms import Gaussian, GivenGaussian
 from gaussnode.maths.models import student
 from gaussnode.maths.rows import map_rows
 
-NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
-NODE_SHARES = _NODE_WEIGHTS / _NODE_WEIGHTS.sum()
+MANY_NODES, FEW_NODES = (np.polynomial.hermite_e.hermegauss(count) for count in (16, 5))
+# Up to this variance of the log-precision, the few nodes give the same interval to nine digits.
+FEW_NODES_SUFFICE = 0.01
 MAX_STEPS = 100
 # A Newton step this short in ln(width) leaves an error of about its square.
 LAST_STEP = 1e-5
@@ -54,7 +56,7 @@ class Noise:
 def _predictor(engine: Engine, belief: Gaussian, rows: Array) -> tuple[Array, Array]:
     """The mean and variance of (1, x)·coefficients."""
     design = joined(engine, [engine.xp.ones((1, 1)), rows], 1)
-    return design @ belief.mean[0, :], belief.precision.distance_squared(design)
+    return design @ belief.mean[0, :], belief.precision.distance_between(design, engine.xp.zeros(belief.mean.shape))
 
 
 def predict(
@@ -65,28 +67,39 @@ def predict(
     x: Array,
     z: Array,
     y: Array | None,
+    noise_place: Place,
     level: float,
     outputs: Collection[str],
 ) -> Results:
     """At each node the noise has the scale √(exp(−v) + Var(x·w)/its variance), so the variance is exact."""
     xp, noise = engine.xp, Noise(engine, dof)
-    nodes, shares = engine.upload([NODES[:, None], NODE_SHARES])
+    many, few = (engine.upload([nodes[:, None], weights / weights.sum()]) for nodes, weights in (MANY_NODES, FEW_NODES))
 
     def of_block(w: Gaussian, b: Gaussian, inputs: Array, noise_inputs: Array, values: Array | None) -> Results:
         (mean, doubt), (v, v_variance) = _predictor(engine, w, inputs), _predictor(engine, b, noise_inputs)
         results = {"mean": mean, "variance": doubt + noise.variance * xp.exp(0.5 * v_variance - v)}
-        if not {"mean", "variance"}.issuperset(outputs):
-            scales = xp.sqrt(doubt / noise.variance + xp.exp(nodes * xp.sqrt(v_variance) - v))
+        if set(outputs) != {"mean"}:
+            reason = "This is so far outside the data that its variance overflows. Ask for `mean` alone."
+            refuse_items(engine, ~xp.isfinite(results["variance"]), noise_place, "out_of_range", reason)
+
+        def scales_at(nodes: Array) -> Array:
+            result: Array = xp.sqrt(doubt / noise.variance + xp.exp(nodes * xp.sqrt(v_variance) - v))
+            return result
+
         if "lower" in outputs or "upper" in outputs:
-            width = _half_width(engine, noise, scales, shares, 0.5 * (1 - level))
+            nodes, shares = many if level > 0.999 or any_true(engine, v_variance > FEW_NODES_SUFFICE) else few
+            width = _half_width(engine, noise, scales_at(nodes), shares, 0.5 * (1 - level))
             results |= {"lower": mean - width, "upper": mean + width}
         if values is not None and "log_density" in outputs:
+            scales, shares = scales_at(many[0]), many[1]
             logs = noise.log_density((values - mean) / scales) - xp.log(scales)
             highest = xp.maximum(xp.max(logs, axis=0), -1e308)
             results["log_density"] = highest + xp.log(shares @ xp.exp(logs - highest))
         return {name: results[name] for name in outputs}
 
-    return map_rows(engine, of_block, [weights, noise_weights, x, z, y], max(len(NODES), x.shape[1], z.shape[1]))
+    return map_rows(
+        engine, of_block, [weights, noise_weights, x, z, y], max(len(MANY_NODES[0]), x.shape[1], z.shape[1])
+    )
 
 
 def _half_width(engine: Engine, noise: Noise, scales: Array, shares: Array, tail: float) -> Array:
@@ -96,6 +109,9 @@ def _half_width(engine: Engine, noise: Noise, scales: Array, shares: Array, tail
         return 0.0 * scales[0, :]
     bounds = xp.log(quantile * scales)
     low, high, at = bounds[0, :], bounds[-1, :], shares @ bounds
+    # To second order in the spread of the scales, which usually leaves one step to take.
+    steepness = quantile**2 * (1 if noise.dof is None else (noise.dof + 1) / (noise.dof + quantile**2))
+    at = xp.clip(at + 0.5 * (steepness - 1) * (shares @ (bounds - at) ** 2), low, high)
     for _ in range(MAX_STEPS):
         t = xp.exp(at) / scales
         beyond = shares @ noise.beyond(t)

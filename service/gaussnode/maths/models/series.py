@@ -38,7 +38,7 @@ def prepare(engine: Engine, y: Array, stuck_run_length: int | None, place: Place
     if len(values) < FEWEST_VALUES or values.min() == values.max():
         reason = (
             f"Of {len(y)} steps, {len(y) - present.sum()} are gaps and {ignored.sum()} are stuck on one value. "
-            f"A fit needs at least {FEWEST_VALUES} others that are not all equal."
+            f"A fit needs at least {FEWEST_VALUES} others that are not all equal. In a batch, each row is a series."
         )
         raise refusal("degenerate_data", reason, place.pointer)
     centre, scale, _ = scaling_of(engine, values[:, None], None, place)

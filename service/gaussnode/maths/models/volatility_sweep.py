@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from scipy import special
 
+from gaussnode.maths import elementwise
 from gaussnode.maths.arrays import LOG_2PI
 from gaussnode.maths.engine import Array, Engine
 from gaussnode.maths.models import outliers, student
@@ -19,7 +20,7 @@ from gaussnode.maths.models.chain import Chain, stationary, whittle_information
 from gaussnode.maths.models.loop import HALVINGS, LEAP_LENGTHS, ROUNDING
 from gaussnode.maths.models.path_tails import Tails
 from gaussnode.maths.models.series import Series
-from gaussnode.maths.nodes import scalar, scalar_formulas
+from gaussnode.maths.nodes import scalar
 from gaussnode.maths.rows import arrays_in, map_arrays
 
 MEAN_VARIANCE = LEVEL_VARIANCE = 100.0
@@ -118,11 +119,11 @@ def evaluate(engine: Engine, series: Series, beliefs: Beliefs, spread: Spread | 
     if spread is None:
         variance, covariance, half_log_det = beliefs.chain.moments()
         spread = Spread(
-            variance, scalar_formulas.root_of_mean_exp(np, beliefs.path, variance), covariance, half_log_det
+            variance, engine.fuse(elementwise.root_of_mean_exp)(beliefs.path, variance), covariance, half_log_det
         )
     misfit, count, steps = _misfit(series, beliefs, spread), series.observations, series.y.shape[1]
     tails = Tails(engine, misfit, spread.variance, beliefs.dof)
-    costs, tame = scalar_formulas.cost_p(np, tails.tempered(), beliefs.path), series.seen
+    costs, tame = elementwise.cost_p(np, tails.tempered(), beliefs.path), series.seen
     data = count * np.log(series.scale) + student.prior_cost(beliefs.dof)
     if beliefs.wild_share is not None:
         costs, tame = outliers.mixed(costs, series.y, beliefs.wild_share)
@@ -130,12 +131,12 @@ def evaluate(engine: Engine, series: Series, beliefs: Beliefs, spread: Spread | 
         data += outliers.prior_cost(beliefs.wild_share)
     data += np.vecdot(costs, series.seen)
     innovations = _innovations(_lag_sums(beliefs, spread), beliefs.persistence)
-    chain = steps * scalar_formulas.cost_p(np, beliefs.tau * innovations / steps, beliefs.log_tau)
+    chain = steps * elementwise.cost_p(np, beliefs.tau * innovations / steps, beliefs.log_tau)
     own = spread.half_log_det - 0.5 * steps * (LOG_2PI + 1)
     parents = (
-        scalar.divergence(engine, beliefs.mean, beliefs.mean_variance, np.full(1, MEAN_VARIANCE))
-        + scalar.divergence(engine, beliefs.log_tau, beliefs.log_tau_variance, np.full(1, LOG_TAU_VARIANCE))
-        + scalar_formulas.cost_p(np, beliefs.level**2 / LEVEL_VARIANCE, -np.log(np.full(1, LEVEL_VARIANCE)))
+        elementwise.divergence(np, beliefs.mean, beliefs.mean_variance, np.full(1, MEAN_VARIANCE))
+        + elementwise.divergence(np, beliefs.log_tau, beliefs.log_tau_variance, np.full(1, LOG_TAU_VARIANCE))
+        + elementwise.cost_p(np, beliefs.level**2 / LEVEL_VARIANCE, -np.log(np.full(1, LEVEL_VARIANCE)))
         + _persistence_cost(beliefs.persistence)
     )
     return State(beliefs, spread, misfit, tame, data + chain + own + parents)
@@ -143,7 +144,7 @@ def evaluate(engine: Engine, series: Series, beliefs: Beliefs, spread: Spread | 
 
 def _misfit(series: Series, beliefs: Beliefs, spread: Spread) -> Array:
     blur = (beliefs.mean_variance + series.rounding_variance)[:, None]
-    return scalar_formulas.misfit(np, spread.root * series.seen, series.y - beliefs.mean[:, None], blur)
+    return elementwise.misfit(np, spread.root * series.seen, series.y - beliefs.mean[:, None], blur)
 
 
 def _lag_sums(beliefs: Beliefs, spread: Spread) -> tuple[Array, Array, Array]:
@@ -282,7 +283,7 @@ def _update_parents(engine: Engine, series: Series, state: State) -> Beliefs:
     if beliefs.dof is not None:
         share = outliers.best_share(series.observations - tame.sum(axis=1), series.observations)
         beliefs = beliefs._replace(dof=tails.improved_dof(tame), wild_share=share)
-    precisions = scalar_formulas.times_precision(np, spread.root, tame * tails.point_weights())
+    precisions = elementwise.times_precision(np, spread.root, tame * tails.point_weights())
     mean_variance = 1 / (1 / MEAN_VARIANCE + precisions.sum(axis=1))
     anchor = stationary(tau, phi, steps).anchor
     level = np.vecdot(anchor, beliefs.path) / (1 / LEVEL_VARIANCE + anchor.sum(axis=1))
@@ -293,7 +294,7 @@ def _update_parents(engine: Engine, series: Series, state: State) -> Beliefs:
     phi = _best_persistence(sums, tau)
     prior = (np.zeros(1), np.full(1, LOG_TAU_VARIANCE))
     energy = np.log(0.5 * _innovations(sums, phi))
-    log_tau, log_tau_variance, _ = scalar_formulas.log_precision_posterior(np, *prior, np.full(1, float(steps)), energy)
+    log_tau, log_tau_variance, _ = scalar.log_precision_posterior(engine, *prior, np.full(1, float(steps)), energy)
     return beliefs._replace(persistence=phi, log_tau=log_tau, log_tau_variance=log_tau_variance)
 
 

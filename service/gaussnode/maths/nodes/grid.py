@@ -3,6 +3,7 @@
 import math
 from enum import Enum
 
+from gaussnode.maths.arrays import weighted_gram
 from gaussnode.maths.engine import Array, Engine
 
 
@@ -58,8 +59,10 @@ class Grid:
     def sum_outer(self, vectors: Array, along: Along) -> Array:
         """Σ w·vvᵀ for each belief, from `vectors` (N or 1, K or 1, D)."""
         engine, xp = self.engine, self.engine.xp
-        scaled = vectors * xp.sqrt(self.weights)[..., None]
-        sums = engine.gram(xp.permute_dims(scaled, (0, 2, 1) if along is Along.ROWS else (1, 2, 0)))
+        order = (0, 2, 1) if along is Along.ROWS else (1, 2, 0)
+        if vectors.shape[:2] != self.weights.shape:
+            vectors = xp.broadcast_to(vectors, (*self.weights.shape, vectors.shape[2]))
+        sums = weighted_gram(engine, xp.permute_dims(vectors, order), xp.permute_dims(self.weights[..., None], order))
         return xp.sum(sums, axis=0, keepdims=True) if along is Along.ALL and sums.shape[0] != 1 else sums
 
 

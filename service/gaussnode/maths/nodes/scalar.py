@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Callable, Collection
-from functools import cache
 from typing import NamedTuple
 
 from gaussnode.errors import Place
+from gaussnode.maths import elementwise
 from gaussnode.maths.arrays import any_true, lazy, refuse_items, with_batch
 from gaussnode.maths.engine import Array, Engine, Results
-from gaussnode.maths.gaussian.divergence import ratio_excess
-from gaussnode.maths.nodes import scalar_formulas as formulas
 from gaussnode.maths.nodes.grid import weighted
 from gaussnode.maths.rows import batch_length, map_rows
 
 # About as many arrays of a block are alive at once.
-LIVE_ARRAYS = 2
+LIVE_ARRAYS = 4
 # Multiplying residuals by this or by its inverse, which is exact, brings their squares into range.
 RESCUE_SCALE = 2.0**540
 
@@ -54,26 +52,12 @@ class Items:
         self.engine, self.node = engine, node
 
     @lazy
-    def precision(self) -> Array:
-        """⟨exp v⟩, which may have overflowed."""
-        mean, variance, mean_exp = self.node.log_precision
-        return self.engine.fuse(formulas.mean_exp)(mean, self.or_zero(variance)) if mean_exp is None else mean_exp
-
-    @lazy
     def root(self) -> Array:
         mean, variance, mean_exp = self.node.log_precision
         if mean_exp is not None:
             root: Array = mean_exp**0.25
             return root
-        return self.engine.fuse(formulas.root_of_mean_exp)(mean, self.or_zero(variance))
-
-    def unless_overflowed(self, plain: Array, careful: Callable[..., Array], *values: Array) -> Array:
-        """A product with ⟨exp v⟩ as it stands, or else a factor at a time."""
-        return (
-            plain
-            if math.isfinite(float(self.engine.dot(plain, plain)))
-            else self.engine.fuse(careful)(self.root, *values)
-        )
+        return self.engine.fuse(elementwise.root_of_mean_exp)(mean, self.or_zero(variance))
 
     @lazy
     def deviation(self) -> Array:
@@ -86,11 +70,6 @@ class Items:
             return self.or_zero(parents if own is None else own)
         return own + parents
 
-    @lazy
-    def misfit(self) -> Array:
-        plain = self.engine.fuse(formulas.plain_misfit)(self.precision, self.deviation, self.variance)
-        return self.unless_overflowed(plain, formulas.misfit, self.deviation, self.variance)
-
     def or_zero(self, variance: Array | None) -> Array:
         return self.engine.xp.zeros(1) if variance is None else variance
 
@@ -99,7 +78,7 @@ class Items:
 
     def weighted_precision(self, value: Array) -> Array:
         """w⟨exp v⟩·value."""
-        return self.weighted(self.unless_overflowed(self.precision * value, formulas.times_precision, value))
+        return self.weighted(self.engine.fuse(elementwise.times_precision)(self.root, value))
 
     def total(self, values: Array) -> Array:
         """The sum over the block's items, as a batch of one."""
@@ -110,13 +89,10 @@ class Items:
 def cost(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
     xp, x_is_shared = engine.xp, batch_length(node.x) == 1
 
-    def own_cost(x: Belief) -> Array:
-        return xp.zeros(1) if x.variance is None else engine.fuse(formulas.cost_q)(x.variance)
-
     def of_items(items: Items) -> Results:
-        cost_p = engine.fuse(formulas.cost_p)(items.misfit, items.node.log_precision.mean)
-        cost_q = own_cost(items.node.x)
-        both = cost_p if node.x.variance is None else cost_p + cost_q
+        x, mean, log_precision, _ = items.node
+        beliefs = (x.mean, items.or_zero(x.variance), mean.mean, items.or_zero(mean.variance), log_precision.mean)
+        cost_p, cost_q, both = engine.fuse(elementwise.costs)(*beliefs, items.root)
         results = {"cost_p": cost_p, "cost_q": cost_q, "cost": both}
         if x_is_shared:
             results["total"] = items.weighted(cost_p)
@@ -126,7 +102,8 @@ def cost(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
 
     results = node.run(engine, of_items, ["total"])
     if "total" in outputs:
-        results["total"] = (results["total"] + own_cost(node.x) if x_is_shared else results["total"])[0]
+        once = elementwise.cost_q(xp, node.x.variance) if x_is_shared and node.x.variance is not None else 0.0
+        results["total"] = (results["total"] + once)[0]
     return results
 
 
@@ -142,18 +119,19 @@ def gradients(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
     }
 
     def of_items(items: Items) -> Results:
-        pull, by_variance = items.weighted_precision(items.deviation), cache(lambda: items.weighted_precision(half))
+        pull, by_variance, by_spread = engine.fuse(elementwise.derivatives)(items.deviation, items.variance, items.root)
+        pull, by_variance = items.weighted(pull), items.weighted(by_variance)
         derivatives: dict[tuple[str, str], Callable[[], Array]] = {
             ("x", "mean"): lambda: pull,
             ("mean", "mean"): lambda: 0.0 - pull,
             ("x", "variance"): lambda: (
-                by_variance() - (0.0 if x_is_shared else 0.5 / items.or_zero(items.node.x.variance))
+                by_variance - (0.0 if x_is_shared else 0.5 / items.or_zero(items.node.x.variance))
             ),
-            ("mean", "variance"): by_variance,
+            ("mean", "variance"): lambda: by_variance,
             ("log_precision", "mean"): lambda: items.weighted(
-                0.5 * items.misfit - 0.5 if node.log_precision.mean_exp is None else -half
+                2 * by_spread - 0.5 if node.log_precision.mean_exp is None else -half
             ),
-            ("log_precision", "variance"): lambda: items.weighted(0.25 * items.misfit),
+            ("log_precision", "variance"): lambda: items.weighted(by_spread),
             ("log_precision", "mean_exp"): lambda: items.weighted(0.5 * (items.deviation**2 + items.variance)),
         }
         return {path: derivatives[name, field]() for path, (name, field, _) in sent.items()}
@@ -165,16 +143,9 @@ def gradients(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
     return results
 
 
-def divergence(engine: Engine, shift: Array, variance: Array, prior_variance: Array) -> Array:
-    """KL(N(m₀ + shift, variance)‖N(m₀, prior_variance))."""
-    return 0.5 * (ratio_excess(engine, variance, prior_variance) + shift * (shift / prior_variance))
-
-
-def _posterior(engine: Engine, mean: Array, variance: Array, shift: Array, prior: Belief) -> Results:
-    assert prior.variance is not None
+def _posterior(engine: Engine, mean: Array, variance: Array, kl: Array) -> Results:
     reason = "The posterior is beyond the range of a double. Rescale the data, or use a less extreme prior."
     refuse_items(engine, ~(variance > 0), Place("/prior"), "out_of_range", reason)
-    kl = divergence(engine, shift, variance, prior.variance)
     return {"posterior/mean": mean, "posterior/variance": variance, "kl": kl}
 
 
@@ -186,19 +157,33 @@ def update_mean(engine: Engine, node: Node, outputs: Collection[str]) -> Results
     """Conjugate: the precisions add, and the means are averaged by them."""
     one = engine.xp.ones(1)
 
-    def of_items(items: Items) -> Results:
+    def sums(items: Items) -> Results:
         precision = items.weighted_precision(one)
         return {"precision": precision, "x": precision * items.node.x.mean, "pull": precision * items.deviation}
 
-    sums = node.run(engine, of_items, ("precision", "x", "pull") if batch_length(node.mean) == 1 else ())
+    def posteriors(prior: Belief, of: Results) -> Results:
+        solved = engine.fuse(elementwise.mean_posterior)(
+            prior.mean, prior.variance, of["precision"], of["x"], of["pull"]
+        )
+        return _wanted(_posterior(engine, *solved), outputs)
 
-    def of_block(prior: Belief, precision: Array, x: Array, pull: Array) -> Results:
-        assert prior.variance is not None
-        variance = 1 / (1 / prior.variance + precision)
-        mean = prior.mean * (variance / prior.variance) + x * variance
-        return _wanted(_posterior(engine, mean, variance, pull * variance, prior), outputs)
+    if batch_length(node.mean) == 1:
+        return posteriors(node.mean, node.run(engine, sums, ("precision", "x", "pull")))
+    return node.run(engine, lambda items: posteriors(items.node.mean, sums(items)), ())
 
-    return map_rows(engine, of_block, [node.mean, sums["precision"], sums["x"], sums["pull"]], LIVE_ARRAYS)
+
+def log_precision_posterior(
+    engine: Engine, prior_mean: Array, prior_variance: Array, weight: Array, log_energy: Array
+) -> tuple[Array, Array, Array]:
+    """μ, s and the KL of the N(μ, s) that minimises −μΣw/2 + E exp(μ + s/2) + KL, with ln E = ln(ΣwR/2).
+
+    With x = s₀E exp(μ + s/2) and c = s₀/2, the minimum has ln x + x + cx/(1 + x) = K. Four steps reach rounding.
+    """
+    problem = (prior_mean, prior_variance, weight, log_energy)
+    t, *constants = engine.fuse(elementwise.first_guess)(*problem)
+    for _ in range(4):
+        t = engine.fuse(elementwise.better_guess)(t, *constants)
+    return engine.fuse(elementwise.posterior_at)(t, *problem)
 
 
 def update_log_precision(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
@@ -220,9 +205,9 @@ def update_log_precision(engine: Engine, node: Node, outputs: Collection[str]) -
             log_energy = xp.where(out_of_range, xp.log(sums(scale)["energy"]) - 2 * math.log(scale), log_energy)
 
     def of_block(prior: Belief, weight: Array, log_energies: Array) -> Results:
-        solve = engine.fuse(formulas.log_precision_posterior)
-        mean, variance, shift = solve(prior.mean, prior.variance, weight, log_energies)
-        results = _posterior(engine, mean, variance, shift, prior)
+        assert prior.variance is not None
+        mean, variance, kl = log_precision_posterior(engine, prior.mean, prior.variance, weight, log_energies)
+        results = _posterior(engine, mean, variance, kl)
         if "mean_exp" in outputs:
             results["mean_exp"] = xp.exp(mean + 0.5 * variance)
         return _wanted(results, outputs)

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from gaussnode.engines import composed, lanes, lapack
 from gaussnode.engines.fusion import fused
-from gaussnode.maths.arrays import common_batch, with_batch
+from gaussnode.maths.arrays import common_batch
 from gaussnode.maths.elementwise import FUSED
 from gaussnode.maths.engine import Array, Namespace
 
@@ -126,7 +126,6 @@ class NumpyEngine:
         if rows.shape[1] > SHORT_VECTOR:
             return composed.squared_norms(self, matrices, triangle, centres, rows)
         norms, laid = np.empty((count, len(rows))), np.ascontiguousarray
-        matrices, centres = with_batch(self, matrices, count), with_batch(self, centres, count)
         lanes.squared_norms(laid(matrices), _TRIANGLES[triangle], laid(centres), laid(rows.T), norms)
         return norms.T
 

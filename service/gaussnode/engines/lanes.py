@@ -166,17 +166,18 @@ def squared_norms(matrices: Array, triangle: int, centres: Array, columns: Array
     # Rows of zeros let the inner product go four terms at a time to its end.
     deviations, total, weights = np.zeros((size + 3, TILE)), np.empty(TILE), np.zeros(size + 3)
     for start in range(0, lanes, TILE):
-        for item in range(len(matrices)):
+        for item in range(len(norms)):
+            matrix, centre_of = matrices[item % len(matrices)], centres[item % len(centres)]
             sums = norms[item, start : start + TILE]
             count = len(sums)
             sums[:] = 0.0
             for k in range(size):
-                line, centre = columns[k, start : start + TILE], centres[item, k]
+                line, centre = columns[k, start : start + TILE], centre_of[k]
                 for n in range(count):
                     deviations[k, n] = line[n] - centre
             for i in range(size):
                 for k in range(size):
-                    weights[k] = matrices[item, i, k]
+                    weights[k] = matrix[i, k]
                 for n in range(count):
                     total[n] = 0.0
                 for k in range(i if triangle == UPPER else 0, i + 1 if triangle == LOWER else size, 4):

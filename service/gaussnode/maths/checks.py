@@ -84,7 +84,17 @@ def factorised(
 
 
 def read_definite(engine: Engine, matrices: Array, place: Place) -> Factored:
-    return factorised(engine, symmetric(engine, matrices, place), place)
+    try:
+        matrices = symmetric(engine, matrices, place)
+    except Refusal as lopsided:
+        # An earlier item may have the other fault, and the first offender must come first.
+        offenders = {each.item: each for each in lopsided.offenders}
+        try:
+            factorised(engine, symmetrised(matrices), place)
+        except Refusal as indefinite:
+            offenders = {each.item: each for each in indefinite.offenders} | offenders
+        raise Refusal(sorted(offenders.values(), key=lambda each: each.item or 0)) from None
+    return factorised(engine, matrices, place)
 
 
 def read_cholesky(engine: Engine, lower: Array, place: Place) -> Factored:

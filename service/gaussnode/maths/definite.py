@@ -67,7 +67,8 @@ class Definite(ABC):
     def distance_between(self, points: Array, centres: Array) -> Array:
         """`distance_squared` of `points` − `centres`. Subtracting first keeps the digits far from the origin."""
         all_pairs = points.ndim == 3
-        whitener = self.whitener(points.shape[0]) if all_pairs or self.batch == centres.shape[0] == 1 else None
+        sharing = points.shape[0] * (centres.shape[0] if self.batch == 1 else 1)
+        whitener = self.whitener(sharing) if all_pairs or self.batch == centres.shape[0] == 1 else None
         if whitener is None:
             return self.distance_squared(points - centres)
         squared = self.engine.squared_norms(*whitener, centres, points[:, 0, :] if all_pairs else points)
@@ -85,6 +86,16 @@ class Definite(ABC):
     def is_far_from_singular(self) -> bool:
         """A cheap proof, where there is one, that no inflation is over a hundred million."""
         return False
+
+    def scales(self) -> Array:
+        """The square roots of the diagonal, also where a double cannot hold the diagonal itself."""
+        engine = self.engine
+        roots: Array = engine.xp.sqrt(self.diagonal())
+        if _is_safe_to_square(engine, roots):
+            return roots
+        sizes = _row_sizes(engine, self.root())
+        result: Array = sizes[..., 0] * engine.xp.sqrt(engine.dot(self.root() / sizes, self.root() / sizes))
+        return result
 
     def inflation(self) -> Array:
         """AᵢᵢA⁻¹ᵢᵢ (B, D): how many times the other coordinates narrow each one's variance."""
@@ -134,6 +145,25 @@ def matvec(engine: Engine, matrices: Array, vectors: Array) -> Array:
     return on_vectors(engine, lambda columns: engine.matmul(matrices, columns), matrices.shape[0], vectors)
 
 
+def _is_safe_to_square(engine: Engine, sizes: Array) -> bool:
+    return not any_true(engine, ~((sizes > 1e-140) & (sizes < 1e140)))
+
+
+def _row_sizes(engine: Engine, matrices: Array) -> Array:
+    largest = engine.xp.max(engine.xp.abs(matrices), axis=-1, keepdims=True)
+    sizes: Array = engine.xp.where(largest > 0, largest, 1.0)
+    return sizes
+
+
+def triangularised(engine: Engine, span: Array) -> Array:
+    """`engine.triangularise`, also for a factor whose squares a double cannot hold."""
+    lower = engine.triangularise(span)
+    if _is_safe_to_square(engine, engine.diagonal(lower)):
+        return lower
+    sizes = _row_sizes(engine, span)
+    return sizes * engine.triangularise(span / sizes)
+
+
 class Factored(Definite):
     """Known by its lower factor, or by any `span` (B, D, M) with A = span spanᵀ."""
 
@@ -154,7 +184,7 @@ class Factored(Definite):
 
     @lazy
     def lower(self) -> Array:
-        return self.span if self.triangle else self.engine.triangularise(self.span)
+        return self.span if self.triangle else triangularised(self.engine, self.span)
 
     @lazy
     def inverse_lower(self) -> Array:
@@ -174,7 +204,7 @@ class Factored(Definite):
 
     @lazy
     def cholesky_of_inverse(self) -> Array:
-        return self.engine.triangularise(self.inverse_lower.mT)
+        return triangularised(self.engine, self.inverse_lower.mT)
 
     @lazy
     def log_pivot_sum(self) -> Array:
@@ -277,16 +307,19 @@ class Diagonal(Definite):
         self.batch, self.dimension = entries.shape
 
     @lazy
-    def scales(self) -> Array:
+    def roots(self) -> Array:
         roots: Array = self.engine.xp.sqrt(self.entries)
         return roots
+
+    def scales(self) -> Array:
+        return self.roots
 
     @property
     def inverse(self) -> Definite:
         return Diagonal(self.engine, 1.0 / self.entries)
 
     def root(self) -> Array:
-        return diagonal_matrix(self.engine, self.scales)
+        return diagonal_matrix(self.engine, self.roots)
 
     cholesky = root
 
@@ -301,10 +334,10 @@ class Diagonal(Definite):
         return half
 
     def whiten_columns(self, columns: Array) -> Array:
-        return columns / self.scales[..., None]
+        return columns / self.roots[..., None]
 
     def colour_columns(self, columns: Array) -> Array:
-        return columns * self.scales[..., None]
+        return columns * self.roots[..., None]
 
     def take(self, items: Array) -> Definite:
         return Diagonal(self.engine, take_items(self.engine, self.entries, items))

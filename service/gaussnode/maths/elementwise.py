@@ -75,8 +75,10 @@ def mean_posterior(
 ) -> tuple[Array, Array, Array]:
     """The mean, variance and KL, from the sums of w⟨exp v⟩ times 1, times ⟨x⟩, and times ⟨x⟩ − m₀."""
     variance = 1 / (1 / prior_variance + precision)
-    mean = prior_mean * (variance / prior_variance) + x * variance
-    return mean, variance, divergence(xp, pull * variance, variance, prior_variance)
+    shift, averaged = pull * variance, prior_mean * (variance / prior_variance) + x * variance
+    # The shift has the more digits from a prior that is near, and the average from one that is far.
+    mean = xp.where(xp.abs(shift) < 0.5 * xp.abs(averaged), prior_mean + shift, averaged)
+    return mean, variance, divergence(xp, shift, variance, prior_variance)
 
 
 def first_guess(

@@ -16,6 +16,7 @@ from gaussnode.operations.gaussians import (
     GaussianOut,
     GaussianResult,
     gaussian_estimate,
+    list_work,
     matrix_scratch,
     matrix_work,
     reading_scratch,
@@ -32,8 +33,6 @@ Design = Annotated[Tensor, Numbers("MD")]
 NoiseCovariance = Annotated[Tensor, Numbers("MM")]
 OnlyGaussian = Annotated[list[Literal["gaussian"]], OUTPUTS]
 PosteriorOutputs = Annotated[list[Literal["gaussian", "log_evidence"]], OUTPUTS]
-# What Python spends on each entry of a list of Gaussians, as operations.
-LIST_ENTRY_WORK = 4_000_000
 
 
 class PosteriorResult(Schema):
@@ -69,7 +68,9 @@ class MarginalRequest(Input):
 def prepare_marginal(request: MarginalRequest) -> Job:
     shapes = Shapes(request)
     given, indices = request.gaussian.given(), _coordinates(request.indices, shapes["D"])
-    estimate = gaussian_estimate(shapes, shapes["D"], len(indices), 1 if given.shared else shapes.items)
+    worked = len(indices) if given.form == "variance" else shapes["D"]
+    estimate = gaussian_estimate(shapes, worked, len(indices), 1 if given.shared else shapes.items)
+    estimate = estimate._replace(dimension=shapes["D"])
     arguments = (given, indices, request.form)
     return Job(
         estimate, algebra.marginal, arguments, lambda results: shapes.finish(request.gaussian.with_fitted(results))
@@ -177,7 +178,7 @@ def prepare_product(request: ProductRequest) -> Job:
     powers = np.ones((1, count)) if request.powers is None else request.powers.values.reshape(-1, count)
     estimate = gaussian_estimate(shapes, shapes["D"], shapes["D"], shapes.items * count)
     estimate = estimate._replace(
-        work=estimate.work + count * LIST_ENTRY_WORK, scratch=count * matrix_scratch(shapes["D"])
+        work=estimate.work + list_work(count, shapes.items, shapes["D"]), scratch=count * matrix_scratch(shapes["D"])
     )
     factors = tuple(factor.given() for factor in request.factors)
     return Job(estimate, product.product, (factors, powers, request.form), shapes.finish)

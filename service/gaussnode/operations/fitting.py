@@ -8,8 +8,7 @@ from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 from gaussnode.errors import Place, refusal
 from gaussnode.maths.engine import Array
 from gaussnode.maths.gaussian import fit, summary
-from gaussnode.operations.algebra import LIST_ENTRY_WORK
-from gaussnode.operations.gaussians import Form, GaussianOut, gaussian_estimate, matrix_scratch
+from gaussnode.operations.gaussians import Form, GaussianOut, gaussian_estimate, list_work, matrix_scratch
 from gaussnode.operations.operation import PASS, Job, Operation
 from gaussnode.operations.schema import (
     OUTPUTS,
@@ -134,8 +133,12 @@ def _floor(floor: Tensor | None, dimension: int) -> Array | None:
 
 
 def prepare_fit(request: FitRequest) -> Job:
+    # The summary of no rows has no dimension that anyone chose, so it must not hold the others to one.
+    listed = [each if each.count.batch_axes or each.count.values[0] else None for each in request.summaries]
+    if any(listed) or request.x is not None:
+        request = request.model_copy(update={"summaries": listed})
     shapes, x = Shapes(request, apart=["variance_floor"]), request.x
-    dimension, rows, has_missing = shapes["D"], shapes.lengths.get("N", 0), x is not None and x.has_missing
+    dimension, rows, has_missing = shapes["D"], shapes.lengths.get("N", 0), bool(x and x.has_missing and shapes.items)
     shrinkage = np.zeros(1) if request.shrinkage is None else getattr(request.shrinkage, "values", None)
     ddof = np.zeros(1) if request.ddof is None else request.ddof.values
     options = fit.Options(ddof, shrinkage, _floor(request.variance_floor, dimension))
@@ -146,12 +149,13 @@ def prepare_fit(request: FitRequest) -> Job:
     work = TYPICAL_EM_STEPS * (4 * step + estimate.work) if has_missing else step + estimate.work
     estimate = estimate._replace(
         results=estimate.results * (1 + ("summary" in request.outputs)),
-        work=work + parts * LIST_ENTRY_WORK,
+        work=work + list_work(parts, shapes.items, dimension),
         scratch=estimate.scratch + parts * matrix_scratch(dimension) // 3 + rows * (1 + 4 * dimension * has_missing),
     )
     place = Place("/summaries") if x is None else x.place
-    summaries = tuple(each.given() for each in request.summaries)
-    arguments = (values_of(x), values_of(request.weights), summaries, options, place, has_missing, request.form)
+    summaries = tuple(each.given() for each in request.summaries if each)
+    data = x and (x.values if shapes.items else x.values[:0])
+    arguments = (data, values_of(request.weights), summaries, options, place, has_missing, request.form)
     return Job(estimate, fit.fit, (*arguments, request.outputs), shapes.finish, watched=True)
 
 

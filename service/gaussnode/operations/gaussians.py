@@ -29,6 +29,7 @@ from gaussnode.wire.fields import Tensor
 Form = Annotated[forms.Form, Field(description="The form in which the Gaussian is returned.")]
 _FORM_FIELDS = tuple(dict.fromkeys(name for pair in FIELDS.values() for name in pair))
 _FORMS = {pair[1]: form for form, pair in FIELDS.items()}
+LIST_ENTRY_WORK = 2_000_000
 
 EXAMPLE = {"mean": [1.0, -2.0], "covariance": [[2.0, 0.6], [0.6, 1.0]]}
 
@@ -165,10 +166,17 @@ def matrix_scratch(dimension: int) -> int:
 
 def reading_scratch(given: GivenGaussian, whole: bool = False) -> int:
     """`whole` if every item's factors are held at once."""
+    # Even one row, met with each of them, has a vector for each.
+    vectors = 4 * max(len(given.vector), len(given.spread)) * int(given.vector.shape[1]) * whole
     if given.form == "variance":
-        return 2 * given.spread.size if whole else 0
+        return vectors
     held = max(len(given.spread), 1 if given.shared else len(given.vector)) if whole else 1
-    return held * matrix_scratch(given.vector.shape[1])
+    return vectors + held * matrix_scratch(given.vector.shape[1])
+
+
+def list_work(entries: int, items: int, dimension: int) -> int:
+    """What Python spends on the entries of a list of Gaussians or summaries, again for each block of the batch."""
+    return entries * LIST_ENTRY_WORK * (1 + min(items, items * entries * dimension**2 // 2**16))
 
 
 def gaussian_estimate(shapes: Shapes, dimension: int, returned: int, matrices: int) -> Estimate:

@@ -192,14 +192,21 @@ def prepare_score(request: ScoreRequest) -> Job:
     if posterior and (posterior.dof <= dimension - 1).any():
         raise refusal("out_of_range", f"A Wishart needs `dof` above D − 1 = {dimension - 1}.", "/model/posterior/dof")
     results = shapes.rows.length * sum(count if name == "responsibilities" else 1 for name in request.outputs)
-    work = reading_work(given) + shapes.items * (dimension * (dimension + 2 * PASS) + 10 * PASS)
-    work += missing_work(x, shapes.items, grouped=count <= 64)
+    dense = given.form != "variance"
+    work = reading_work(given) + shapes.items * (dimension * (dense * dimension + 4 * PASS) + 10 * PASS)
+    work += dense * missing_work(x, shapes.items, grouped=count <= 64)
 
     def finish(results: Results) -> Results:
         return results if x.batch_axes else {name: value[0, ...] for name, value in results.items()}
 
     weights = np.broadcast_to(model.weights.values / model.weights.values.max(), count)
-    estimate = Estimate(dimension, shapes.numbers, results, work, reading_scratch(given, whole=True))
+    estimate = Estimate(
+        dimension,
+        shapes.numbers,
+        results,
+        work,
+        reading_scratch(given, whole=True) + 4 * count * dimension + 3 * x.values.size * x.has_missing,
+    )
     return Job(
         estimate, mixture_score.score, (x.values, weights, given, posterior, x.has_missing, request.outputs), finish
     )

@@ -143,7 +143,11 @@ def _estimate(
     dense = bool(read or matrices)
     work = (read + matrices) * 2 * matrix_work(dimension) + PASS * results
     work += shapes.items * dimension * (6 * PASS + 4 * dimension * dense)
-    held = matrices + dense + (shapes.columns.length * len(parents) if node.all_pairs and dense else 0)
+    held = (
+        matrices
+        + dense
+        + node.all_pairs * sum(batch_length(each) for each in given if each is not node.x and not each.shared)
+    )
     scratch = held * matrix_scratch(dimension) + 6 * dimension * (shapes.columns.length if node.all_pairs else 1)
     return Estimate(dimension, shapes.numbers, results, work, scratch)
 

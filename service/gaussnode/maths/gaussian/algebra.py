@@ -1,6 +1,7 @@
 """Marginals, conditionals, linear maps and draws, all by way of square roots."""
 
 from collections.abc import Collection
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from gaussnode.errors import Place
 from gaussnode.maths import checks
 from gaussnode.maths.arrays import joined, take_coordinates, to_device
-from gaussnode.maths.definite import Factored, matvec
+from gaussnode.maths.definite import Definite, Factored, matvec
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.density import Score
 from gaussnode.maths.gaussian.forms import Form, Gaussian, GivenGaussian, write
@@ -47,19 +48,31 @@ def condition(
     """
     known = values.shape[-1]
 
+    def split(covariance: Definite) -> tuple[Factored, Array, Factored]:
+        lower = covariance.select(order).cholesky()
+        return (
+            Factored(engine, lower[:, :known, :known]),
+            lower[:, known:, :known],
+            Factored(engine, lower[:, known:, known:]),
+        )
+
+    # A shared covariance is the same object in every block.
+    parts_of = cache(split) if given.shared else split
+
     def of_block(gaussian: Gaussian, seen: Array) -> Results:
-        mean = take_coordinates(engine, gaussian.mean, order)
-        lower = gaussian.covariance.select(order).cholesky()
-        evidence = Score(engine, seen, Gaussian(mean[:, :known], Factored(engine, lower[:, :known, :known])))
+        mean, (of_known, crossed, of_rest) = (
+            take_coordinates(engine, gaussian.mean, order),
+            parts_of(gaussian.covariance),
+        )
+        evidence = Score(engine, seen, Gaussian(mean[:, :known], of_known))
         results = {"log_evidence": evidence.log_density} if "log_evidence" in outputs else {}
         if "gaussian" in outputs:
-            shift = matvec(engine, lower[:, known:, :known], evidence.covariance.whiten(evidence.deviations))
-            rest = Gaussian(mean[:, known:] + shift, Factored(engine, lower[:, known:, known:]))
-            results = write(engine, rest, form) | results
+            shift = matvec(engine, crossed, of_known.whiten(evidence.deviations))
+            results = write(engine, Gaussian(mean[:, known:] + shift, of_rest), form) | results
         return results
 
     dimension = order.shape[0]
-    width = max(dimension, (dimension - known) ** 2) if given.shared else dimension**2
+    width = max(dimension, (dimension - known) ** 2 * ("gaussian" in outputs)) if given.shared else dimension**2
     return map_rows(engine, of_block, [given, values], width)
 
 

@@ -52,7 +52,7 @@ class Score:
     def z_scores(self) -> Array:
         """(Λd)ᵢ/√Λᵢᵢ: how far each coordinate is from what the others predict."""
         xp = self.engine.xp
-        scales = xp.sqrt(self.precision_diagonal())
+        scales = self.precision_scales()
         scores: Array = self.covariance.solve(self.deviations) / scales
         if any_true(self.engine, ~xp.isfinite(scores) & ~xp.isnan(self.x)):
             rescued = self.covariance.solve(RESCUE_SCALE * self.deviations) / scales / RESCUE_SCALE
@@ -74,8 +74,8 @@ class Score:
         logs = self.covariance.half_log_det() + 0.5 * self.covariance.dimension * LOG_2PI
         return logs if self.x.ndim == 2 else with_batch(self.engine, logs, self.gaussian.batch)[None, :]
 
-    def precision_diagonal(self) -> Array:
-        return self.covariance.inverse.diagonal()
+    def precision_scales(self) -> Array:
+        return self.covariance.inverse.scales()
 
     def blanked(self, scores: Array) -> Array:
         return scores
@@ -150,8 +150,9 @@ class CompletedScore(_PartialScore):
     def half_log_det(self) -> Array:
         return self.completion.half_log_det()
 
-    def precision_diagonal(self) -> Array:
-        return self.completion.precision_diagonal()
+    def precision_scales(self) -> Array:
+        result: Array = self.engine.xp.sqrt(self.completion.precision_diagonal())
+        return result
 
     def expected(self) -> Array:
         return self.deviations
@@ -187,7 +188,9 @@ def log_density(
 
 def _log_tails(engine: Engine, distances: Array, seen: Array, fitted: tails.Fitted | None) -> Array:
     all_pairs = distances.ndim == 2
-    if fitted is not None and distances.size:
+    if not distances.size:
+        return distances
+    if fitted is not None:
         per_item = not all_pairs and fitted.rows.shape[0] > 1
         tails.require_enough_rows(engine, fitted, seen if per_item else engine.xp.max(seen))
         if all_pairs:

@@ -19,9 +19,8 @@ from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.divergence import divergence
 from gaussnode.maths.gaussian.forms import Gaussian
 from gaussnode.maths.gaussian.missing import Completion, Group, group_rows, map_groups
-from gaussnode.maths.gaussian.summary import Summary, merge, recentred, share_of, shrunk, summarise
+from gaussnode.maths.gaussian.summary import Summary, merge, recentred, share_of, summarise
 
-MAX_CYCLES = 500
 # As a KL between successive estimates: the first is about nine digits, and the second five.
 SETTLED, NEARLY_SETTLED = 1e-19, 1e-11
 # Past this conditioning the likelihood is running off to infinity, as it does with too few complete rows.
@@ -70,13 +69,14 @@ def summarise_incomplete(
     filled: Array,
     weights: Array,
     earlier: Summary | None,
-    shrinkage: Array,
+    regularised: Callable[[Array], Array],
+    cycles: int,
     place: Place,
     keep_going: Callable[[], bool],
 ) -> Summary:
     """The expected summary of `x` (B, N, D), merged with an `earlier` one, at the fixed point of EM.
 
-    The covariance that fills the gaps is shrunk as the result will be, which keeps it proper.
+    The covariance that fills the gaps is `regularised` first.
     """
     xp = engine.xp
 
@@ -94,20 +94,23 @@ def summarise_incomplete(
     centred = xp.where((weights == 0)[:, :, None], 0.0, x - origin[:, None, :])
     expect = _expectation(engine, centred, with_batch(engine, weights, centred.shape[0]))
 
-    def gaussian_of(summary: Summary, toward_diagonal: Array) -> Gaussian:
-        matrix = shrunk(engine, summary.scatter / summary.total[:, None, None], toward_diagonal)
+    def gaussian_of(summary: Summary, change: Callable[[Array], Array] = regularised) -> Gaussian:
+        matrix = change(summary.scatter / summary.total[:, None, None])
         return _gaussian(engine, summary.mean, xp.where(idle, identity, matrix))
 
     def step(estimate: Gaussian) -> tuple[Summary, Gaussian]:
         sums = expect(estimate)
         second = xp.where(idle, 0.0, symmetrised(sums["second"]))
         summary = merged(recentred(engine, rows.total, estimate.mean, sums["first"], second))
-        estimate = gaussian_of(summary, shrinkage)
-        _refuse_collapse(engine, estimate, place)
+        estimate = gaussian_of(summary)
+        _refuse_collapse(engine, estimate, limit, place)
         return summary, estimate
 
-    estimate = gaussian_of(start._replace(mean=xp.zeros_like(origin)), xp.ones(1))
-    for cycle in range(MAX_CYCLES):
+    # Columns that are nearly collinear before any gap is filled are so in truth, and that is no collapse.
+    own = gaussian_of(start).covariance.conditioning()
+    limit = xp.where(own < 100 * COLLAPSED, xp.maximum(10 * own, COLLAPSED), COLLAPSED)
+    estimate = gaussian_of(start._replace(mean=xp.zeros_like(origin)), lambda matrix: identity * matrix)
+    for cycle in range(cycles):
         once = step(estimate)[1]
         summary, twice = step(once)
         rounding = (1e-15 * x.shape[-1] * twice.covariance.conditioning()) ** 2
@@ -150,15 +153,15 @@ def _extrapolated(engine: Engine, start: Gaussian, once: Gaussian, twice: Gaussi
     return _gaussian(engine, xp.where(sane, mean, twice.mean), xp.where(sane[:, :, None], matrix, metric.matrix()))
 
 
-def _refuse_collapse(engine: Engine, estimate: Gaussian, place: Place) -> None:
+def _refuse_collapse(engine: Engine, estimate: Gaussian, limit: Array, place: Place) -> None:
     conditioning = estimate.covariance.conditioning()
-    if any_true(engine, ~(conditioning < COLLAPSED)):
+    if any_true(engine, ~(conditioning < limit)):
         weakest = checks.weakest_pivots(estimate.covariance)
         reason = (
             "The other columns determine column {coordinate} in every row that has them all, so no covariance "
             "fits best. Add `shrinkage`, drop that column, or add more complete rows."
         )
-        refuse_items(engine, weakest & ~(conditioning < COLLAPSED)[:, None], place, "degenerate_data", reason)
+        refuse_items(engine, weakest & ~(conditioning < limit)[:, None], place, "degenerate_data", reason)
 
 
 def _expectation(engine: Engine, x: Array, weights: Array) -> Expectation:

@@ -13,14 +13,16 @@ from gaussnode.maths.definite import Factored
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian import em
 from gaussnode.maths.gaussian.forms import Form, Gaussian, write
-from gaussnode.maths.gaussian.summary import GivenSummary, Summary, ledoit_wolf, merge, shrunk, summarise
+from gaussnode.maths.gaussian.summary import GivenSummary, Summary, ledoit_wolf, merge, regularised, summarise
 from gaussnode.maths.models.loop import Watch
-from gaussnode.maths.rows import map_rows
+from gaussnode.maths.rows import batch_length, map_rows
 
 # Sums over many rows round more than a matrix that is given, so collinear columns need more room.
 SUMMING_MARGIN = 32.0
 # Enough to fill the gaps in rows too few for a covariance of their own, when only a summary is wanted.
 RESCUE_SHRINKAGE = 0.01
+# EM gets fewer cycles when there is a regularised fit to fall back on.
+MOST_CYCLES, CYCLES_BEFORE_FALLBACK = 500, 100
 # A width at which any engine takes a single item to a block.
 ONE_AT_A_TIME = 2**62
 
@@ -59,13 +61,25 @@ def fit(
             filled = em.fill_with_means(engine, rows, shares, earlier, place)
             if shrinkage is None:
                 shrinkage = ledoit_wolf(engine, filled, shares, summarise(engine, filled, shares))
+            rescue = shrinkage if "gaussian" in outputs else xp.maximum(shrinkage, RESCUE_SHRINKAGE)
+            can_fall_back = chosen.variance_floor is not None or any_true(engine, rescue > 0)
             run = partial(em.summarise_incomplete, engine, rows, filled, shares, earlier)
             try:
-                summary = run(shrinkage, place, watch.keep_going)
+                summary = run(
+                    lambda matrix: matrix,
+                    CYCLES_BEFORE_FALLBACK if can_fall_back else MOST_CYCLES,
+                    place,
+                    watch.keep_going,
+                )
             except Refusal:
-                if "gaussian" in outputs:
+                if not can_fall_back:
                     raise
-                summary = run(xp.maximum(shrinkage, RESCUE_SHRINKAGE), place, watch.keep_going)
+                if batch_length((rows, shares, chosen, earlier)) > 1:
+                    # Only the fits that need it may fall back, or one's answer would depend on its neighbours.
+                    return map_rows(engine, of_block, [rows, shares, chosen, *given], ONE_AT_A_TIME)
+                # The likelihood has no proper maximum, so the gaps are filled as the result will be regularised.
+                proper = partial(regularised, engine, shrinkage=rescue, floor=chosen.variance_floor)
+                summary = run(proper, MOST_CYCLES, place, watch.keep_going)
         else:
             summary = summarise(engine, rows, shares)
             shrinkage = ledoit_wolf(engine, rows, shares, summary) if shrinkage is None else shrinkage
@@ -106,17 +120,13 @@ def fit(
 
 
 def _estimate(engine: Engine, summary: Summary, options: Options, place: Place) -> Gaussian:
-    xp, (ddof, shrinkage, floor) = engine.xp, options
+    ddof, shrinkage, floor = options
     assert shrinkage is not None
     refuse_items(engine, summary.total == 0, place, "degenerate_data", "There are no rows with any weight. Send some.")
     reason = "The count of the data is not above `ddof`. Add rows, make the weights count them, or lower `ddof`."
     refuse_items(engine, summary.total <= ddof, place, "degenerate_data", reason)
     checks.refuse_overflow(engine, summary.scatter, place)
-    matrix = summary.scatter / (summary.total - ddof)[:, None, None]
-    if any_true(engine, shrinkage > 0):
-        matrix = shrunk(engine, matrix, shrinkage)
-    if floor is not None:
-        matrix = xp.where(xp.eye(matrix.shape[-1], dtype=xp.bool), xp.maximum(matrix, floor[:, :, None]), matrix)
+    matrix = regularised(engine, summary.scatter / (summary.total - ddof)[:, None, None], shrinkage, floor)
     lower = engine.cholesky(matrix)
     covariance = Factored(engine, lower, matrix=matrix, checked=True)
     singular = ~(SUMMING_MARGIN * checks.pivot_tolerance(covariance.dimension) * covariance.conditioning() < 1)

@@ -1,15 +1,17 @@
 """Combining evidence about one vector, as least squares by QR. No precision matrix is ever formed."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from gaussnode.errors import Place
 from gaussnode.maths import checks
-from gaussnode.maths.arrays import LOG_2PI, as_float, joined
+from gaussnode.maths.arrays import LOG_2PI, any_true, as_float, joined
 from gaussnode.maths.definite import Definite, Diagonal, Factored, matvec
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.forms import Form, Gaussian, GivenGaussian, write
 from gaussnode.maths.rows import map_rows
+
+MAX_ORIGINS, FAR_IN_SDS = 24, 1e6
 
 
 class Evidence(NamedTuple):
@@ -20,14 +22,28 @@ class Evidence(NamedTuple):
 
 
 def evidence_of(gaussian: Gaussian, origin: Array) -> Evidence:
-    return Evidence(gaussian.precision.root(), gaussian.covariance.whiten(gaussian.mean - origin))
+    offset = gaussian.mean - origin
+    return Evidence(
+        gaussian.precision.root(), offset if origin is gaussian.mean else gaussian.covariance.whiten(offset)
+    )
 
 
-def fuse(engine: Engine, origin: Array, evidence: Sequence[Evidence]) -> tuple[Gaussian, Array]:
-    """The Gaussian that this evidence about x − `origin` gives, and the norm of the misfit left.
+def fuse(engine: Engine, origin: Array, evidence_at: Callable[[Array], Sequence[Evidence]]) -> tuple[Gaussian, Array]:
+    """The Gaussian that the evidence about x − `origin` gives, and the norm of the misfit left."""
+    xp = engine.xp
+    for _ in range(MAX_ORIGINS):
+        step, precision, misfit = _solve(engine, evidence_at(origin))
+        origin, length = origin + step, xp.abs(step)
+        # A long step to a small mean has rounded away that mean's digits. From there, the next one is short.
+        if not any_true(
+            engine, (length * engine.diagonal(precision.lower) > FAR_IN_SDS) & (length > 16 * xp.abs(origin))
+        ):
+            break
+    return Gaussian(origin, precision.inverse), misfit
 
-    The factor of [design; target] is [[P, 0], [cᵀ, misfit]], with PPᵀ the precision and Pᵀδ = c.
-    """
+
+def _solve(engine: Engine, evidence: Sequence[Evidence]) -> tuple[Array, Factored, Array]:
+    """The factor of [design; target] is [[P, 0], [cᵀ, misfit]], with PPᵀ the precision and Pᵀδ = c."""
     design = joined(engine, [each.design for each in evidence], 2)
     target = joined(engine, [each.target for each in evidence], 1)
     dimension, terms = design.shape[1:]
@@ -42,8 +58,7 @@ def fuse(engine: Engine, origin: Array, evidence: Sequence[Evidence]) -> tuple[G
         step, misfit = lower[:, dimension, :dimension], lower[:, dimension, dimension]
     precision = Factored(engine, lower[:, :dimension, :dimension])
     checks.require_full_rank(precision, checks.FORM)
-    covariance = precision.inverse
-    return Gaussian(origin + covariance.colour(step), covariance), misfit
+    return precision.inverse.colour(step), precision, misfit
 
 
 class GivenNoise(NamedTuple):
@@ -77,15 +92,17 @@ def observe(
     observations, dimension = matrix.shape[1:]
 
     def of_block(prior: Gaussian, linear: Array, values: Array, noise: Definite) -> Results:
-        innovation = values - matvec(engine, linear, prior.mean)
-        seen = float(observations)
+        seen = xp.full(1, float(observations))
         if has_missing:
             missing = xp.isnan(values)
-            noise, seen = noise.without(missing), as_float(engine, xp.count_nonzero(~missing, axis=-1))  # type: ignore[assignment]
-            innovation, linear = xp.where(missing, 0.0, innovation), xp.where(missing[:, :, None], 0.0, linear)
-        sensors = Evidence(noise.whiten_columns(linear).mT, noise.whiten(innovation))
-        belief = Evidence(prior.precision.root(), xp.zeros((1, dimension)))
-        posterior, misfit = fuse(engine, prior.mean, [belief, sensors])
+            noise, seen = noise.without(missing), as_float(engine, xp.count_nonzero(~missing, axis=-1))
+            values, linear = xp.where(missing, 0.0, values), xp.where(missing[:, :, None], 0.0, linear)
+        design = noise.whiten_columns(linear).mT
+
+        def evidence_at(origin: Array) -> list[Evidence]:
+            return [evidence_of(prior, origin), Evidence(design, noise.whiten(values - matvec(engine, linear, origin)))]
+
+        posterior, misfit = fuse(engine, prior.mean, evidence_at)
         sharpening = prior.covariance.half_log_det() - posterior.covariance.half_log_det()
         log_evidence = -0.5 * (misfit * misfit + seen * LOG_2PI) - noise.half_log_det() - sharpening
         if has_missing:

@@ -70,13 +70,16 @@ def _origin(engine: Engine, terms: list[tuple[Array, Factor]]) -> Array:
 
 
 def _by_roots(engine: Engine, terms: list[tuple[Array, Factor]]) -> Gaussian:
-    origin, evidence = _origin(engine, terms), []
-    for power, factor in terms:
-        assert isinstance(factor, Gaussian)
-        design, target = evidence_of(factor, origin)
-        weight = engine.xp.sqrt(power)
-        evidence.append(Evidence(weight[..., None] * design, weight * target))
-    return fuse(engine, origin, evidence)[0]
+    def evidence_at(origin: Array) -> list[Evidence]:
+        evidence = []
+        for power, factor in terms:
+            assert isinstance(factor, Gaussian)
+            design, target = evidence_of(factor, origin)
+            weight = engine.xp.sqrt(power)
+            evidence.append(Evidence(weight[..., None] * design, weight * target))
+        return evidence
+
+    return fuse(engine, _origin(engine, terms), evidence_at)[0]
 
 
 def _by_sums(engine: Engine, terms: list[tuple[Array, Factor]], multiplies: bool) -> Gaussian:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gaussnode.errors import Place
 from gaussnode.maths import checks
-from gaussnode.maths.arrays import outer, refuse_items, weighted_gram
+from gaussnode.maths.arrays import any_true, outer, refuse_items, weighted_gram
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.rows import sum_rows
 
@@ -114,11 +114,16 @@ def recentred(engine: Engine, total: Array, centre: Array, first: Array, second:
     return Summary(total, centre + shift, xp.where(constant[:, :, None] | constant[:, None, :], 0.0, scatter))
 
 
-def shrunk(engine: Engine, matrices: Array, shrinkage: Array) -> Array:
-    """Each off-diagonal entry times 1 − `shrinkage` (B)."""
+def regularised(engine: Engine, matrices: Array, shrinkage: Array, floor: Array | None) -> Array:
+    """Each off-diagonal entry times 1 − `shrinkage` (B), and each variance at least `floor` (B, D or 1)."""
     xp = engine.xp
-    kept: Array = xp.where(xp.eye(matrices.shape[-1], dtype=xp.bool), 1.0, 1 - shrinkage[:, None, None])
-    return kept * matrices
+    if floor is None and not any_true(engine, shrinkage > 0):
+        return matrices
+    variances = matrices if floor is None else xp.maximum(matrices, floor[:, :, None])
+    changed: Array = xp.where(
+        xp.eye(matrices.shape[-1], dtype=xp.bool), variances, (1 - shrinkage[:, None, None]) * matrices
+    )
+    return changed
 
 
 def ledoit_wolf(engine: Engine, x: Array, weights: Array | None, summary: Summary) -> Array:

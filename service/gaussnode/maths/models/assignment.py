@@ -17,7 +17,7 @@ FARTHEST_EXPANDED = 1e6
 # Features outnumber centred differences by (D + 1)/2K, and are worth it up to about this ratio.
 FEATURES_PAY = 4
 # A responsibility is at least exp of this: smaller ones would reach the slow subnormal numbers.
-LEAST_LOG_SHARE = -300.0
+LEAST_LOG_SHARE = -600.0
 
 
 def assign(

@@ -14,6 +14,8 @@ from gaussnode.maths.nodes.precision import Expected, Wishart
 DEFAULT_CONCENTRATION = 1e-3
 # The most that the prior mean may weigh. It is learned below this, or it would widen a tight, distant cluster.
 DEFAULT_MEAN_WEIGHT = 0.01
+# The mean squared coordinate, in sds, beyond which a component is wild.
+REMOTE = 100.0
 
 
 class Prior(NamedTuple):
@@ -23,13 +25,14 @@ class Prior(NamedTuple):
     mean: Array
     mean_weight: Array
     wishart: Wishart
+    is_default: bool = False
 
 
 def diagonal_prior(engine: Engine, mean_weight: Array, inverse_scale: Array) -> Prior:
     xp, dimension = engine.xp, inverse_scale.shape[-1]
     lower, matrix = (diagonal_matrix(engine, entries) for entries in (xp.sqrt(inverse_scale), inverse_scale))
     wishart = Wishart(xp.full(1, dimension + 2.0), Factored(engine, lower, matrix=matrix, checked=True))
-    return Prior(DEFAULT_CONCENTRATION, xp.zeros((1, dimension)), mean_weight, wishart)
+    return Prior(DEFAULT_CONCENTRATION, xp.zeros((1, dimension)), mean_weight, wishart, is_default=True)
 
 
 class Components:
@@ -41,7 +44,11 @@ class Components:
     def __init__(self, engine: Engine, prior: Prior, summary: Summary, point_variance: Array) -> None:
         self.engine, self.prior, self.counts, self.point_variance = engine, prior, summary.total, point_variance
         blur = diagonal_matrix(engine, summary.total[:, None] * point_variance)
-        before = Summary(prior.mean_weight, prior.mean, prior.wishart.inverse_scale.matrix())
+        # The default prior lets go of a wild component, which it would stretch toward the origin until singular.
+        remoteness = engine.dot(summary.mean, summary.mean) / (REMOTE * summary.mean.shape[1])
+        self.prior_share = 1 / engine.xp.maximum(remoteness, 1.0) if prior.is_default else engine.xp.ones(1)
+        self.prior_weight = prior.mean_weight * self.prior_share
+        before = Summary(self.prior_weight, prior.mean, prior.wishart.inverse_scale.matrix())
         self.mean_weight, self.mean, matrix = merge(engine, before, summary._replace(scatter=summary.scatter + blur))
         scale = Factored(engine, engine.cholesky(matrix), matrix=matrix, checked=True)
         self.wishart = Wishart(prior.wishart.dof + summary.total, scale)
@@ -74,8 +81,8 @@ class Components:
     def divergence(self, size: int, total_concentration: float) -> Array:
         """KL from the prior, for a Dirichlet over `size` components. Those that are not here are at the prior."""
         engine, prior = self.engine, self.prior
-        spread = self.mean.shape[1] * ratio_excess(engine, prior.mean_weight, self.mean_weight)
-        means = 0.5 * (spread + prior.mean_weight * self.distance_from_prior)
+        spread = self.mean.shape[1] * ratio_excess(engine, self.prior_weight, self.mean_weight)
+        means = 0.5 * (spread + self.prior_weight * self.distance_from_prior)
         weights = self.counts * self.log_weights(total_concentration) - self._log_weight_evidence()
         total: Array = engine.xp.sum(self.wishart.divergence_from(prior.wishart) + means + weights)
         return total + (math.lgamma(total_concentration) - math.lgamma(size * prior.concentration))
@@ -96,14 +103,14 @@ class Components:
             )
             return logs
 
-        before = log_normaliser(self.prior.wishart, self.prior.mean_weight)
+        before = log_normaliser(self.prior.wishart, self.prior_weight)
         result: Array = log_normaliser(self.wishart, self.mean_weight) - before + self._log_weight_evidence()
         return result
 
-    def learned_prior(self, most_mean_weight: Array) -> Prior:
+    def learned_prior(self) -> Prior:
         """The diagonal prior that these posteriors diverge least from."""
         xp, (count, dimension) = self.engine.xp, self.mean.shape
         precisions = xp.sum(self.expected.covariance.inverse.diagonal(), axis=0, keepdims=True)
-        offsets = xp.sum(dimension / self.mean_weight + self.distance_from_prior, keepdims=True)
-        mean_weight = xp.minimum(count * dimension / offsets, most_mean_weight)
+        offsets = xp.sum(self.prior_share * (dimension / self.mean_weight + self.distance_from_prior), keepdims=True)
+        mean_weight = xp.minimum(count * dimension / offsets, DEFAULT_MEAN_WEIGHT)
         return diagonal_prior(self.engine, mean_weight, count * self.prior.wishart.dof / precisions)

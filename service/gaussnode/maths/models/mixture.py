@@ -71,7 +71,6 @@ class Mixture:
         self.engine, self.data, self.size, self.prior, self.start = engine, data, size, prior, start
         self.leap_period = MERGE_PERIOD * merges
         self.state: State | None = None
-        self.most_mean_weight = engine.xp.full(1, DEFAULT_MEAN_WEIGHT)
 
     def evaluate(self, prior: Prior, summary: Summary) -> State:
         engine, data = self.engine, self.data
@@ -87,15 +86,13 @@ class Mixture:
         )
 
     def step(self, state: State) -> State:
-        return self.evaluate(self.prior or state.components.learned_prior(self.most_mean_weight), state.summary)
+        return self.evaluate(self.prior or state.components.learned_prior(), state.summary)
 
     def first_state(self) -> State:
         xp, summary, dimension = self.engine.xp, self.start(), self.data.columns.shape[0]
-        farthest = xp.max(self.engine.dot(summary.mean, summary.mean), keepdims=True)
-        # Any more would stretch the component of a distant outlier toward the origin, until it was singular.
-        self.most_mean_weight = xp.minimum(1 / farthest, DEFAULT_MEAN_WEIGHT)
+        mean_weight = xp.full(1, DEFAULT_MEAN_WEIGHT)
         width = xp.full((1, dimension), summary.total.shape[0] ** (-2 / dimension))
-        state = self.evaluate(self.prior or diagonal_prior(self.engine, self.most_mean_weight, width), summary)
+        state = self.evaluate(self.prior or diagonal_prior(self.engine, mean_weight, width), summary)
         if not math.isfinite(state.cost):
             reason = "Some rows lie so far out along one line that no covariance holds them with the rest. Remove them."
             raise refusal("degenerate_data", reason, X.pointer)

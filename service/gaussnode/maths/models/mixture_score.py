@@ -66,4 +66,6 @@ def score(
         }
         return {name: formulas[name]() for name in outputs}
 
-    return map_rows(engine, of_block, [x], count // MISSING_BLOCKS if has_missing else all_pairs_width(gaussians))
+    return map_rows(
+        engine, of_block, [x], max(count // MISSING_BLOCKS, 1) if has_missing else all_pairs_width(gaussians)
+    )

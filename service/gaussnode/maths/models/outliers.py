@@ -1,9 +1,7 @@
-"""Wild values, such as a sensor's glitches: a small share of the points come from a broad Cauchy instead.
+"""Wild values, such as a sensor's glitches: a small share of the points come from a very broad density.
 
 A Student t alone explains them only by making every other point heavy-tailed too, which flattens the path.
 """
-
-import math
 
 import numpy as np
 
@@ -18,7 +16,9 @@ FIRST_SHARE, LEAST_SHARE = 1e-3, 1e-12
 
 def mixed(tame_costs: Array, y: Array, share: Array) -> tuple[Array, Array]:
     """Each point's cost (B, T) with the best belief about which it is, and the chance that it is tame."""
-    wild_costs = np.log(WILD_SCALE**2 + y * y) + np.log(math.pi / WILD_SCALE / share)[:, None]
+    # The wild density is 1/(2(s + |y|)(1 + ln(1 + |y|/s))²): nearly flat in ln|y|, so no size is too wild for it.
+    size = np.log1p(np.abs(y) / WILD_SCALE)
+    wild_costs = size + 2 * np.log1p(size) + np.log(2 * WILD_SCALE / share)[:, None]
     tame_costs = tame_costs - np.log1p(-share)[:, None]
     advantage = wild_costs - tame_costs
     odds = np.exp(-np.minimum(np.abs(advantage), 300.0))

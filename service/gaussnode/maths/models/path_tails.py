@@ -24,7 +24,7 @@ class Tails:
             # Scaled to average 1, so that a very large ν gives exactly the Gaussian's cost.
             middle = 6 / (down + 4 + up)
             self.factors = np.concatenate([down * middle, middle, up * middle], axis=1)
-            self.nodes = np.tile(np.minimum(misfit, _LARGEST_MISFIT), 3) * self.factors
+            self.nodes = np.tile(np.minimum(misfit, 1e300), 3) * self.factors
 
     def _average(self, values: Array) -> Array:
         result: Array = _SHARES @ values.reshape(len(values), 3, -1)

@@ -22,6 +22,8 @@ LEAST_NOISE = 1e-18
 PLAIN_CONDITIONING = 1e9
 # A fitted sd this many times the range of y means that the noise model has run away.
 RUNAWAY = 1e3
+# The heavy-tailed fit starts as though no y were more sds out than this.
+WILD = 5.0
 Y = Place("/y")
 
 
@@ -51,7 +53,8 @@ class Regression:
 
         # Least squares under unit noise, and a noise level as sure as so many rows make it.
         ones = xp.ones(y.shape)
-        weights, noise = vague(x).newton(ones, y)(1.0), vague(z).newton(0.5 * ones + 1.0, 0 * ones)(1.0)
+        tame = xp.clip(y, -WILD, WILD) if heavy else y
+        weights, noise = vague(x).newton(ones, tame)(1.0), vague(z).newton(0.5 * ones + 1.0, 0 * ones)(1.0)
         self.state = self.evaluate(weights, noise, xp.full(1, student.FIRST_DOF) if heavy else None)
         self.history = [self.state]
 

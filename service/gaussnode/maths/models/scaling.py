@@ -8,11 +8,14 @@ from gaussnode.maths.arrays import any_true, refuse_items
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.rows import sum_rows
 
-# Values this many sds out do not set the scale: one wild value would make all the rest look constant.
-FAR_OUT = 8.0
-MAX_TRIMS = 8
+# One wild value would make all the rest look constant. So values this many sds out do not set the scale,
+# if it is this much narrower without them. The second pair is for few rows or many fill values.
+TRIMS = ((8.0, 0.5), (2.5, 1e-3))
+MAX_TRIMS = 16
 # Beyond this, sums of squares are no longer safe.
 WIDEST_RANGE = 1e120
+
+Bounds = tuple[Array, Array]
 
 
 class Scaling(NamedTuple):
@@ -39,33 +42,45 @@ def scaling_of(engine: Engine, x: Array, weights: Array | None, place: Place) ->
     unsafe = ~(spread < WIDEST_RANGE) | ((spread > 0) & (spread < 1 / WIDEST_RANGE))
     refuse_items(engine, unsafe[None, :], Place(place.pointer), "out_of_range", reason)
 
-    def moments(centre: Array, reach: Array | None) -> tuple[Array, Array]:
-        def of_block(rows: Array, shares: Array | None) -> Results:
-            deviations = (rows - centre).mT
-            kept = xp.ones((1, rows.shape[0])) if shares is None else shares[None, :]
-            if reach is not None:
-                kept = xp.where(xp.abs(deviations) <= reach[:, None], kept, 0.0)
-            first = deviations if shares is None and reach is None else deviations * kept
-            return {"n": xp.sum(kept, axis=1), "first": xp.sum(first, axis=1), "second": engine.dot(first, deviations)}
-
-        sums = sum_rows(engine, of_block, [x, weights], x.shape[1])
-        shift = sums["first"] / sums["n"]
-        return centre + shift, xp.sqrt(xp.maximum(sums["second"] / sums["n"] - shift * shift, 0.0))
-
-    centre, scale = moments(moments(low, None)[0], None)
-    for _ in range(MAX_TRIMS):
-        reach = FAR_OUT * scale
-        if not any_true(engine, xp.maximum(high - centre, centre - low) > reach):
-            break
-        rough = moments(centre, reach)[0]
-        inner_centre, inner_scale = moments(rough, reach)
-        # Only a much narrower bulk counts, and one that is all a single value is no bulk.
-        narrower = (inner_scale < 0.5 * scale) & (inner_scale > 1e-14 * xp.abs(rough)) & (inner_scale > 1e-60 * scale)
-        if not any_true(engine, narrower):
-            break
-        centre, scale = xp.where(narrower, inner_centre, centre), xp.where(narrower, inner_scale, scale)
+    centre, scale = _moments(engine, x, weights, low, None)
+    top, bottom = high, low
+    for reach, narrowing in TRIMS:
+        for _ in range(MAX_TRIMS):
+            if not any_true(engine, xp.maximum(top - centre, centre - bottom) > reach * scale):
+                break
+            bulk = _extremes(engine, x, (centre - reach * scale, centre + reach * scale))
+            # A bulk that is all one value is no bulk, and its range shows cheaply if it is not much narrower.
+            hopeful = (bulk[1] - bulk[0] > 1 / WIDEST_RANGE) & (bulk[1] - bulk[0] < 32 * narrowing * scale)
+            if not any_true(engine, hopeful):
+                break
+            inner_centre, inner_scale = _moments(engine, x, weights, bulk[0], bulk)
+            narrower = hopeful & (inner_scale < narrowing * scale)
+            if not any_true(engine, narrower):
+                break
+            changed = zip((inner_centre, inner_scale, *bulk), (centre, scale, bottom, top), strict=True)
+            centre, scale, bottom, top = (xp.where(narrower, new, old) for new, old in changed)
     constant = (spread == 0) | (scale == 0)
     return Scaling(xp.where(spread == 0, low, centre), xp.where(constant, 1.0, scale), constant)
+
+
+def _moments(
+    engine: Engine, x: Array, weights: Array | None, anchor: Array, within: Bounds | None
+) -> tuple[Array, Array]:
+    """The mean and sd of the values `within` bounds, in two passes from an `anchor` that is one of them."""
+    xp = engine.xp
+
+    def of_block(rows: Array, shares: Array | None) -> Results:
+        deviations, kept = (rows - anchor).mT, xp.ones((1, rows.shape[0])) if shares is None else shares[None, :]
+        if within is not None:
+            kept = xp.where(((rows >= within[0]) & (rows <= within[1])).mT, kept, 0.0)
+        first = deviations if shares is None and within is None else deviations * kept
+        return {"n": xp.sum(kept, axis=1), "first": xp.sum(first, axis=1), "second": engine.dot(first, deviations)}
+
+    for _ in range(2):
+        sums = sum_rows(engine, of_block, [x, weights], x.shape[1])
+        shift = sums["first"] / sums["n"]
+        anchor = anchor + shift
+    return anchor, xp.sqrt(xp.maximum(sums["second"] / sums["n"] - shift * shift, 0.0))
 
 
 def _blocks(engine: Engine, x: Array) -> Iterator[tuple[slice, Array]]:
@@ -75,11 +90,13 @@ def _blocks(engine: Engine, x: Array) -> Iterator[tuple[slice, Array]]:
         yield rows, engine.arrange(x[rows, :])
 
 
-def _extremes(engine: Engine, x: Array) -> tuple[Array, Array]:
+def _extremes(engine: Engine, x: Array, within: Bounds | None = None) -> Bounds:
     xp = engine.xp
-    low = high = x[0, :]
+    low, high = xp.full(1, xp.inf), xp.full(1, -xp.inf)
     for _, block in _blocks(engine, x):
-        low, high = xp.minimum(low, xp.min(block, axis=0)), xp.maximum(high, xp.max(block, axis=0))
+        above = block if within is None else xp.where(block >= within[0], block, xp.inf)
+        below = block if within is None else xp.where(block <= within[1], block, -xp.inf)
+        low, high = xp.minimum(low, xp.min(above, axis=0)), xp.maximum(high, xp.max(below, axis=0))
     return low, high
 
 

@@ -56,14 +56,27 @@ class Grid:
         total: Array = xp.sum(sums, axis=0, keepdims=True) if along is Along.ALL else sums
         return total
 
+    def sum_about_mean(self, vectors: Array, along: Along) -> Array:
+        """`sum` in two passes, for vectors so far from the origin that the rounding of one would pile up."""
+        total = self.total(along)[:, None]
+        mean = self.sum(vectors, along) / self.engine.xp.where(total > 0, total, 1.0)
+        result: Array = total * mean + self.sum(
+            vectors - (mean[:, None, :] if along is Along.ROWS else mean[None, ...]), along
+        )
+        return result
+
     def sum_outer(self, vectors: Array, along: Along) -> Array:
         """Σ w·vvᵀ for each belief, from `vectors` (N or 1, K or 1, D)."""
         engine, xp = self.engine, self.engine.xp
         order = (0, 2, 1) if along is Along.ROWS else (1, 2, 0)
         if vectors.shape[:2] != self.weights.shape:
             vectors = xp.broadcast_to(vectors, (*self.weights.shape, vectors.shape[2]))
-        sums = weighted_gram(engine, xp.permute_dims(vectors, order), xp.permute_dims(self.weights[..., None], order))
-        return xp.sum(sums, axis=0, keepdims=True) if along is Along.ALL and sums.shape[0] != 1 else sums
+        columns, weights = xp.permute_dims(vectors, order), xp.permute_dims(self.weights[..., None], order)
+        if along is Along.ALL and columns.shape[0] != 1:
+            count = math.prod(self.weights.shape)
+            columns = xp.reshape(xp.permute_dims(columns, (1, 0, 2)), (1, vectors.shape[2], count))
+            weights = xp.reshape(weights, (1, 1, count))
+        return weighted_gram(engine, columns, weights)
 
 
 _SUMMED_AXES = {Along.ROWS: 1, Along.COLUMNS: 0, Along.ALL: None}

@@ -11,7 +11,7 @@ from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.divergence import all_traces, divergence
 from gaussnode.maths.gaussian.family import entropy
 from gaussnode.maths.gaussian.forms import Form, Gaussian, GivenGaussian, write
-from gaussnode.maths.gaussian.fusion import Evidence, fuse
+from gaussnode.maths.gaussian.fusion import Evidence, evidence_of, fuse
 from gaussnode.maths.gaussian.summary import share_of
 from gaussnode.maths.nodes.grid import Along, Grid, weighted
 from gaussnode.maths.nodes.precision import Expected, Gammas, GivenPrecision, GivenWishart, Wishart
@@ -120,12 +120,12 @@ class Items:
     def summed_precision(self, precision: Expected, along: Along) -> Array:
         return symmetrised(self.grid.sum(self.grid.by_rest(precision.covariance.inverse.matrix()), along))
 
-    def summed_pull(self, precision: Expected, vectors: Array, along: Along) -> Array:
-        """Σ w⟨Λ⟩v."""
-        noise = precision.covariance
+    def summed_pull(self, precision: Expected, vectors: Array, along: Along, far: bool = False) -> Array:
+        """Σ w⟨Λ⟩v. `far` if the vectors may lie far from the origin."""
+        noise, add = precision.covariance, self.grid.sum_about_mean if far else self.grid.sum
         if noise.batch == 1 or (self.grid.all_pairs and along is Along.COLUMNS):
-            return noise.solve(self.grid.sum(vectors, along))
-        return self.grid.sum(self.on_grid(noise.solve, vectors), along)
+            return noise.solve(add(vectors, along))
+        return add(self.on_grid(noise.solve, vectors), along)
 
     def summed_spread(self, mean: Belief, along: Along, diagonal: bool = False) -> Array:
         """Σ wS, or its diagonal alone."""
@@ -200,7 +200,7 @@ def messages(
                 phi1, phi2 = -0.5 * items.summed_spread(centre, along[name]), 0.5 * items.grid.total(along[name])
             else:
                 source = items.points if name == "to_mean" else items.grid.by_rest(_mean(centre))
-                phi1 = items.summed_pull(expected, source, along[name])
+                phi1 = items.summed_pull(expected, source, along[name], far=True)
                 phi2 = -0.5 * items.summed_precision(expected, along[name])
             results |= {f"{name}/phi1": phi1, f"{name}/phi2": phi2}
         return results
@@ -226,24 +226,21 @@ def update_mean(
     def pull(items: Items, expected: Expected, centres: Array) -> Results:
         return {"pull": items.summed_pull(expected, items.deviations(centres), along)}
 
-    # Items that share one precision pull evenly about their centre.
-    even = node.along(precision) is Along.ALL or node.along(precision) is along
-    pulls = (
-        xp.zeros((1, node.dimension)) if even else node.run(engine, pull, (precision, centre), {"pull": along})["pull"]
-    )
+    # This second pass also takes out the rounding of the first, which far from the origin is many sds.
+    pulls = node.run(engine, pull, (precision, centre), {"pull": along})["pull"]
 
     def posteriors(before: Gaussian, weight: Array, matrix: Array, centres: Array, pulled: Array) -> Results:
         seen = (weight > 0)[:, None, None]
         checks.refuse_overflow(engine, matrix, Place("/precision"))
         observed = Factored(engine, engine.cholesky(xp.where(seen, matrix, xp.eye(node.dimension))))
         sharper = engine.diagonal(matrix) > before.precision.diagonal()
-        origin = xp.where(sharper, centres, before.mean)
-        target = observed.inverse.whiten(centres - origin) + observed.whiten(pulled)
-        evidence = [
-            Evidence(before.precision.root(), before.covariance.whiten(before.mean - origin)),
-            Evidence(xp.where(seen, observed.root(), 0.0), xp.where(seen[:, 0, :], target, 0.0)),
-        ]
-        after = fuse(engine, origin, evidence)[0]
+
+        def evidence_at(origin: Array) -> list[Evidence]:
+            target = observed.inverse.whiten(centres - origin) + observed.whiten(pulled)
+            of_data = Evidence(xp.where(seen, observed.root(), 0.0), xp.where(seen[:, 0, :], target, 0.0))
+            return [evidence_of(before, origin), of_data]
+
+        after = fuse(engine, xp.where(sharper, centres, before.mean), evidence_at)[0]
         results = write(engine, after, form, "posterior/") if "posterior" in outputs else {}
         if "kl" in outputs:
             results["kl"] = xp.where(weight > 0, divergence(engine, after, before), 0.0)

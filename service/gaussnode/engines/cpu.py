@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -32,6 +33,8 @@ SHORT_VECTOR = 48
 TRIANGULAR_PAYS = 96
 # OpenBLAS has a general product for few rows that is several times as fast as its symmetric one.
 SYMMETRIC_PAYS = 20
+# In seconds. On shorter tasks, threads lose more in passing the GIL than they gain.
+SHORTEST_THREADED_TASK = 4e-4
 _TRIANGLES = {"": lanes.FULL, "lower": lanes.LOWER, "upper": lanes.UPPER}
 
 
@@ -85,7 +88,13 @@ class NumpyEngine:
             target[...] = block
 
     def run_all(self, tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
-        if self._pool is None or len(tasks) < 2 or hasattr(self._local, "in_pool"):
+        worth_threads = len(tasks) > 1
+        if len(tasks) > 4 * self.threads:
+            started = time.perf_counter()
+            first, tasks = tasks[0](), tasks[1:]
+            worth_threads = time.perf_counter() - started > SHORTEST_THREADED_TASK
+            yield first
+        if self._pool is None or not worth_threads or hasattr(self._local, "in_pool"):
             yield from (task() for task in tasks)
             return
         # A few tasks at a time: results do not pile up, and one long request cannot fill the queue.
@@ -142,7 +151,7 @@ class NumpyEngine:
 
     def cholesky(self, matrices: Array) -> Array:
         if not _suits_lanes(matrices):
-            return _each(lapack.cholesky, matrices.shape, matrices)
+            return lapack.cholesky(matrices)
         laid = _to_lanes(matrices)
         lower = np.empty(laid.shape)
         lanes.cholesky(laid, lower)
@@ -150,7 +159,7 @@ class NumpyEngine:
 
     def invert_lower(self, lower: Array) -> Array:
         if not _suits_lanes(lower):
-            return _each(lapack.invert_lower, lower.shape, lower)
+            return lapack.invert_lower(lower)
         laid = _to_lanes(lower)
         transposed = np.empty(laid.shape)
         lanes.invert_lower(laid, transposed)

@@ -93,7 +93,7 @@ class CupyEngine:
         sound = (self.diagonal(lower) > 0) & (abs(self.dot(lower, lower) - diagonal) <= rounding)
         failed = cupy.flatnonzero(~sound.all(axis=-1))
         if failed.size:
-            lower[failed] = cupy.asarray(np.stack([lapack.cholesky(one) for one in cupy.asnumpy(matrices[failed])]))
+            lower[failed] = cupy.asarray(lapack.cholesky(cupy.asnumpy(matrices[failed])))
         return lower
 
     def invert_lower(self, lower: Array) -> Array:

@@ -48,24 +48,26 @@ def _stored(matrix: Array) -> tuple[Array, bool]:
     return (matrix.T, True) if matrix.flags.f_contiguous else (np.ascontiguousarray(matrix), False)
 
 
-def cholesky(matrix: Array) -> Array:
+def cholesky(matrices: Array) -> Array:
+    """Of a batch. A failed item has NaN at the pivot where LAPACK stopped."""
     # The upper triangle here is Fortran's lower one, for which OpenBLAS has the faster routine.
-    size, status = len(matrix), np.zeros(1, np.intc)
-    upper = np.zeros((size, size))
-    _lacpy(b"L", size, size, np.ascontiguousarray(matrix), size, upper, size)
-    _potrf(b"L", size, upper, size, status)
-    if status[0]:
-        upper[status[0] - 1, status[0] - 1] = np.nan
-    return upper.T
+    size, status, upper = matrices.shape[1], np.zeros(1, np.intc), np.zeros(matrices.shape)
+    for matrix, factor in zip(np.ascontiguousarray(matrices), upper, strict=True):
+        _lacpy(b"L", size, size, matrix, size, factor, size)
+        _potrf(b"L", size, factor, size, status)
+        if status[0]:
+            factor[status[0] - 1, status[0] - 1] = np.nan
+    return upper.mT
 
 
 def invert_lower(lower: Array) -> Array:
-    stored, transposed = _stored(lower)
-    size, inverse, status = len(lower), stored.copy(), np.zeros(1, np.intc)
-    _trtri(b"L" if transposed else b"U", b"N", size, inverse, size, status)
-    if status[0]:
-        inverse.fill(np.nan)
-    return inverse.T if transposed else inverse
+    """Of a batch."""
+    size, status, upper = lower.shape[1], np.zeros(1, np.intc), lower.mT.copy()
+    for inverse in upper:
+        _trtri(b"L", b"N", size, inverse, size, status)
+        if status[0]:
+            inverse.fill(np.nan)
+    return upper.mT
 
 
 def _triangular(routine: Callable[..., None], matrix: Array, is_lower: bool, columns: Array) -> Array:

@@ -78,8 +78,8 @@ class _Expanded:
         linear = gaussians.covariance.solve(gaussians.mean)
         constant = offsets - 0.5 * engine.dot(linear, gaussians.mean)
         self.coefficients = xp.concat([constant[:, None], linear, quadratic], axis=1)
-        # The features are written once and read only by matrix products, so they can outgrow the cache a little.
-        self.width = self.coefficients.shape[1] // 3
+        # The features are written once and read only by matrix products, so they may outgrow the cache.
+        self.width = self.coefficients.shape[1] // 8
 
     def prepare(self, columns: Array) -> Array:
         return self.engine.quadratic_features(columns)

@@ -22,7 +22,7 @@ _EVEN_GRID = np.linspace(-9, 9, 145)
 EVEN_NODES = (_EVEN_GRID, np.exp(-0.5 * _EVEN_GRID**2))
 MAX_STEPS = 100
 # A Newton step this short in ln(width) leaves an error of about its square.
-LAST_STEP = 1e-5
+LAST_STEP = 1e-4
 
 
 class Noise:

@@ -12,7 +12,7 @@ from gaussnode.maths.nodes.grid import weighted
 from gaussnode.maths.rows import batch_length, map_rows
 
 # About as many arrays of a block are alive at once.
-LIVE_ARRAYS = 4
+LIVE_ARRAYS = 2
 # Multiplying residuals by this or by its inverse, which is exact, brings their squares into range.
 RESCUE_SCALE = 2.0**540
 

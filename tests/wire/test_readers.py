@@ -1,8 +1,10 @@
 """Seeded fuzzing of the array readers against a plain reference: the same value, or both refuse."""
 
+import decimal
 import json
 import math
 import random as stdlib_random
+from decimal import Decimal
 
 import msgspec
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 
 from gaussnode.errors import Refusal
 from gaussnode.settings import Limits
-from gaussnode.wire import json_arrays, json_codec, packing, skeleton
+from gaussnode.wire import json_arrays, json_codec, packing
 from gaussnode.wire.documents import REPEATED, Unreadable
 from gaussnode.wire.lists import array_from_lists
 from tests.support.gaussians import refused
@@ -100,14 +102,11 @@ def no_constant(name):
     raise ValueError(name)
 
 
-@pytest.mark.parametrize("with_simdjson", [True, False])
-@pytest.mark.parametrize("slice_bytes", [1, 50, 2**17])
-def test_json(monkeypatch, with_simdjson, slice_bytes):
-    monkeypatch.setattr(json_arrays, "SLICE_BYTES", slice_bytes)
-    monkeypatch.setattr(skeleton, "KERNELS_PAY", 0 if with_simdjson else 2**13)
-    if not with_simdjson:
-        monkeypatch.setattr(json_arrays, "simdjson", None)
-    random, accepted = stdlib_random.Random(slice_bytes), 0
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("short_list_bytes", [0, 2**14])
+def test_json(monkeypatch, seed, short_list_bytes):
+    monkeypatch.setattr(json_arrays, "_SHORT_LIST_BYTES", short_list_bytes)
+    random, accepted = stdlib_random.Random(seed + short_list_bytes), 0
     for _ in range(1500):
         shape = random.choice([(40,), (3,), (9, 4), (30, 1), (1, 30), (4, 3, 3), (2, 1, 2, 8)])
         text = text_of(random, shape, random.choice(["", "", " ", "\r\n\t"]))
@@ -128,6 +127,32 @@ def test_json(monkeypatch, with_simdjson, slice_bytes):
         agree(got_of(lambda body=body: json_codec.decode(bytearray(body), LIMITS)), expected, body)
         accepted += expected is not None
     assert 300 < accepted < 1200
+
+
+def test_every_number_is_rounded_as_python_rounds_it(random):
+    doubles = random.integers(2**64, size=40_000, dtype=np.uint64).view(np.float64)
+    doubles = [
+        *doubles[np.isfinite(doubles)].tolist(),
+        *(random.normal(size=40_000) * 10.0 ** random.integers(-9, 22, 40_000)).tolist(),
+    ]
+    texts = [format(each, style) for style in ("", ".17g", ".18e", ".6g", ".25E") for each in doubles]
+    # Exactly halfway between two doubles, and that cut to 17, 18 and 19 digits, which is just beside it.
+    with decimal.localcontext(prec=800):
+        ties = [(Decimal(each) + Decimal(math.nextafter(each, 0))) / 2 for each in doubles[::4]]
+    texts += [format(each, style) for each in ties for style in (".16e", ".17e", ".18e", "")]
+    texts += [f"{whole}e{power}" for whole in (0, 1, 2**53 + 1, 2**63, 10**19 - 1, 2**64) for power in range(-345, 330)]
+    texts += ["-0", "0e99999999999999999999", "1e00000000000000000001", "0." + "0" * 30 + "1", "1e18446744073709551617"]
+    got = json_codec.decode(('{"x":[' + ",".join(texts) + "]}").encode(), LIMITS)["x"]
+    assert got.tobytes() == np.array([float(each) for each in texts]).tobytes()
+
+
+@pytest.mark.parametrize(
+    "text", ["01", "-", "+1", "1.", ".5", "1e", "1e+", "-.5", "1.2.3", "1 2", "0x1", "1:", "nul", "--1", "1é"]
+)
+def test_what_is_not_a_json_number(text):
+    for ending in (",1]}", "]}", ""):
+        with refused("malformed_body"):
+            json_codec.decode(('{"x":[' + "1.5," * 9000 + text + ending).encode(), LIMITS)
 
 
 def unpack(body):

@@ -88,23 +88,27 @@ class NumpyEngine:
             target[...] = block
 
     def run_all(self, tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
-        worth_threads = len(tasks) > 1
-        if len(tasks) > 4 * self.threads:
+        waiting = deque(tasks)
+        if self._pool is not None and len(tasks) > 1 and not hasattr(self._local, "in_pool"):
+            yield from self._run_while_threads_pay(self._pool, waiting)
+        yield from (task() for task in waiting)
+
+    def _run_while_threads_pay(self, pool: ThreadPoolExecutor, waiting: deque[Callable[[], T]]) -> Iterator[T]:
+        """Many short NumPy calls lose more in passing the GIL than threads gain, so time one task alone and compare."""
+        alone = math.inf
+        if len(waiting) > 4 * self.threads:
             started = time.perf_counter()
-            first, tasks = tasks[0](), tasks[1:]
-            worth_threads = time.perf_counter() - started > SHORTEST_THREADED_TASK
-            yield first
-        if self._pool is None or not worth_threads or hasattr(self._local, "in_pool"):
-            yield from (task() for task in tasks)
-            return
+            yield waiting.popleft()()
+            alone = time.perf_counter() - started
         # A few tasks at a time: results do not pile up, and one long request cannot fill the queue.
         running: deque[Future[T]] = deque()
-        for task in tasks:
-            running.append(self._pool.submit(task))
-            if len(running) > 2 * self.threads:
-                yield running.popleft().result()
-        while running:
+        started, finished, paying = time.perf_counter(), 0, alone > SHORTEST_THREADED_TASK
+        while running or (waiting and paying):
+            while waiting and paying and len(running) <= self.threads:
+                running.append(pool.submit(waiting.popleft()))
             yield running.popleft().result()
+            finished += 1
+            paying &= time.perf_counter() - started < alone * (finished + self.threads)
 
     def fuse(self, formula: Callable[..., T]) -> Callable[..., T]:
         return fused(formula)

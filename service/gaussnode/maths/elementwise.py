@@ -24,6 +24,12 @@ def divergence(xp: Namespace, shift: Array, variance: Array, prior_variance: Arr
     return 0.5 * (ratio_excess(xp, variance, prior_variance) + shift * (shift / prior_variance))
 
 
+def share_from_log(xp: Namespace, log_share: Array) -> Array:
+    """exp, but 0 where products with it would reach the slow subnormal numbers."""
+    share: Array = xp.where(log_share < -300.0, 0.0, xp.exp(xp.maximum(log_share, -300.0)))
+    return share
+
+
 def root_of_mean_exp(xp: Namespace, mean: Array, variance: Array) -> Array:
     root: Array = xp.exp(xp.minimum(0.25 * mean + 0.125 * variance, 700.0))
     return root
@@ -116,6 +122,7 @@ def posterior_at(
 
 FUSED: tuple[Callable[..., object], ...] = (
     ratio_excess,
+    share_from_log,
     derivatives,
     mean_posterior,
     root_of_mean_exp,

@@ -16,11 +16,8 @@ from gaussnode.wire.documents import Chunk, Document, Unreadable, object_from, t
 from gaussnode.wire.json_arrays import Body, bare_constant, read_array
 
 # A field whose value is a list that runs on for a while with no object in it. Shorter ones read faster as lists.
-LONG_ARRAY_BYTES = 512
+LONG_ARRAY_BYTES = 192
 _LONG_ARRAY = re.compile(rb":[ \t\r\n]*+(?=\[[^:{}]{%d})" % LONG_ARRAY_BYTES)
-# A list of strings this short may be valid, as `outputs` is.
-_LONGEST_LIST_OF_NAMES = 2**14
-_WINDOW = 2**15
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_CHANGE = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 # The numbers written at once, between chances for another thread to run.
@@ -60,17 +57,14 @@ def _integer(digits: str) -> int | float:
 def _lift_arrays(body: Body, limits: Limits) -> tuple[Body, list[Array | Unreadable]]:
     pieces: list[Body] = []
     arrays: list[Array | Unreadable] = []
-    kept_from = position = lifted = 0
+    kept_from = position = lifted = numbers = 0
     while match := _LONG_ARRAY.search(body, position, limits.max_structure_bytes + lifted + 1024):
-        start = match.end()
-        position = _first_of(body, b":}{", start)
-        stop = body.rfind(b"]", start, position) + 1
-        holds_object = body[position : position + 1] == b"{"
-        if holds_object or not stop or (stop - start < _LONGEST_LIST_OF_NAMES and body.find(b'"', start, stop) >= 0):
-            continue
-        pieces.append(body[kept_from:start])
-        arrays.append(read_array(body, start, stop, limits))
-        kept_from, lifted = stop, lifted + stop - start
+        start = position = match.end()
+        if found := read_array(body, start, limits.max_input_numbers - numbers, limits):
+            pieces.append(body[kept_from:start])
+            arrays.append(found[0])
+            kept_from = position = found[1]
+            lifted, numbers = lifted + position - start, numbers + getattr(found[0], "size", 0)
     if len(body) - lifted > limits.max_structure_bytes:
         if not body[-256:].rstrip().endswith(b"}") and body[-256:].strip():
             raise refusal("malformed_body", "The body is not a JSON object, or it is cut short.")
@@ -78,18 +72,6 @@ def _lift_arrays(body: Body, limits: Limits) -> tuple[Body, list[Array | Unreada
         what = "The body is too large outside its arrays of numbers"
         raise too_large(what, limits.max_structure_bytes, "max_structure_bytes", remedy)
     return (b"NaN".join([*pieces, body[kept_from:]]) if arrays else body), arrays
-
-
-def _first_of(body: Body, marks: bytes, start: int) -> int:
-    # A window at a time, so that only the first search of each reads from main memory.
-    for first in range(start, len(body), _WINDOW):
-        stop = first + _WINDOW
-        for mark in marks:
-            if (at := body.find(mark, first, stop)) >= 0:
-                stop = at
-        if stop < first + _WINDOW:
-            return stop
-    return len(body)
 
 
 def _require_shallow(structure: Body, limit: int) -> None:

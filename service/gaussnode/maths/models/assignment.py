@@ -6,6 +6,7 @@ component far from the origin, so such components take centred differences inste
 
 import numpy as np
 
+from gaussnode.maths import elementwise
 from gaussnode.maths.arrays import to_device, to_host, weighted_gram
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.forms import Gaussian
@@ -16,8 +17,6 @@ from gaussnode.maths.rows import sum_rows
 FARTHEST_EXPANDED = 1e6
 # Features outnumber centred differences by (D + 1)/2K, and are worth it up to about this ratio.
 FEATURES_PAY = 4
-# A responsibility is at least exp of this: smaller ones would reach the slow subnormal numbers.
-LEAST_LOG_SHARE = -600.0
 
 
 def assign(
@@ -45,7 +44,7 @@ def assign(
         logs = odds[0] if len(odds) == 1 else xp.concat(odds)
         highest = xp.max(logs, axis=0)
         logs -= highest
-        responsibilities = xp.exp(xp.maximum(logs, LEAST_LOG_SHARE))
+        responsibilities = engine.fuse(elementwise.share_from_log)(logs)
         totals = xp.sum(responsibilities, axis=0)
         responsibilities *= (1.0 if shares is None else shares) / totals
         evidence = highest + xp.log(totals)
@@ -78,8 +77,7 @@ class _Expanded:
         linear = gaussians.covariance.solve(gaussians.mean)
         constant = offsets - 0.5 * engine.dot(linear, gaussians.mean)
         self.coefficients = xp.concat([constant[:, None], linear, quadratic], axis=1)
-        # The features are written once and read only by matrix products, so they may outgrow the cache.
-        self.width = self.coefficients.shape[1] // 8
+        self.width = self.coefficients.shape[1]
 
     def prepare(self, columns: Array) -> Array:
         return self.engine.quadratic_features(columns)

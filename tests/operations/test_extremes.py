@@ -193,3 +193,12 @@ def test_a_cheap_request_is_served_within_its_estimate_of_memory(path, fields):
 def test_a_small_body_that_asks_for_huge_work_is_refused(path, fields):
     with refused("too_large"):
         call(NumpyEngine(), path, **fields)
+
+
+@pytest.mark.parametrize(
+    ("watch", "code"), [(Watch(max_seconds=0), "too_large"), (Watch(interrupted=lambda: True), "overloaded")]
+)
+def test_em_that_is_cut_short_says_so(watch, code):
+    operation = OPERATIONS["gaussian/fit"]
+    with refused(code):
+        operation.run(operation.plan(copied(operation.example), LIMITS), NumpyEngine(), watch)

@@ -1,5 +1,6 @@
 """Fitting a Gaussian to rows, summaries or both."""
 
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -8,6 +9,7 @@ from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 from gaussnode.errors import Place, refusal
 from gaussnode.maths.engine import Array
 from gaussnode.maths.gaussian import fit, summary
+from gaussnode.maths.models.loop import Watch
 from gaussnode.operations.gaussians import Form, GaussianOut, gaussian_estimate, list_work, matrix_scratch
 from gaussnode.operations.operation import PASS, Job, Operation
 from gaussnode.operations.schema import (
@@ -156,7 +158,9 @@ def prepare_fit(request: FitRequest) -> Job:
     summaries = tuple(each.given() for each in request.summaries if each)
     data = x and (x.values if shapes.items else x.values[:0])
     arguments = (data, values_of(request.weights), summaries, options, place, has_missing, request.form)
-    return Job(estimate, fit.fit, (*arguments, request.outputs), shapes.finish, watched=True)
+    # Only EM iterates.
+    formula = fit.fit if has_missing else partial(fit.fit, watch=Watch())
+    return Job(estimate, formula, (*arguments, request.outputs), shapes.finish, watched=has_missing)
 
 
 OPERATIONS = (

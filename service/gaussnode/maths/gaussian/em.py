@@ -20,6 +20,7 @@ from gaussnode.maths.gaussian.divergence import divergence
 from gaussnode.maths.gaussian.forms import Gaussian
 from gaussnode.maths.gaussian.missing import Completion, Group, group_rows, map_groups
 from gaussnode.maths.gaussian.summary import Summary, merge, recentred, share_of, summarise
+from gaussnode.maths.models.loop import Watch
 
 # As a KL between successive estimates: the first is about nine digits, and the second five.
 SETTLED, NEARLY_SETTLED = 1e-19, 1e-11
@@ -72,7 +73,7 @@ def summarise_incomplete(
     regularised: Callable[[Array], Array],
     cycles: int,
     place: Place,
-    keep_going: Callable[[], bool],
+    watch: Watch,
 ) -> Summary:
     """The expected summary of `x` (B, N, D), merged with an `earlier` one, at the fixed point of EM.
 
@@ -115,8 +116,9 @@ def summarise_incomplete(
         summary, twice = step(once)
         rounding = (1e-15 * x.shape[-1] * twice.covariance.conditioning()) ** 2
         change = divergence(engine, twice, once) - rounding
-        if not (any_true(engine, change > SETTLED) and keep_going()):
+        if not any_true(engine, change > SETTLED):
             break
+        watch.require_time()
         # An extrapolation can land off the slow direction, and one more step brings it back.
         estimate = step(_extrapolated(engine, estimate, once, twice, 2.0 ** min(cycle, 10)))[1]
     reason = (

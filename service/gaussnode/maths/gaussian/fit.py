@@ -48,7 +48,6 @@ def fit(
     watch: Watch,
 ) -> Results:
     """One fit for each item of `x` (B, N, D) and `weights` (B, N). `place` is that of the data."""
-    xp = engine.xp
 
     def of_block(rows: Array | None, shares: Array | None, chosen: Options, *given: Summary) -> Results:
         earlier = reduce(partial(merge, engine), given) if given else None
@@ -57,29 +56,10 @@ def fit(
             assert earlier is not None
             summary = earlier
         elif has_missing:
-            shares = xp.ones((1, rows.shape[1])) if shares is None else shares
-            filled = em.fill_with_means(engine, rows, shares, earlier, place)
-            if shrinkage is None:
-                shrinkage = ledoit_wolf(engine, filled, shares, summarise(engine, filled, shares))
-            rescue = shrinkage if "gaussian" in outputs else xp.maximum(shrinkage, RESCUE_SHRINKAGE)
-            can_fall_back = chosen.variance_floor is not None or any_true(engine, rescue > 0)
-            run = partial(em.summarise_incomplete, engine, rows, filled, shares, earlier)
             try:
-                summary = run(
-                    lambda matrix: matrix,
-                    CYCLES_BEFORE_FALLBACK if can_fall_back else MOST_CYCLES,
-                    place,
-                    watch.keep_going,
-                )
-            except Refusal:
-                if not can_fall_back:
-                    raise
-                if batch_length((rows, shares, chosen, earlier)) > 1:
-                    # Only the fits that need it may fall back, or one's answer would depend on its neighbours.
-                    return map_rows(engine, of_block, [rows, shares, chosen, *given], ONE_AT_A_TIME)
-                # The likelihood has no proper maximum, so the gaps are filled as the result will be regularised.
-                proper = partial(regularised, engine, shrinkage=rescue, floor=chosen.variance_floor)
-                summary = run(proper, MOST_CYCLES, place, watch.keep_going)
+                summary, shrinkage = _with_gaps(engine, rows, shares, earlier, chosen, outputs, place, watch)
+            except _MustGoAlone:
+                return map_rows(engine, of_block, [rows, shares, chosen, *given], ONE_AT_A_TIME)
         else:
             summary = summarise(engine, rows, shares)
             shrinkage = ledoit_wolf(engine, rows, shares, summary) if shrinkage is None else shrinkage
@@ -103,20 +83,59 @@ def fit(
         width = x.shape[1] * x.shape[2] ** 2 if em.is_small(*x.shape[1:]) else ONE_AT_A_TIME
     results = map_rows(engine, of_block, [x, weights, options, *summaries], width)
     if has_missing or any(each.effective_count is not None for each in summaries):
-        parts = [
-            each.weight * (each.summary.total if each.effective_count is None else each.effective_count)
-            for each in summaries
-        ]
-        effective = sum(parts, xp.zeros(1) if x is None else em.effective_count(engine, x, weights))
-        if "summary" in outputs:
-            results["summary/effective_count"] = xp.minimum(effective, results["summary/count"])
-        if "gaussian" in outputs:
-            # Rows enough for a covariance are enough for a tail, however cautious.
-            least = (summaries[0].summary.mean if x is None else x).shape[-1] + 1.0
-            results["gaussian/fitted/effective_count"] = xp.minimum(
-                xp.maximum(effective, least), results["gaussian/fitted/count"]
-            )
+        results |= _effective_counts(engine, x, weights, summaries, results)
     return results
+
+
+class _MustGoAlone(Exception):
+    """Some fit of a batch needs regularising. Only that one may get it, or its neighbours' answers would change."""
+
+
+def _with_gaps(
+    engine: Engine,
+    x: Array,
+    weights: Array | None,
+    earlier: Summary | None,
+    options: Options,
+    outputs: Collection[str],
+    place: Place,
+    watch: Watch,
+) -> tuple[Summary, Array]:
+    """The summary and the shrinkage. If the likelihood has no proper maximum, a regularised fit fills the gaps."""
+    xp, (_, shrinkage, floor) = engine.xp, options
+    weights = xp.ones((1, x.shape[1])) if weights is None else weights
+    filled = em.fill_with_means(engine, x, weights, earlier, place)
+    if shrinkage is None:
+        shrinkage = ledoit_wolf(engine, filled, weights, summarise(engine, filled, weights))
+    rescue = shrinkage if "gaussian" in outputs else xp.maximum(shrinkage, RESCUE_SHRINKAGE)
+    run = partial(em.summarise_incomplete, engine, x, filled, weights, earlier, place=place, watch=watch)
+    if floor is None and not any_true(engine, rescue > 0):
+        return run(lambda matrix: matrix, MOST_CYCLES), shrinkage
+    try:
+        return run(lambda matrix: matrix, CYCLES_BEFORE_FALLBACK), shrinkage
+    except Refusal:
+        if batch_length((x, weights, options, earlier)) > 1:
+            raise _MustGoAlone from None
+    return run(partial(regularised, engine, shrinkage=rescue, floor=floor), MOST_CYCLES), shrinkage
+
+
+def _effective_counts(
+    engine: Engine, x: Array | None, weights: Array | None, summaries: Sequence[GivenSummary], results: Results
+) -> Results:
+    xp = engine.xp
+    effective = xp.zeros(1) if x is None else em.effective_count(engine, x, weights)
+    for each in summaries:
+        effective = effective + each.weight * (
+            each.summary.total if each.effective_count is None else each.effective_count
+        )
+    # Rows enough for a covariance are enough for a tail, however cautious.
+    dimension = (summaries[0].summary.mean if x is None else x).shape[-1]
+    counts = {"summary/": effective, "gaussian/fitted/": xp.maximum(effective, dimension + 1.0)}
+    return {
+        f"{part}effective_count": xp.minimum(count, results[f"{part}count"])
+        for part, count in counts.items()
+        if f"{part}count" in results
+    }
 
 
 def _estimate(engine: Engine, summary: Summary, options: Options, place: Place) -> Gaussian:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from gaussnode.errors import refusal
 from gaussnode.maths.engine import Array, Engine, Results
 
 # A damped step tries these lengths until the cost falls, or rises by no more than ROUNDING an observation.
@@ -29,6 +30,16 @@ class Watch:
 
     def keep_going(self) -> bool:
         return time.monotonic() - self.started < self.max_seconds and not self.interrupted()
+
+    def require_time(self) -> None:
+        """For a computation that has no state worth returning early."""
+        if self.interrupted():
+            raise refusal("overloaded", "This process is shutting down. Try again.")
+        if not self.keep_going():
+            reason = (
+                f"The fit passed the limit (GAUSSNODE_MAX_FIT_SECONDS) of {self.max_seconds:g} s. Fit it in shards."
+            )
+            raise refusal("too_large", reason)
 
 
 class Schedule(NamedTuple):

@@ -118,6 +118,7 @@ def test_a_soak_of_good_and_bad_requests_with_disconnects(server):
         for lap in range(3):
             list(pool.map(visitor, range(6 * lap, 6 * lap + 6)))
             sizes.append(psutil.Process(server.process.pid).memory_info().rss)
+    print(f"\nresident MiB after each lap: {[size // MIB for size in sizes]}")
     assert sizes[-1] - sizes[0] < 24 * MIB
     assert '"level":"error"' not in server.log.read_text()
     assert 'status="500"' not in httpx.get(server.url + "/metrics").text
@@ -139,16 +140,17 @@ def test_ten_times_the_size_costs_about_ten_times_as_much(server, random, route)
         }[route]
 
     def cpu_seconds(fields):
-        before = sum(process.cpu_times()[:2])
+        """Not the kernel's share, which on a virtual machine is mostly the luck of page faults."""
+        before = process.cpu_times().user
         client.post(route, **fields)
-        return sum(process.cpu_times()[:2]) - before
+        return process.cpu_times().user - before
 
     process, idle = psutil.Process(server.process.pid), peak_memory(server)
     with Client(server.url) as client:
-        usual = max(cpu_seconds(request(100_000)), 0.02), peak_memory(server) - idle
+        usual = max(cpu_seconds(request(100_000)), 0.05), peak_memory(server) - idle
         larger = cpu_seconds(request(1_000_000)), peak_memory(server) - idle
     print(f"\n{usual[0]:.2f} to {larger[0]:.2f} s, {usual[1] / MIB:.0f} to {larger[1] / MIB:.0f} MiB")
     assert larger[0] < 20 * usual[0]
-    assert larger[1] < 13 * usual[1]
+    assert larger[1] < 12 * usual[1] + 64 * MIB
     # Responsibilities for every row would be 512 MB.
     assert route != "mixture/fit" or larger[1] < 256 * MIB

@@ -68,10 +68,6 @@ class Admission:
     def queued(self) -> int:
         return sum(len(pool.waiting) for pool in (self.bodies, self.inputs, self.work, self.threads))
 
-    @property
-    def reserved_bytes(self) -> int:
-        return self.bodies.used + self.inputs.used + self.work.used
-
     async def in_thread(self, task: Callable[[], T]) -> T:
         await self.threads.take(1)
         try:

@@ -45,6 +45,11 @@ def compute(engine: Engine, formula: Callable[..., Results], arguments: tuple[An
         return dict(zip(results, engine.download(list(results.values())), strict=True))
 
 
+def selected(results: Results, outputs: Collection[str] | None) -> Results:
+    """The results that lie under these top-level names, or all of them."""
+    return {path: value for path, value in results.items() if outputs is None or path.partition("/")[0] in outputs}
+
+
 def batch_length(tree: Any) -> int:
     for array in arrays_in(tree):
         if array.shape[0] != 1:

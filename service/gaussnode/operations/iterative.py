@@ -1,6 +1,6 @@
 """What the fits of all models have in common."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -65,7 +65,3 @@ class FitProgress(Schema):
     """The sweeps that were run."""
     converged: Annotated[Out, Result(item="Boolean")] = None
     """False if the fit ran out of sweeps or time first."""
-
-
-def selected(results: Results, outputs: Collection[str] | None) -> Results:
-    return {path: value for path, value in results.items() if outputs is None or path.partition("/")[0] in outputs}

@@ -9,6 +9,7 @@ from gaussnode.errors import refusal
 from gaussnode.maths.engine import Results
 from gaussnode.maths.models import kmeans, mixture, mixture_score
 from gaussnode.maths.models.components import DEFAULT_CONCENTRATION
+from gaussnode.maths.rows import selected
 from gaussnode.operations.densities import PartialVector, missing_work
 from gaussnode.operations.gaussians import (
     Gaussian,
@@ -25,7 +26,6 @@ from gaussnode.operations.iterative import (
     Progress,
     Version,
     VersionOut,
-    selected,
 )
 from gaussnode.operations.operation import PASS, Estimate, Job, Operation
 from gaussnode.operations.schema import OUTPUTS, WHOLE, Input, LogOut, Out, Schema, Seed, by_default

@@ -9,6 +9,7 @@ from gaussnode.errors import refusal
 from gaussnode.maths.engine import Results
 from gaussnode.maths.gaussian.forms import GivenGaussian
 from gaussnode.maths.models import regression, regression_predict
+from gaussnode.maths.rows import selected
 from gaussnode.operations.gaussians import Gaussian, GaussianOut, matrix_scratch, matrix_work
 from gaussnode.operations.iterative import (
     MODEL_VERSION,
@@ -18,7 +19,6 @@ from gaussnode.operations.iterative import (
     Progress,
     Version,
     VersionOut,
-    selected,
 )
 from gaussnode.operations.operation import PASS, Estimate, Job, Operation
 from gaussnode.operations.schema import OUTPUTS, Input, LogOut, Number, NumberOut, Out, Schema, values_of

@@ -7,7 +7,8 @@ from pydantic import Field
 from gaussnode.errors import refusal
 from gaussnode.maths.engine import Results
 from gaussnode.maths.models import volatility
-from gaussnode.operations.iterative import FitProgress, FitRequest, HeavyTails, Progress, selected
+from gaussnode.maths.rows import selected
+from gaussnode.operations.iterative import FitProgress, FitRequest, HeavyTails, Progress
 from gaussnode.operations.operation import PASS, Estimate, Job, Operation
 from gaussnode.operations.schema import OUTPUTS, WHOLE, NumberOut, Out, Schema
 from gaussnode.operations.shapes import Shapes

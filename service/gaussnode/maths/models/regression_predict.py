@@ -30,7 +30,7 @@ class Noise:
 
     def __init__(self, engine: Engine, dof: float | None) -> None:
         self.engine, self.dof = engine, dof
-        self.variance = 1.0 if dof is None else dof / (dof - 2)
+        self.variance = student.variance_factor(dof)
 
     def log_density(self, t: Array) -> Array:
         if self.dof is None:

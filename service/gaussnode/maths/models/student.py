@@ -4,11 +4,14 @@
 """
 
 import math
+from typing import TypeVar
 
 from gaussnode.maths.engine import Array, Engine
 
 FEWEST_DOF, MOST_DOF, FIRST_DOF = 2.1, 200.0, 8.0
 PROBE, LONGEST_STEP = 0.02, 0.7
+
+Dof = TypeVar("Dof", float, Array)
 
 
 def log_gamma_ratio(engine: Engine, shape: Array, step: Array | float) -> Array:
@@ -40,7 +43,7 @@ def point_weights(misfit: Array, dof: Array | None) -> Array | float:
     return 1.0 if dof is None else (dof[:, None] + 1) / (dof[:, None] + misfit)
 
 
-def variance_factor(dof: Array | None) -> Array | float:
+def variance_factor(dof: Dof | None) -> Dof | float:
     return 1.0 if dof is None else dof / (dof - 2)
 
 

@@ -9,7 +9,7 @@ from gaussnode.maths import elementwise
 from gaussnode.maths.arrays import any_true, lazy, refuse_items, with_batch
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.nodes.grid import weighted
-from gaussnode.maths.rows import batch_length, map_rows
+from gaussnode.maths.rows import batch_length, map_rows, selected
 
 # About as many arrays of a block are alive at once.
 LIVE_ARRAYS = 2
@@ -34,15 +34,12 @@ class Node(NamedTuple):
     weights: Array | None
 
     def run(self, engine: Engine, formula: Callable[["Items"], Results], summed: Collection[str]) -> Results:
-        count = batch_length(self)
-
         def of_block(node: Node) -> Results:
             items = Items(engine, node)
             results = formula(items)
             return {name: items.total(value) if name in summed else value for name, value in results.items()}
 
-        results = map_rows(engine, of_block, [self], LIVE_ARRAYS, summed)
-        return {name: value if name in summed else with_batch(engine, value, count) for name, value in results.items()}
+        return map_rows(engine, of_block, [self], LIVE_ARRAYS, summed)
 
 
 class Items:
@@ -149,10 +146,6 @@ def _posterior(engine: Engine, mean: Array, variance: Array, kl: Array) -> Resul
     return {"posterior/mean": mean, "posterior/variance": variance, "kl": kl}
 
 
-def _wanted(results: Results, outputs: Collection[str]) -> Results:
-    return {path: value for path, value in results.items() if path.partition("/")[0] in outputs}
-
-
 def update_mean(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
     """Conjugate: the precisions add, and the means are averaged by them."""
     one = engine.xp.ones(1)
@@ -165,7 +158,7 @@ def update_mean(engine: Engine, node: Node, outputs: Collection[str]) -> Results
         solved = engine.fuse(elementwise.mean_posterior)(
             prior.mean, prior.variance, of["precision"], of["x"], of["pull"]
         )
-        return _wanted(_posterior(engine, *solved), outputs)
+        return selected(_posterior(engine, *solved), outputs)
 
     if batch_length(node.mean) == 1:
         return posteriors(node.mean, node.run(engine, sums, ("precision", "x", "pull")))
@@ -210,6 +203,6 @@ def update_log_precision(engine: Engine, node: Node, outputs: Collection[str]) -
         results = _posterior(engine, mean, variance, kl)
         if "mean_exp" in outputs:
             results["mean_exp"] = xp.exp(mean + 0.5 * variance)
-        return _wanted(results, outputs)
+        return selected(results, outputs)
 
     return map_rows(engine, of_block, [node.log_precision, plain["weight"], log_energy], 2 * LIVE_ARRAYS)

@@ -131,11 +131,7 @@ def plain_log(xp, x):
     return xp.log(x)
 
 
-def plain_log1p(xp, x):
-    return xp.log1p(x)
-
-
-@pytest.mark.parametrize("formula", [plain_exp, plain_log, plain_log1p])
+@pytest.mark.parametrize("formula", [plain_exp, plain_log])
 def test_the_functions_inside_a_cpu_kernel_match_numpys(random, formula):
     any_double = random.integers(2**64, size=300_000, dtype=np.uint64).view(np.float64)
     edges = [

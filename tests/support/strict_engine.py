@@ -7,6 +7,9 @@ import numpy as np
 import scipy.linalg
 import scipy.special
 
+from gaussnode.engines import composed
+from gaussnode.maths.engine import Sums
+
 DEVICE = strict.Device("device1")
 CREATORS = {"arange", "asarray", "empty", "eye", "full", "ones", "zeros"}
 
@@ -78,7 +81,17 @@ def gram(root, triangle=""):
 
 
 def squared_norms(matrices, triangle, centres, rows):
-    return (matmul(matrices, rows.T - centres[:, :, None], triangle) ** 2).sum(axis=1).T
+    norms = (matmul(matrices, rows.T - centres[:, :, None], triangle) ** 2).sum(axis=1).T
+    return np.where(np.isnan(norms), np.inf, norms)
+
+
+def centred_sums(rows, centres, weights, full):
+    weights = np.ones((1, rows.shape[1])) if weights is None else weights
+    deviations = np.where(weights[..., None] > 0, rows - centres[:, None, :], 0.0)
+    weighted = weights[..., None] * deviations
+    products = np.tril(weighted.mT @ deviations) + np.tril(weighted.mT @ deviations, -1).mT
+    total = np.broadcast_to(weights.sum(axis=1), len(deviations))
+    return total, weighted.sum(axis=1), products if full else products.diagonal(0, 1, 2)[:, None]
 
 
 def quadratic_features(columns):
@@ -102,6 +115,7 @@ class StrictEngine:
     triangularise = on_host(triangularise)
     eigh = on_host(lambda matrices: tuple(np.linalg.eigh(matrices)))
     quadratic_features = on_host(quadratic_features)
+    standard_normal = on_host(lambda seed, count: np.random.Generator(np.random.SFC64(seed)).standard_normal(count))
     sum_by_index = on_host(np.bincount)
 
     def __init__(self):
@@ -118,7 +132,7 @@ class StrictEngine:
     def rows_per_block(self, width):
         return max(1, 2**20 // max(width, 1))
 
-    def norms_width(self, count, dimension):
+    def points_width(self, count, dimension):
         return count * dimension
 
     def arrange(self, block):
@@ -126,6 +140,13 @@ class StrictEngine:
 
     def store(self, target, block):
         target[...] = block
+        return False
+
+    def is_symmetric(self, matrices):
+        return bool((down(matrices) == down(matrices).mT).all())
+
+    def centred_sums(self, *arguments):
+        return Sums(*on_host(centred_sums)(*arguments))
 
     def run_all(self, tasks):
         return (task() for task in tasks)
@@ -136,6 +157,8 @@ class StrictEngine:
             return formula(self.xp, *arrays)
 
         return kernel
+
+    fuse_into = composed.fuse_into
 
     def is_healthy(self):
         return True

@@ -1,8 +1,43 @@
 """Primitives that an engine can make from its others."""
 
-from gaussnode.maths.engine import Array, Engine
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gaussnode.maths.arrays import any_true, weighted_gram, with_batch
+from gaussnode.maths.engine import Array, Engine, Sums
+
+
+def fuse_into(
+    engine: Engine, formula: Callable[..., Any], length: int, arrays: Sequence[Array], targets: dict[int, Array]
+) -> Array:
+    results = engine.fuse(formula)(*(with_batch(engine, array, length) for array in arrays))
+    for index, target in targets.items():
+        target[...] = results[index]
+    sums: Array = engine.xp.stack([engine.xp.sum(result) for result in results])
+    return sums
+
+
+def is_symmetric(engine: Engine, matrices: Array) -> bool:
+    return not any_true(engine, matrices != matrices.mT)
 
 
 def squared_norms(engine: Engine, matrices: Array, triangle: str, centres: Array, rows: Array) -> Array:
     mapped = engine.matmul(matrices, (rows[None, ...] - centres[:, None, :]).mT, triangle).mT
-    return engine.dot(mapped, mapped).mT
+    norms = engine.dot(mapped, mapped).mT
+    saturated: Array = engine.xp.where(engine.xp.isnan(norms), math.inf, norms)
+    return saturated
+
+
+def centred_sums(engine: Engine, rows: Array, centres: Array, weights: Array | None, full: bool) -> Sums:
+    xp, deviations = engine.xp, rows.mT - centres[:, :, None]
+    if weights is None:
+        total, weighted = xp.full(1, float(rows.shape[1])), deviations
+    else:
+        deviations = xp.where(weights[:, None, :] > 0, deviations, 0.0)
+        total, weighted = xp.sum(weights, axis=1), weights[:, None, :] * deviations
+    if not full:
+        second = engine.dot(weighted, deviations)[:, None, :]
+    else:
+        second = engine.gram(deviations) if weights is None else weighted_gram(engine, deviations, weights[:, None, :])
+    return Sums(with_batch(engine, total, second.shape[0]), xp.sum(weighted, axis=-1), second)

@@ -6,17 +6,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import scipy.special
 from threadpoolctl import threadpool_limits
 
-from gaussnode.engines import composed, lanes, lapack
-from gaussnode.engines.fusion import fused
+from gaussnode.engines import composed, lapack
+from gaussnode.engines.kernels import draws, layouts, panels, points, streams, tiles
+from gaussnode.engines.kernels.fusion import fused
 from gaussnode.maths.arrays import common_batch
 from gaussnode.maths.elementwise import FUSED
-from gaussnode.maths.engine import Array, Namespace
+from gaussnode.maths.engine import Array, Namespace, Sums
 
 T = TypeVar("T")
 
@@ -25,9 +26,11 @@ BLOCK_NUMBERS = 2**16
 # A matrix product needs about this many rows to reach its full rate, however wide they are.
 PRODUCT_ROWS = 256
 WIDE_BLOCK_NUMBERS = 2**18
-# Matrices up to the first size always go to the lane kernels, and up to the second in a batch.
-TINY, SMALL = 22, 48
-# Rows with up to this many numbers are turned batch-last, so that NumPy's inner loops run along the batch.
+# Up to these sizes, a batch and a lone matrix are faster in the kernels than in LAPACK.
+LARGEST_IN_LANES, LARGEST_ALONE = 176, 32
+# Up to this size, a batch is factorised with no panel.
+LARGEST_STREAMED = 10
+# Vectors with up to this many numbers are turned batch-last, so that NumPy's inner loops run along the batch.
 SHORT_VECTOR = 48
 # From this size a triangular product is faster than a full one.
 TRIANGULAR_PAYS = 96
@@ -35,7 +38,8 @@ TRIANGULAR_PAYS = 96
 SYMMETRIC_PAYS = 20
 # In seconds. On shorter tasks, threads lose more in passing the GIL than they gain.
 SHORTEST_THREADED_TASK = 4e-4
-_TRIANGLES = {"": lanes.FULL, "lower": lanes.LOWER, "upper": lanes.UPPER}
+_TRIANGLES = {"": panels.FULL, "lower": panels.LOWER, "upper": panels.UPPER}
+_NO_WEIGHTS = np.empty(0)
 
 
 class NumpyEngine:
@@ -65,27 +69,24 @@ class NumpyEngine:
         width = max(width, 1)
         rows = max(BLOCK_NUMBERS // width, min(PRODUCT_ROWS, WIDE_BLOCK_NUMBERS // width), 1)
         # An odd multiple of a cache line keeps the lanes of neighbouring entries out of each other's cache sets.
-        return (rows // 16 * 16 + 8) if rows >= 16 else rows
+        return (rows // 16 * 16 + 8) if rows >= 8 else rows
 
     def arrange(self, block: Array) -> Array:
-        if block.ndim == 1 or len(block) < 16 or max(block.shape[1:]) > SHORT_VECTOR or block.strides[0] <= 8:
+        longest = SHORT_VECTOR if block.ndim == 2 else LARGEST_IN_LANES
+        if block.ndim == 1 or len(block) < 8 or block.strides[0] <= 8 or max(block.shape[1:]) > longest:
             return block
-        last = (*range(1, block.ndim), 0)
-        turned = np.empty((*block.shape[1:], len(block)), block.dtype)
-        if block.dtype == np.float64 and block.flags.c_contiguous:
-            width = math.prod(block.shape[1:])
-            lanes.transpose(block.reshape(len(block), width), turned.reshape(width, len(block)))
-        else:
-            turned[...] = block.transpose(last)
-        return turned.transpose(-1, *range(block.ndim - 1))
+        return _turned(block)
 
-    def store(self, target: Array, block: Array) -> None:
-        turned = block.transpose(*range(1, block.ndim), 0)
-        if block.ndim > 1 and block.shape == target.shape and block.dtype == np.float64 and turned.flags.c_contiguous:
-            width = math.prod(block.shape[1:])
-            lanes.transpose(turned.reshape(width, len(block)), target.reshape(len(block), width))
-        else:
-            target[...] = block
+    def store(self, target: Array, block: Array) -> bool:
+        if block.shape == target.shape and block.dtype == np.float64:
+            if block.flags.c_contiguous:
+                return layouts.copy(block.reshape(-1), target.reshape(-1))
+            if block.strides[0] == 8:
+                width = math.prod(block.shape[1:])
+                turned = block.transpose(*range(1, block.ndim), 0).reshape(width, len(block))
+                return layouts.transpose(turned, target.reshape(len(block), width), False)
+        target[...] = block
+        return False
 
     def run_all(self, tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
         waiting = deque(tasks)
@@ -113,8 +114,16 @@ class NumpyEngine:
     def fuse(self, formula: Callable[..., T]) -> Callable[..., T]:
         return fused(formula)
 
+    def fuse_into(
+        self, formula: Callable[..., Any], length: int, arrays: Sequence[Array], targets: dict[int, Array]
+    ) -> Array:
+        return fused(formula).into(length, arrays, targets)
+
     def diagonal(self, matrices: Array) -> Array:
         return matrices.diagonal(0, -2, -1)
+
+    def is_symmetric(self, matrices: Array) -> bool:
+        return layouts.is_symmetric(matrices if 8 in matrices.strides[::2] else np.ascontiguousarray(matrices))
 
     def dot(self, left: Array, right: Array) -> Array:
         along_memory = left.strides[-1] == 8 and left.shape[-1] >= 16
@@ -123,10 +132,10 @@ class NumpyEngine:
 
     def matmul(self, left: Array, right: Array, triangle: str = "") -> Array:
         count, (rows, inner), columns = common_batch(left, right), left.shape[1:], right.shape[2]
+        if count >= 8 and inner and max(rows, inner, columns) <= LARGEST_IN_LANES:
+            return _batched_products(left, right, _TRIANGLES[triangle], count)
         if inner == 1:
             return left * right
-        if count >= 8 and max(rows, inner, columns) <= SMALL and inner:
-            return _small_products(left, right, triangle, count)
         if triangle and rows >= TRIANGULAR_PAYS and columns >= 8:
             return _each(lambda a, b: lapack.multiply_triangular(a, triangle == "lower", b), right.shape, left, right)
         if count == 1 and right.strides[1] == 8 and columns > 1:
@@ -135,57 +144,69 @@ class NumpyEngine:
         return left @ right
 
     def squared_norms(self, matrices: Array, triangle: str, centres: Array, rows: Array) -> Array:
-        count = common_batch(matrices, centres)
-        if rows.shape[1] > SHORT_VECTOR:
-            return composed.squared_norms(self, matrices, triangle, centres, rows)
-        norms, laid = np.empty((count, len(rows))), np.ascontiguousarray
-        lanes.squared_norms(laid(matrices), _TRIANGLES[triangle], laid(centres), laid(rows.T), norms)
+        norms = np.empty((common_batch(matrices, centres), len(rows)))
+        points.squared_norms(matrices, _TRIANGLES[triangle], centres, _either_way(rows), norms)
         return norms.T
 
-    def norms_width(self, count: int, dimension: int) -> int:
-        return count * dimension if dimension > SHORT_VECTOR else max(count, dimension)
+    def points_width(self, count: int, dimension: int) -> int:
+        # The kernels keep nothing for a point, so their blocks are only shares of the work for threads.
+        return max(count, dimension // 8)
+
+    def centred_sums(self, rows: Array, centres: Array, weights: Array | None, full: bool) -> Sums:
+        count, size = common_batch(rows, centres, *([] if weights is None else [weights])), rows.shape[2]
+        if count > rows.shape[1] // 256 + 1 or size > LARGEST_IN_LANES:
+            return composed.centred_sums(self, rows, centres, weights, full)
+        sums = np.empty((count, size + 1 if full else 2, size + 1))
+        for item in range(count):
+            shares = _NO_WEIGHTS if weights is None else np.ascontiguousarray(weights[item % len(weights)])
+            given, centre = _either_way(rows[item % len(rows)]), centres[item % len(centres)]
+            points.centred_sums(given, centre, shares, full, sums[item])
+        return Sums(sums[:, 0, 0], sums[:, 0, 1:], sums[:, 1:, 1:])
 
     def gram(self, root: Array, triangle: str = "") -> Array:
         count, rows, inner = root.shape
-        if count < 8 or max(rows, inner) > SMALL:
+        if not _suits_lanes(count, max(rows, inner)):
             return _each(_symmetric_product, (1, rows, rows), root)
-        laid, products = _to_lanes(root), np.empty((rows, rows, count))
-        lanes.row_products(laid, laid, _TRIANGLES[triangle], True, products)
-        return products.transpose(2, 0, 1)
+        laid, products = _laid(root), _batch_last(count, rows, rows)
+        tiles.row_products(laid, laid, _TRIANGLES[triangle], True, products)
+        return products
 
     def cholesky(self, matrices: Array) -> Array:
-        if not _suits_lanes(matrices):
+        count, size, _ = matrices.shape
+        if not _suits_lanes(count, size):
             return lapack.cholesky(matrices)
-        laid = _to_lanes(matrices)
-        lower = np.empty(laid.shape)
-        lanes.cholesky(laid, lower)
-        return lower.transpose(2, 0, 1)
+        lower = _batch_last(count, size, size)
+        (streams if size <= LARGEST_STREAMED else tiles).cholesky(_laid(matrices), lower)
+        return lower
 
     def invert_lower(self, lower: Array) -> Array:
-        if not _suits_lanes(lower):
+        count, size, _ = lower.shape
+        if not _suits_lanes(count, size):
             return lapack.invert_lower(lower)
-        laid = _to_lanes(lower)
-        transposed = np.empty(laid.shape)
-        lanes.invert_lower(laid, transposed)
-        return transposed.transpose(2, 1, 0)
+        inverse = _batch_last(count, size, size)
+        tiles.invert_lower(_laid(lower), inverse.mT)
+        return inverse
 
     def solve_lower(self, lower: Array, columns: Array, transposed: bool = False) -> Array:
-        count = common_batch(lower, columns)
-        if not _suits_lanes(lower, count) or columns.shape[2] > SMALL * count:
+        count, (size, width) = common_batch(lower, columns), columns.shape[1:]
+        if not _suits_lanes(count, size if width == 1 else max(size, width)):
             factor = lower.mT if transposed else lower
             return _each(lambda a, b: lapack.solve_triangular(a, not transposed, b), columns.shape, factor, columns)
-        vectors = _to_lanes(columns.mT, count)
-        solutions = np.empty(vectors.shape)
-        lanes.solve_lower(_to_lanes(lower, count), vectors, transposed, solutions)
-        return solutions.transpose(2, 1, 0)
+        solutions = _batch_last(count, size, width)
+        factor, given, into = _laid(lower), _laid(columns).mT, solutions.mT
+        if transposed:
+            # With the coordinates in reverse order, an upper triangle is a lower one.
+            factor, given, into = factor.mT[:, ::-1, ::-1], given[:, :, ::-1], into[:, :, ::-1]
+        (streams if width == 1 else tiles).solve_lower(factor, given, into)
+        return solutions
 
     def triangularise(self, root: Array) -> Array:
         count, rows, inner = root.shape
-        if not _suits_lanes(root) or inner > 4 * SMALL * count:
+        if not _suits_lanes(count, max(rows, inner // 4)) or rows > LARGEST_IN_LANES // 3:
             return _each(lapack.triangularise, (1, rows, rows), root)
-        lower = np.zeros((rows, rows, count))
-        lanes.triangularise(root.transpose(1, 2, 0).copy(), lower)
-        return lower.transpose(2, 0, 1)
+        lower = _batch_last(count, rows, rows)
+        tiles.triangularise(_laid(root), lower)
+        return lower
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         return np.linalg.eigh(matrices)
@@ -193,34 +214,64 @@ class NumpyEngine:
     def quadratic_features(self, columns: Array) -> Array:
         size, count = columns.shape
         features = np.empty(((size + 1) * (size + 2) // 2, count))
-        lanes.quadratic_features(np.ascontiguousarray(columns), features)
+        points.quadratic_features(np.ascontiguousarray(columns), features)
         return features
+
+    def standard_normal(self, seed: int, count: int) -> Array:
+        return draws.standard_normal(seed, count)
 
     def sum_by_index(self, indices: Array, values: Array, length: int) -> Array:
         return np.bincount(indices, values, length)
 
 
-def _suits_lanes(matrices: Array, count: int | None = None) -> bool:
-    return bool(matrices.shape[1] <= (SMALL if (len(matrices) if count is None else count) >= 8 else TINY))
+def _suits_lanes(count: int, size: int) -> bool:
+    return size <= (LARGEST_IN_LANES if count >= 4 else LARGEST_ALONE)
 
 
-def _to_lanes(matrices: Array, count: int | None = None) -> Array:
-    if count is not None and len(matrices) != count:
-        matrices = np.broadcast_to(matrices, (count, *matrices.shape[1:]))
-    return np.ascontiguousarray(matrices.transpose(1, 2, 0))
+def _batch_last(count: int, rows: int, columns: int) -> Array:
+    if count == 1:
+        return np.empty((1, rows, columns))
+    # A vector that straddles two cache lines takes twice as long to load.
+    memory, strides = np.empty(count * rows * columns + 7), (8, 8 * count * columns, 8 * count)
+    return np.ndarray((count, rows, columns), np.float64, memory, layouts.bytes_to_line(memory), strides)
 
 
-def _small_products(left: Array, right: Array, triangle: str, count: int) -> Array:
-    # With one side shared, the batch-last layout makes the whole batch one matrix product.
-    if len(left) == 1:
-        flat: Array = left[0] @ _to_lanes(right).reshape(right.shape[1], -1)
-        return flat.reshape(left.shape[1], right.shape[2], count).transpose(2, 0, 1)
-    if len(right) == 1:
-        stacked: Array = right[0].T @ _to_lanes(left)
-        return stacked.transpose(2, 0, 1)
-    products = np.empty((left.shape[1], right.shape[2], count))
-    lanes.row_products(_to_lanes(left), _to_lanes(right.mT), _TRIANGLES[triangle], False, products)
-    return products.transpose(2, 0, 1)
+def _turned(block: Array) -> Array:
+    count, width = len(block), math.prod(block.shape[1:])
+    if block.dtype != np.float64 or not block.flags.c_contiguous:
+        return np.moveaxis(np.moveaxis(block, 0, -1).copy(), -1, 0)
+    turned = _batch_last(count, 1, width)[:, 0]
+    layouts.transpose(block.reshape(count, width), turned.T, True)
+    return turned.reshape(block.shape)
+
+
+def _laid(matrices: Array) -> Array:
+    """As the kernels take a batch: along memory, or one shared item."""
+    if len(matrices) == 1 or matrices.strides[0] == 8:
+        return matrices
+    return matrices[:1] if matrices.strides[0] == 0 else _turned(matrices)
+
+
+def _either_way(rows: Array) -> Array:
+    return rows if 8 in rows.strides else rows.copy()
+
+
+def _batched_products(left: Array, right: Array, triangle: int, count: int) -> Array:
+    left, right = _laid(left), _laid(right)
+    # With one side shared, the batch-last layout makes the whole batch a few matrix products.
+    if len(left) == 1 < len(right):
+        products = _batch_last(count, left.shape[1], right.shape[2])
+        np.matmul(left, right.transpose(2, 1, 0), out=products.transpose(2, 1, 0))
+    elif len(right) == 1 < len(left):
+        products = _batch_last(count, left.shape[1], right.shape[2])
+        np.matmul(right.mT, left.transpose(1, 2, 0), out=products.transpose(1, 2, 0))
+    elif right.shape[2] == 1:
+        products = _batch_last(count, left.shape[1], 1)
+        streams.paired_products(left, right.mT, triangle, products)
+    else:
+        products = _batch_last(count, left.shape[1], right.shape[2])
+        tiles.row_products(left, right.mT, triangle, False, products)
+    return products
 
 
 def _symmetric_product(root: Array) -> Array:

@@ -11,6 +11,7 @@ import cupyx.scipy.special
 import numpy as np
 
 from gaussnode.engines import composed, lapack
+from gaussnode.engines.kernels import draws
 from gaussnode.maths.arrays import EPSILON, common_batch
 from gaussnode.maths.engine import Array
 
@@ -47,14 +48,15 @@ class CupyEngine:
     def rows_per_block(self, width: int) -> int:
         return max(1, BLOCK_NUMBERS // max(width, 1))
 
-    def norms_width(self, count: int, dimension: int) -> int:
+    def points_width(self, count: int, dimension: int) -> int:
         return count * dimension
 
     def arrange(self, block: Array) -> Array:
         return block
 
-    def store(self, target: Array, block: Array) -> None:
+    def store(self, target: Array, block: Array) -> bool:
         target[...] = block
+        return False
 
     def run_all(self, tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
         return (task() for task in tasks)
@@ -75,7 +77,10 @@ class CupyEngine:
             return result
         return left @ right
 
+    fuse_into = composed.fuse_into
+    is_symmetric = composed.is_symmetric
     squared_norms = composed.squared_norms
+    centred_sums = composed.centred_sums
 
     def gram(self, root: Array, triangle: str = "") -> Array:
         product = self.matmul(root, root.mT)
@@ -143,6 +148,10 @@ class CupyEngine:
         products = [columns[row] * columns[: row + 1] for row in range(len(columns))]
         features: Array = cupy.concatenate([cupy.ones((1, columns.shape[1])), columns, *products])
         return features
+
+    def standard_normal(self, seed: int, count: int) -> Array:
+        drawn: Array = cupy.asarray(draws.standard_normal(seed, count))
+        return drawn
 
     def sum_by_index(self, indices: Array, values: Array, length: int) -> Array:
         sums: Array = cupy.bincount(indices, values, length)

@@ -40,6 +40,15 @@ def _stored(engine: Engine, block: Array) -> Array:
     return target
 
 
+def _centred_sums(engine: Engine, rows: Array, centres: Array, weights: Array | None = None) -> tuple[Array, ...]:
+    return (*engine.centred_sums(rows, centres, weights, True), *engine.centred_sums(rows, centres, weights, False))
+
+
+def _fused_into(engine: Engine, *arrays: Array) -> tuple[Array, Array]:
+    target = engine.xp.zeros(arrays[0].shape)
+    return engine.fuse_into(elementwise.mean_posterior, target.shape[0], arrays, {1: target}), target
+
+
 def _rebuilt(engine: Engine, matrices: Array) -> Array:
     values, vectors = engine.eigh(matrices)
     return engine.matmul(vectors * values[:, None, :], vectors.mT)
@@ -56,6 +65,10 @@ def _cases() -> Iterator[Case]:
         yield "transfers", lambda engine, *arrays: arrays, [root, lower, np.arange(count)]
         yield "arrange and store", _stored, [root]
         yield "diagonal", lambda engine, a: engine.diagonal(a), [matrices]
+        for each in (matrices, lower):
+            yield "is_symmetric", lambda engine, a: engine.xp.asarray(engine.is_symmetric(a)), [each]
+        for weights in ([], [root[:, 0] * (root[:, 0] > 0)]):
+            yield "centred_sums", _centred_sums, [root.mT, root[:1, :, 0], *weights]
         yield "dot", lambda engine, a, b: engine.dot(a, b), [root, root[:, ::-1].copy()]
         yield "gram", lambda engine, a: engine.gram(a), [root]
         yield "cholesky", lambda engine, a: engine.cholesky(a), [matrices]
@@ -74,12 +87,14 @@ def _cases() -> Iterator[Case]:
             yield "eigh", _rebuilt, [matrices]
     a, b, c, d = random.uniform(0.1, 9.0, size=(4, 50))
     yield "quadratic_features", lambda engine, x: engine.quadratic_features(x), [np.stack([a, b, c])]
+    yield "standard_normal", lambda engine: engine.standard_normal(3, 5000), []
     yield "sum_by_index", lambda engine, i, v: engine.sum_by_index(i, v, 12), [a.astype(np.int64), b]
     for name, arguments in {
         "digamma": [a], "gammaln": [a], "ndtr": [a - 5], "betaln": [a, b], "gammainc": [a, b], "gammaincc": [a, b],
         "betainc": [a, b, c / 10],
     }.items():  # fmt: skip
         yield name, lambda engine, *arrays, name=name: getattr(engine.special, name)(*arrays), arguments
+    yield "fuse_into", _fused_into, [a, b[:1], c, d, a]
     for formula in elementwise.FUSED:
-        arguments = [a, b, c, d, a, b][: formula.__code__.co_argcount - 1]
+        arguments = [a, b, c, d, a, b, c, d, a][: formula.__code__.co_argcount - 1]
         yield formula.__name__, lambda engine, *arrays, formula=formula: engine.fuse(formula)(*arrays), arguments

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -28,8 +29,26 @@ class lazy(Generic[T]):
         return value
 
 
+_FINITE: WeakValueDictionary[int, Array] = WeakValueDictionary()
+
+
+def mark_finite(array: Array) -> None:
+    """Spare a large host result another pass through memory to check it. It is frozen, so the mark stays true."""
+    if isinstance(array, np.ndarray):
+        array.flags.writeable = False
+        _FINITE[id(array)] = array
+
+
+def is_marked_finite(array: Array) -> bool:
+    return not array.flags.writeable and _FINITE.get(id(array)) is array
+
+
 def any_true(engine: Engine, mask: Array) -> bool:
     return bool(engine.xp.count_nonzero(mask))
+
+
+def all_true(engine: Engine, mask: Array) -> bool:
+    return bool(engine.xp.count_nonzero(mask) == mask.size)
 
 
 def to_host(engine: Engine, array: Array) -> Array:

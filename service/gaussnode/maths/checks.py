@@ -36,7 +36,7 @@ def pivot_tolerance(dimension: int) -> float:
 def symmetric(engine: Engine, matrices: Array, place: Place) -> Array:
     """The matrices with their rounding asymmetry averaged out."""
     xp = engine.xp
-    if not any_true(engine, matrices != matrices.mT):
+    if engine.is_symmetric(matrices):
         return matrices
     scales = xp.sqrt(xp.abs(engine.diagonal(matrices)))
     lopsided = xp.abs(matrices - matrices.mT) > outer(ROUNDING_ASYMMETRY * scales, scales)

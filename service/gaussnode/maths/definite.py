@@ -4,8 +4,10 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from gaussnode.maths.arrays import any_true, diagonal_matrix, joined, lazy, take_coordinates, take_items
+from gaussnode.maths.arrays import all_true, any_true, diagonal_matrix, joined, lazy, take_coordinates, take_items
 from gaussnode.maths.engine import Array, Engine
+
+FAR_FROM_SINGULAR = 1e8
 
 
 class Definite(ABC):
@@ -16,6 +18,7 @@ class Definite(ABC):
     dimension: int
     checked: bool = False
     """Whether `matrix` is what was given, and has passed the checks on an input."""
+    root_triangle = "lower"
 
     @property
     @abstractmethod
@@ -72,7 +75,7 @@ class Definite(ABC):
         if whitener is None:
             return self.distance_squared(points - centres)
         squared = self.engine.squared_norms(*whitener, centres, points[:, 0, :] if all_pairs else points)
-        return self._saturated(squared if all_pairs else squared[:, 0])
+        return squared if all_pairs else squared[:, 0]
 
     def whitener(self, points: int) -> tuple[Array, str] | None:
         """root⁻¹ and its triangle, if that is the fast way to whiten so many points."""
@@ -84,8 +87,8 @@ class Definite(ABC):
         return self.engine.xp.where(overflowed, math.inf, squared) if any_true(self.engine, overflowed) else squared
 
     def is_far_from_singular(self) -> bool:
-        """A cheap proof, where there is one, that no inflation is over a hundred million."""
-        return False
+        """Whether no inflation is over a hundred million."""
+        return self.has_inflation_below(FAR_FROM_SINGULAR)
 
     def scales(self) -> Array:
         """The square roots of the diagonal, also where a double cannot hold the diagonal itself."""
@@ -101,6 +104,10 @@ class Definite(ABC):
         """AᵢᵢA⁻¹ᵢᵢ (B, D): how many times the other coordinates narrow each one's variance."""
         return self.diagonal() * self.inverse.diagonal()
 
+    def has_inflation_below(self, limit: float) -> bool:
+        """In every item. Then the diagonals of A and of its inverse are also within the range of a double."""
+        return all_true(self.engine, self.inflation() < limit)
+
     def conditioning(self) -> Array:
         """The largest inflation: within a factor D² of the condition number in the best units."""
         worst: Array = self.engine.xp.max(self.inflation(), axis=-1)
@@ -113,7 +120,7 @@ class Definite(ABC):
             matrix = take_coordinates(engine, take_coordinates(engine, self.matrix(), indices).mT, indices)
             plain = Factored(engine, engine.cholesky(matrix), matrix=matrix)
             # In another order, a matrix that only just passed may not factorise.
-            if plain.is_far_from_singular() or not any_true(engine, ~(plain.conditioning() < 1e8)):
+            if plain.is_far_from_singular():
                 plain.checked = True
                 return plain
         span = take_coordinates(engine, self.root(), indices)
@@ -141,12 +148,12 @@ def on_vectors(engine: Engine, transform: Callable[[Array], Array], batch: int, 
     return transform(vectors[..., None])[..., 0]
 
 
-def matvec(engine: Engine, matrices: Array, vectors: Array) -> Array:
-    return on_vectors(engine, lambda columns: engine.matmul(matrices, columns), matrices.shape[0], vectors)
+def matvec(engine: Engine, matrices: Array, vectors: Array, triangle: str = "") -> Array:
+    return on_vectors(engine, lambda columns: engine.matmul(matrices, columns, triangle), matrices.shape[0], vectors)
 
 
 def _is_safe_to_square(engine: Engine, sizes: Array) -> bool:
-    return not any_true(engine, ~((sizes > 1e-140) & (sizes < 1e140)))
+    return all_true(engine, (sizes > 1e-140) & (sizes < 1e140))
 
 
 def _row_sizes(engine: Engine, matrices: Array) -> Array:
@@ -203,6 +210,10 @@ class Factored(Definite):
         return self.engine.dot(self.inverse_lower.mT, self.inverse_lower.mT)
 
     @lazy
+    def inflations(self) -> Array:
+        return self.diagonal() * self.inverse_diagonal
+
+    @lazy
     def cholesky_of_inverse(self) -> Array:
         return triangularised(self.engine, self.inverse_lower.mT)
 
@@ -229,6 +240,9 @@ class Factored(Definite):
             return self.engine.dot(self.span, self.span)
         return self.engine.diagonal(self.given_matrix)
 
+    def inflation(self) -> Array:
+        return self.inflations
+
     def half_log_det(self) -> Array:
         return self.log_pivot_sum
 
@@ -246,7 +260,10 @@ class Factored(Definite):
     def is_far_from_singular(self) -> bool:
         # No inflation exceeds that of all the pivots together, which is one over the correlations' determinant.
         pivots = self.engine.diagonal(self.lower)
-        return not any_true(self.engine, ~(self.engine.xp.prod(pivots * pivots / self.diagonal(), axis=-1) > 1e-8))
+        determinants = self.engine.xp.prod(pivots * pivots / self.diagonal(), axis=-1)
+        return all_true(self.engine, determinants > 1 / FAR_FROM_SINGULAR) or self.has_inflation_below(
+            FAR_FROM_SINGULAR
+        )
 
     def worth_inverting(self, columns: Array) -> bool:
         """A product with the inverse factor is faster than substitution, once enough columns share it."""
@@ -261,6 +278,8 @@ class Factored(Definite):
 
 class Inverse(Definite):
     """The inverse of a factored matrix."""
+
+    root_triangle = "upper"
 
     def __init__(self, of: Factored) -> None:
         self.of, self.engine, self.batch, self.dimension = of, of.engine, of.batch, of.dimension
@@ -280,6 +299,9 @@ class Inverse(Definite):
 
     def diagonal(self) -> Array:
         return self.of.inverse_diagonal
+
+    def inflation(self) -> Array:
+        return self.of.inflations
 
     def half_log_det(self) -> Array:
         return -self.of.log_pivot_sum

@@ -4,18 +4,25 @@
 So it is carried as its fourth root, `root`, and multiplied in a factor at a time.
 """
 
+import math
 from collections.abc import Callable
 
 from gaussnode.maths.arrays import LOG_2PI
 from gaussnode.maths.engine import Array, Namespace
 
+LOG_2 = math.log(2)
+
 
 def ratio_excess(xp: Namespace, numerator: Array, denominator: Array) -> Array:
     """r − 1 − ln r for r = numerator/denominator, with all its digits near 1 and beyond the range of a double."""
-    ratio, c = numerator / denominator, (numerator - denominator) / denominator
-    series = c * c * (1 / 2 - c * (1 / 3 - c * (1 / 4 - c * (1 / 5 - c / 6))))
-    far = c - (xp.log(numerator) - xp.log(denominator))
-    excess: Array = xp.where(xp.abs(c) < 1e-3, series, xp.where(xp.abs(c) < 0.9, (ratio - 1) - xp.log(ratio), far))
+    c = (numerator - denominator) / denominator
+    series = c * c * (1 / 2 - c * (1 / 3 - c * (1 / 4 - c * (1 / 5 - c * (1 / 6)))))
+    # A ratio that would underflow is taken 2¹¹⁰⁰ times as large.
+    tiny = numerator * 1e290 < denominator
+    ratio = xp.where(tiny, numerator * 2.0**600, numerator) / xp.where(tiny, denominator * 2.0**-500, denominator)
+    logarithm = xp.log(xp.minimum(ratio, 1e308))
+    plain = xp.where(tiny, (1100 * LOG_2 - 1) - logarithm, (ratio - 1) - logarithm)
+    excess: Array = xp.where(xp.abs(c) < 1e-3, series, plain)
     return excess
 
 
@@ -58,22 +65,69 @@ def cost_q(xp: Namespace, variance: Array) -> Array:
     return cost
 
 
+def weighted(xp: Namespace, weight: Array, value: Array) -> Array:
+    """A weight of 0 removes even an infinite value."""
+    result: Array = xp.where(weight > 0, weight * value, 0.0)
+    return result
+
+
+def root_of(xp: Namespace, v: Array, v_variance: Array, given_root: Array) -> Array:
+    """A `given_root` of 0 says that ⟨exp v⟩ was not sent."""
+    root: Array = xp.where(given_root > 0, given_root, root_of_mean_exp(xp, v, v_variance))
+    return root
+
+
 def costs(
-    xp: Namespace, x: Array, x_variance: Array, mean: Array, mean_variance: Array, v: Array, root: Array
-) -> tuple[Array, Array, Array]:
-    """cost_p, cost_q and their sum. An `x_variance` of 0 is an observation."""
+    xp: Namespace,
+    x: Array,
+    x_variance: Array,
+    mean: Array,
+    mean_variance: Array,
+    v: Array,
+    v_variance: Array,
+    given_root: Array,
+    weight: Array,
+) -> tuple[Array, Array, Array, Array]:
+    """cost_p, cost_q, their sum, and w·cost_p. An `x_variance` of 0 is an observation."""
+    root = root_of(xp, v, v_variance, given_root)
     of_parents = cost_p(xp, misfit(xp, root, x - mean, x_variance + mean_variance), v)
     own = xp.where(x_variance > 0, cost_q(xp, x_variance), 0.0)
-    return of_parents, own, of_parents + own
+    return of_parents, own, of_parents + own, weighted(xp, weight, of_parents)
 
 
-def derivatives(xp: Namespace, deviation: Array, variance: Array, root: Array) -> tuple[Array, Array, Array]:
-    """Those of cost_p by ⟨x⟩, by Var x and by Var v."""
+def derivatives(
+    xp: Namespace,
+    x: Array,
+    x_variance: Array,
+    mean: Array,
+    mean_variance: Array,
+    v: Array,
+    v_variance: Array,
+    given_root: Array,
+    weight: Array,
+) -> tuple[Array, Array, Array, Array, Array, Array, Array]:
+    """Those of w·cost_p + cost_q by each of the first six arguments, and then by ⟨exp v⟩."""
+    root, deviation, variance = root_of(xp, v, v_variance, given_root), x - mean, x_variance + mean_variance
+    pull = weighted(xp, weight, times_precision(xp, root, deviation))
+    by_variance = weighted(xp, weight, times_precision(xp, root, 0.5))
+    by_spread = 0.25 * misfit(xp, root, deviation, variance)
     return (
-        times_precision(xp, root, deviation),
-        times_precision(xp, root, 0.5),
-        0.25 * misfit(xp, root, deviation, variance),
+        pull,
+        by_variance - 0.5 / x_variance,
+        0.0 - pull,
+        by_variance,
+        weighted(xp, weight, xp.where(given_root > 0, 0.0, 2 * by_spread) - 0.5),
+        weighted(xp, weight, by_spread),
+        weighted(xp, weight, 0.5 * (deviation * deviation + variance)),
     )
+
+
+def mean_evidence(
+    xp: Namespace, x: Array, prior_mean: Array, v: Array, v_variance: Array, given_root: Array, weight: Array
+) -> tuple[Array, Array, Array]:
+    """What `mean_posterior` takes the sums of."""
+    precision = weighted(xp, weight, times_precision(xp, root_of(xp, v, v_variance, given_root), 1.0))
+    return precision, precision * x, precision * (x - prior_mean)
 
 
 def mean_posterior(
@@ -87,16 +141,27 @@ def mean_posterior(
     return mean, variance, divergence(xp, shift, variance, prior_variance)
 
 
-def first_guess(
-    xp: Namespace, prior_mean: Array, prior_variance: Array, weight: Array, log_energy: Array
+def own_mean_posterior(
+    xp: Namespace,
+    prior_variance: Array,
+    x: Array,
+    prior_mean: Array,
+    v: Array,
+    v_variance: Array,
+    given_root: Array,
+    weight: Array,
 ) -> tuple[Array, Array, Array]:
-    """Where `log_precision_posterior` starts ln x, then K − c and K: one cancels for large x, the other for small."""
-    c = 0.5 * prior_variance
-    base = log_energy + xp.log(prior_variance) + prior_mean
-    small, large = xp.maximum(base + c * weight, -700.0 - c), xp.maximum(base + c * (weight + 1), -700.0)
-    spread = xp.log1p(c)
-    softplus = xp.maximum(large + spread, 0.0) + xp.log1p(xp.exp(-xp.abs(large + spread)))
-    return xp.log(softplus * (1 - xp.log1p(softplus) / (2 + softplus))) - spread, small, large
+    """For an item with a prior of its own."""
+    precision, weighted_x, pull = mean_evidence(xp, x, prior_mean, v, v_variance, given_root, weight)
+    return mean_posterior(xp, prior_mean, prior_variance, precision, weighted_x, pull)
+
+
+def energy(
+    xp: Namespace, x: Array, x_variance: Array, mean: Array, mean_variance: Array, weight: Array, scale: Array
+) -> tuple[Array, Array]:
+    """wR/2 with the residual multiplied by `scale`, and w."""
+    deviation, variance = scale * (x - mean), scale * (scale * (x_variance + mean_variance))
+    return weighted(xp, weight, 0.5 * (deviation * deviation + variance)), weight + 0.0
 
 
 def better_guess(xp: Namespace, t: Array, small: Array, large: Array) -> Array:
@@ -109,13 +174,37 @@ def better_guess(xp: Namespace, t: Array, small: Array, large: Array) -> Array:
     return nearer
 
 
-def posterior_at(
-    xp: Namespace, t: Array, prior_mean: Array, prior_variance: Array, weight: Array, log_energy: Array
+def halley_guess(xp: Namespace, t: Array, small: Array, large: Array, c: Array) -> Array:
+    """From a t that is near, this cubes the error, with no logarithm or root."""
+    x = xp.exp(t)
+    share = 1 / (1 + x)
+    rest = x * share
+    bend = c * share * (rest * share)
+    excess = (t + x - (share * large + rest * small)) * share
+    nearer: Array = t - excess * (1 + bend) / ((1 + bend) * (1 + bend) - 0.5 * excess * (rest + bend * (share - rest)))
+    return nearer
+
+
+def log_precision_posterior(
+    xp: Namespace, prior_mean: Array, prior_variance: Array, weight: Array, log_energy: Array
 ) -> tuple[Array, Array, Array]:
+    """μ, s and the KL of the N(μ, s) that minimises −μΣw/2 + E exp(μ + s/2) + KL, with ln E = ln(ΣwR/2).
+
+    With x = s₀E exp(μ + s/2) and c = s₀/2, the minimum has ln x + x + cx/(1 + x) = K. Four steps reach rounding.
+    """
+    c, log_scale = 0.5 * prior_variance, log_energy + xp.log(prior_variance)
+    # K − c and K: one cancels for large x, the other for small.
+    small = xp.maximum(log_scale + prior_mean + c * weight, -700.0 - c)
+    large = xp.maximum(log_scale + prior_mean + c * (weight + 1), -700.0)
+    # To start, solve ln y + y = K + ln(1 + c) roughly, for y = (1 + c)x. At 0 its root is 0.57.
+    spread = xp.log(1 + c)
+    t = xp.where(large + spread < 0, large, xp.log(large + spread + 0.57) - spread)
+    t = better_guess(xp, better_guess(xp, t, small, large), small, large)
+    t = halley_guess(xp, halley_guess(xp, t, small, large, c), small, large, c)
     x = xp.exp(t)
     variance = prior_variance / (1 + x)
     # The first form of the mean cancels once x is large.
-    shift, far_mean = 0.5 * prior_variance * weight - x, t - (log_energy + xp.log(prior_variance)) - 0.5 * variance
+    shift, far_mean = c * weight - x, t - log_scale - 0.5 * variance
     kl = divergence(xp, xp.where(x < 1, shift, far_mean - prior_mean), variance, prior_variance)
     return xp.where(x < 1, prior_mean + shift, far_mean), variance, kl
 
@@ -123,13 +212,13 @@ def posterior_at(
 FUSED: tuple[Callable[..., object], ...] = (
     ratio_excess,
     share_from_log,
-    derivatives,
-    mean_posterior,
     root_of_mean_exp,
-    times_precision,
     misfit,
     costs,
-    first_guess,
-    better_guess,
-    posterior_at,
+    derivatives,
+    mean_evidence,
+    mean_posterior,
+    own_mean_posterior,
+    energy,
+    log_precision_posterior,
 )

@@ -1,7 +1,7 @@
 """What a formula may ask of the device that runs it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy.typing as npt
 
@@ -12,6 +12,14 @@ Namespace: TypeAlias = Any
 Results: TypeAlias = dict[str, Array]
 
 T = TypeVar("T")
+
+
+class Sums(NamedTuple):
+    """Σw (B), Σw·d (B, D) and Σw·ddᵀ (B, D, D). Unless `full`, the last is its diagonal, (B, 1, D)."""
+
+    total: Array
+    first: Array
+    second: Array
 
 
 class Engine(Protocol):
@@ -35,8 +43,8 @@ class Engine(Protocol):
     def arrange(self, block: Array) -> Array:
         """The same values, laid out in memory as this engine works fastest."""
 
-    def store(self, target: Array, block: Array) -> None:
-        """`target[...] = block`."""
+    def store(self, target: Array, block: Array) -> bool:
+        """`target[...] = block`. True if it saw on the way that every number is finite."""
 
     def run_all(self, tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
         """Run independent tasks, and give their results in order."""
@@ -44,7 +52,15 @@ class Engine(Protocol):
     def fuse(self, formula: Callable[..., T]) -> Callable[..., T]:
         """Bind an elementwise `formula(xp, *arrays)` to this engine, as one kernel if it can."""
 
+    def fuse_into(
+        self, formula: Callable[..., Any], length: int, arrays: Sequence[Array], targets: dict[int, Array]
+    ) -> Array:
+        """The sum of each of that kernel's results over `length` items. Those numbered in `targets` are stored."""
+
     def diagonal(self, matrices: Array) -> Array: ...
+
+    def is_symmetric(self, matrices: Array) -> bool:
+        """Whether all of them are, exactly."""
 
     def dot(self, left: Array, right: Array) -> Array:
         """Sum of products over the last axis."""
@@ -53,10 +69,16 @@ class Engine(Protocol):
         """`triangle` may promise that `left` is "lower" or "upper" triangular."""
 
     def squared_norms(self, matrices: Array, triangle: str, centres: Array, rows: Array) -> Array:
-        """|Wₖ(xₙ − cₖ)|² as (N, K), from triangular `matrices` (K, D, D), `centres` (K, D) and `rows` (N, D)."""
+        """|Wₖ(xₙ − cₖ)|² as (N, K), from triangular `matrices` (K, D, D), `centres` (K, D) and `rows` (N, D).
 
-    def norms_width(self, count: int, dimension: int) -> int:
-        """The numbers a row in the widest temporary of `squared_norms`."""
+        Past the range of a double it is infinite.
+        """
+
+    def points_width(self, count: int, dimension: int) -> int:
+        """The numbers a row to size the blocks of `squared_norms` or `centred_sums` by, for so many centres."""
+
+    def centred_sums(self, rows: Array, centres: Array, weights: Array | None, full: bool) -> Sums:
+        """With d = x − c, from `rows` (B, N, D), `centres` (B, D) and `weights` (B, N), where 0 removes any row."""
 
     def gram(self, root: Array, triangle: str = "") -> Array:
         """root rootᵀ, exactly symmetric."""
@@ -79,6 +101,9 @@ class Engine(Protocol):
 
     def quadratic_features(self, columns: Array) -> Array:
         """(1, x, xᵢxⱼ for j ≤ i) as rows, from x as the columns of (D, N)."""
+
+    def standard_normal(self, seed: int, count: int) -> Array:
+        """The draws of NumPy's generator on SFC64, whatever the engine."""
 
     def sum_by_index(self, indices: Array, values: Array, length: int) -> Array:
         """The sum of the `values` at each index below `length`."""

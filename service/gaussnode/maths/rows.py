@@ -1,5 +1,6 @@
 """Running a formula over a batch, in blocks of the size that the engine asks for."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gaussnode.errors import MAX_OFFENDERS, Offender, Refusal
-from gaussnode.maths.arrays import with_batch
+from gaussnode.maths.arrays import mark_finite, with_batch
 from gaussnode.maths.engine import Array, Engine, Results
 
 # Sums are grouped by stripe and not by thread, so the thread count cannot change a result.
@@ -76,17 +77,18 @@ def map_rows(
     inputs: Sequence[Any],
     width: int,
     summed: Collection[str] = (),
+    arrange: bool = True,
 ) -> Results:
     """Give `formula` the same rows of each input, and join its results, or add up those in `summed`.
 
     An input with a `read` method is read once if the batch shares its matrix, and otherwise block by
-    block, so that its factors never leave the cache. `width` is the numbers a row in the widest temporary,
-    or 0 if the rows are only read by matrix products, and need no arranging.
+    block, so that its factors never leave the cache. `width` is the numbers a row in the widest temporary.
+    Rows that only primitives read need no `arrange`.
     """
     count = batch_length(tuple(inputs))
     if count == 1:
         return formula(*[read(engine, given) for given in inputs])
-    run = _BlockRun(engine, formula, tuple(read_if_shared(engine, given) for given in inputs), count, summed, width > 0)
+    run = _BlockRun(engine, formula, tuple(read_if_shared(engine, given) for given in inputs), count, summed, arrange)
     step = engine.rows_per_block(width)
     if count > step:
         return run.in_blocks(step)
@@ -96,9 +98,33 @@ def map_rows(
     }
 
 
-def sum_rows(engine: Engine, formula: Callable[..., Results], inputs: Sequence[Any], width: int) -> Results:
+def sum_rows(
+    engine: Engine, formula: Callable[..., Results], inputs: Sequence[Any], width: int, arrange: bool = True
+) -> Results:
     """`map_rows` for a formula whose results are all sums over its rows."""
-    return map_rows(engine, formula, inputs, width, _EVERY_NAME)
+    return map_rows(engine, formula, inputs, width, _EVERY_NAME, arrange)
+
+
+def map_items(
+    engine: Engine, formula: Callable[..., Any], arrays: Sequence[Array], kept: Collection[int]
+) -> tuple[dict[int, Array], Array]:
+    """An elementwise formula over `arrays` (B or 1): the results numbered in `kept`, and the sum of every result.
+
+    Each is written straight to its place, so the arrays pass through memory once.
+    """
+    count = batch_length(tuple(arrays))
+    results = {index: engine.xp.empty(count) for index in kept}
+
+    def of_block(given: tuple[Array, ...], targets: tuple[Array, ...]) -> Results:
+        return {"sums": engine.fuse_into(formula, batch_length(given), given, dict(zip(results, targets, strict=True)))}
+
+    if count <= engine.rows_per_block(1):
+        return results, engine.fuse_into(formula, count, arrays, results)
+    sums = sum_rows(engine, of_block, [tuple(arrays), tuple(results.values())], 1, False)["sums"]
+    for index, result in results.items():
+        if math.isfinite(sums[index]):
+            mark_finite(result)
+    return results, sums
 
 
 class _EveryName(frozenset[str]):
@@ -125,6 +151,7 @@ class _BlockRun:
         self.joined: Results = {}
         self.names: list[str] = []
         self.refused = False
+        self.unproved: set[str] = set()
 
     def block(self, start: int, stop: int) -> Results:
         engine = self.engine
@@ -149,6 +176,8 @@ class _BlockRun:
                 totals = {name: total + sums[name] for name, total in totals.items()}
         if offenders:
             raise Refusal(offenders)
+        for name in self.joined.keys() - self.unproved:
+            mark_finite(self.joined[name])
         return {name: totals[name] if name in totals else self.joined[name] for name in self.names}
 
     def stripe(self, starts: range, step: int) -> tuple[Results, list[Offender]]:
@@ -176,4 +205,5 @@ class _BlockRun:
                 continue
             if start == 0:
                 self.joined[name] = self.engine.xp.empty((self.count, *value.shape[1:]), dtype=value.dtype)
-            self.engine.store(self.joined[name][start:stop, ...], value)
+            if not self.engine.store(self.joined[name][start:stop, ...], value):
+                self.unproved.add(name)

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from gaussnode.errors import refusal
+from gaussnode.maths.arrays import is_marked_finite
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.models.loop import Watch
 from gaussnode.maths.rows import compute
@@ -92,7 +93,7 @@ class Operation:
         results = job.finish(compute(engine, job.formula, arguments))
         document: Document = {}
         for path, value in results.items():
-            if value.dtype.kind == "f" and not is_finite(value):
+            if value.dtype.kind == "f" and not is_marked_finite(value) and not is_finite(value):
                 self._check_non_finite(path, value)
             *parents, name = path.split("/")
             branch = document

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
-from gaussnode.engines.compiled import kernel
+from gaussnode.engines.kernels.compiled import kernel
 from gaussnode.maths.engine import Array
 
 DONE, RAGGED, NOT_A_VALUE, BAD_SYNTAX, TOO_DEEP, TOO_MANY = range(6)

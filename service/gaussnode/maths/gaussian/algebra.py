@@ -4,11 +4,9 @@ from collections.abc import Collection
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-
 from gaussnode.errors import Place
 from gaussnode.maths import checks
-from gaussnode.maths.arrays import joined, take_coordinates, to_device
+from gaussnode.maths.arrays import joined, take_coordinates
 from gaussnode.maths.definite import Definite, Factored, matvec
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.density import Score
@@ -101,8 +99,7 @@ def affine(
 def sample(engine: Engine, given: GivenGaussian, count: int, seed: int) -> Results:
     """μ + Lz as (B, count, D). L is the covariance's factor in every form, and z is drawn on the host."""
     batch, dimension = batch_length(given), given.vector.shape[1]
-    random = np.random.Generator(np.random.SFC64(seed))
-    draws = to_device(engine, random.standard_normal((batch, count, dimension)))
+    draws = engine.xp.reshape(engine.standard_normal(seed, batch * count * dimension), (batch, count, dimension))
 
     def coloured(gaussian: Gaussian, standard: Array) -> Array:
         covariance = gaussian.covariance

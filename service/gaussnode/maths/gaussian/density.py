@@ -17,6 +17,7 @@ RESCUE_SCALE = 2.0**-600
 WORTH_GROUPING = 32
 WORTH_GROUPING_WORK = 2**19
 SUMMED = ("total",)
+_PER_COORDINATE = ("z_scores", "imputed")
 _FROM_DISTANCES = frozenset(("observed_count", "log_tail_probability"))
 
 
@@ -175,7 +176,12 @@ def log_density(
     elif has_missing:
         results = _score_with_missing(engine, x, given, wanted)
     else:
-        results = map_rows(engine, lambda *block: Score(engine, *block).select(wanted), [x, given], given.width, SUMMED)
+        # Under one dense Gaussian, a distance is a primitive's work on the rows as they lie.
+        direct = batch_length(given) == 1 and given.form != "variance" and wanted.isdisjoint(_PER_COORDINATE)
+        width = engine.points_width(1, x.shape[1]) if direct else given.width
+        results = map_rows(
+            engine, lambda *block: Score(engine, *block).select(wanted), [x, given], width, SUMMED, not direct
+        )
     if not _FROM_DISTANCES.isdisjoint(outputs):
         distances = results["mahalanobis_squared"]
         seen = xp.count_nonzero(~xp.isnan(x), axis=-1) if has_missing else xp.full(1, x.shape[-1])
@@ -206,7 +212,7 @@ def all_pairs_width(gaussians: Gaussian, outputs: Collection[str] = ()) -> int:
     return (
         gaussians.batch * dimension
         if per_coordinate
-        else gaussians.covariance.engine.norms_width(gaussians.batch, dimension)
+        else gaussians.covariance.engine.points_width(gaussians.batch, dimension)
     )
 
 

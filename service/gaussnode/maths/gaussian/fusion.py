@@ -1,17 +1,21 @@
-"""Combining evidence about one vector, as least squares by QR. No precision matrix is ever formed."""
+"""Combining evidence about one vector, as least squares: by QR, unless the summed precision is well conditioned."""
 
+import operator
 from collections.abc import Callable, Collection, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from gaussnode.errors import Place
 from gaussnode.maths import checks
-from gaussnode.maths.arrays import LOG_2PI, any_true, as_float, joined
+from gaussnode.maths.arrays import LOG_2PI, all_true, any_true, as_float, joined
 from gaussnode.maths.definite import Definite, Diagonal, Factored, matvec
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.forms import Form, Gaussian, GivenGaussian, write
 from gaussnode.maths.rows import map_rows
 
 MAX_ORIGINS, FAR_IN_SDS = 24, 1e6
+# Up to this inflation, the normal equations keep twelve digits.
+SUMS_SUFFICE = 1e4
 
 
 class Evidence(NamedTuple):
@@ -19,30 +23,53 @@ class Evidence(NamedTuple):
 
     design: Array
     target: Array
+    triangle: str = ""
+    """That of `design`, if it has one."""
 
 
 def evidence_of(gaussian: Gaussian, origin: Array) -> Evidence:
-    offset = gaussian.mean - origin
-    return Evidence(
-        gaussian.precision.root(), offset if origin is gaussian.mean else gaussian.covariance.whiten(offset)
-    )
+    offset, precision = gaussian.mean - origin, gaussian.precision
+    target = offset if origin is gaussian.mean else gaussian.covariance.whiten(offset)
+    return Evidence(precision.root(), target, precision.root_triangle)
 
 
-def fuse(engine: Engine, origin: Array, evidence_at: Callable[[Array], Sequence[Evidence]]) -> tuple[Gaussian, Array]:
-    """The Gaussian that the evidence about x − `origin` gives, and the norm of the misfit left."""
+def fuse(
+    engine: Engine, origin: Array, evidence_at: Callable[[Array], Sequence[Evidence]]
+) -> tuple[Gaussian, Callable[[], Array]]:
+    """The Gaussian that the evidence about x − `origin` gives, and a function for the squared misfit left."""
     xp = engine.xp
     for _ in range(MAX_ORIGINS):
-        step, precision, misfit = _solve(engine, evidence_at(origin))
+        evidence = evidence_at(origin)
+        step, precision, misfit = _by_normal_equations(engine, evidence) or _by_qr(engine, evidence)
         origin, length = origin + step, xp.abs(step)
         # A long step to a small mean has rounded away that mean's digits. From there, the next one is short.
-        if not any_true(
-            engine, (length * engine.diagonal(precision.lower) > FAR_IN_SDS) & (length > 16 * xp.abs(origin))
-        ):
+        long = length * engine.diagonal(precision.lower) > FAR_IN_SDS
+        if not (any_true(engine, long) and any_true(engine, long & (length > 16 * xp.abs(origin)))):
             break
     return Gaussian(origin, precision.inverse), misfit
 
 
-def _solve(engine: Engine, evidence: Sequence[Evidence]) -> tuple[Array, Factored, Array]:
+Solution = tuple[Array, Factored, Callable[[], Array]]
+
+
+def _by_normal_equations(engine: Engine, evidence: Sequence[Evidence]) -> Solution | None:
+    """A fraction of QR's arithmetic. None where it would lose digits that QR keeps."""
+    matrix = reduce(operator.add, (engine.gram(design, triangle) for design, _, triangle in evidence))
+    precision = Factored(engine, engine.cholesky(matrix), matrix=matrix)
+    if not precision.has_inflation_below(SUMS_SUFFICE):
+        return None
+    step = precision.solve(reduce(operator.add, (matvec(engine, *each) for each in evidence)))
+    if not all_true(engine, engine.xp.isfinite(step)):
+        return None
+
+    def misfit() -> Array:
+        residuals = (matvec(engine, design.mT, step) - target for design, target, _ in evidence)
+        return reduce(operator.add, (engine.dot(each, each) for each in residuals))
+
+    return step, precision, misfit
+
+
+def _by_qr(engine: Engine, evidence: Sequence[Evidence]) -> Solution:
     """The factor of [design; target] is [[P, 0], [cᵀ, misfit]], with PPᵀ the precision and Pᵀδ = c."""
     design = joined(engine, [each.design for each in evidence], 2)
     target = joined(engine, [each.target for each in evidence], 1)
@@ -52,13 +79,12 @@ def _solve(engine: Engine, evidence: Sequence[Evidence]) -> tuple[Array, Factore
         lower = engine.triangularise(joined(engine, [design, engine.xp.eye(terms)[None, ...]], 1))
         projected = matvec(engine, lower[:, dimension:, :].mT, target)
         step, rest = projected[:, :dimension], projected[:, dimension:]
-        misfit = engine.xp.sqrt(engine.dot(rest, rest))
     else:
         lower = engine.triangularise(joined(engine, [design, target[:, None, :]], 1))
-        step, misfit = lower[:, dimension, :dimension], lower[:, dimension, dimension]
+        step, rest = lower[:, dimension, :dimension], lower[:, dimension, dimension:]
     precision = Factored(engine, lower[:, :dimension, :dimension])
     checks.require_full_rank(precision, checks.FORM)
-    return precision.inverse.colour(step), precision, misfit
+    return precision.inverse.colour(step), precision, lambda: engine.dot(rest, rest)
 
 
 class GivenNoise(NamedTuple):
@@ -103,13 +129,13 @@ def observe(
             return [evidence_of(prior, origin), Evidence(design, noise.whiten(values - matvec(engine, linear, origin)))]
 
         posterior, misfit = fuse(engine, prior.mean, evidence_at)
-        sharpening = prior.covariance.half_log_det() - posterior.covariance.half_log_det()
-        log_evidence = -0.5 * (misfit * misfit + seen * LOG_2PI) - noise.half_log_det() - sharpening
-        if has_missing:
-            log_evidence = xp.where(seen > 0, log_evidence, 0.0)
         results = write(engine, posterior, form) if "gaussian" in outputs else {}
-        return results | ({"log_evidence": log_evidence} if "log_evidence" in outputs else {})
+        if "log_evidence" in outputs:
+            sharpening = prior.covariance.half_log_det() - posterior.covariance.half_log_det()
+            log_evidence = -0.5 * (misfit() + seen * LOG_2PI) - noise.half_log_det() - sharpening
+            results["log_evidence"] = xp.where(seen > 0, log_evidence, 0.0) if has_missing else log_evidence
+        return results
 
     full_noise = given_noise.spread.ndim == 3 and (has_missing or not given_noise.shared)
-    width = max(dimension * (dimension + observations), observations**2 * full_noise)
+    width = max(dimension * max(dimension, observations), observations**2 * full_noise)
     return map_rows(engine, of_block, [given, matrix, y, given_noise], width)

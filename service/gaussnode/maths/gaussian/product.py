@@ -52,7 +52,7 @@ def product(engine: Engine, given: Sequence[GivenGaussian], powers: Array, form:
         refuse_items(engine, engine.xp.all(exponents == 0, axis=1), FACTORS, "not_positive_definite", reason)
         return write(engine, _by_roots(engine, terms) if by_roots else _by_sums(engine, terms, multiplies), form)
 
-    width = given[0].vector.shape[-1] ** 2 * len(given)
+    width = given[0].vector.shape[-1] ** 2 * -(-len(given) // 2)
     return map_rows(engine, of_block, [powers, *map(GivenFactor, given)], width)
 
 
@@ -74,9 +74,11 @@ def _by_roots(engine: Engine, terms: list[tuple[Array, Factor]]) -> Gaussian:
         evidence = []
         for power, factor in terms:
             assert isinstance(factor, Gaussian)
-            design, target = evidence_of(factor, origin)
-            weight = engine.xp.sqrt(power)
-            evidence.append(Evidence(weight[..., None] * design, weight * target))
+            each = evidence_of(factor, origin)
+            if power.shape[0] != 1 or any_true(engine, power != 1):
+                weight = engine.xp.sqrt(power)
+                each = Evidence(weight[..., None] * each.design, weight * each.target, each.triangle)
+            evidence.append(each)
         return evidence
 
     return fuse(engine, _origin(engine, terms), evidence_at)[0]

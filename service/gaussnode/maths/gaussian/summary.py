@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 from gaussnode.errors import Place
 from gaussnode.maths import checks
-from gaussnode.maths.arrays import any_true, outer, refuse_items, weighted_gram
-from gaussnode.maths.engine import Array, Engine, Results
+from gaussnode.maths.arrays import any_true, outer, refuse_items
+from gaussnode.maths.engine import Array, Engine, Results, Sums
 from gaussnode.maths.rows import sum_rows
 
 # A scatter may be indefinite by this share of its diagonal, from rounding in sums and merges.
 SCATTER_ROUNDING = 1e-9
+SAMPLE_ROWS = 128
+# Each pass brings a centre fifteen digits nearer, so this many reach any mean whose squares a double holds.
+MOST_PASSES = 24
 
 
 class Summary(NamedTuple):
@@ -87,21 +90,43 @@ def total_weight(engine: Engine, x: Array, weights: Array | None) -> Array:
     return total
 
 
+def centred_sums(engine: Engine, x: Array, weights: Array | None, centres: Array, full: bool) -> Sums:
+    """`engine.centred_sums`, in blocks of rows."""
+    permute, width = engine.xp.permute_dims, engine.points_width(centres.shape[0], x.shape[2])
+    if x.shape[1] <= engine.rows_per_block(width):
+        return engine.centred_sums(x, centres, weights, full)
+
+    def of_block(rows: Array, shares: Array | None) -> Results:
+        sums = engine.centred_sums(permute(rows, (1, 0, 2)), centres, None if shares is None else shares.mT, full)
+        return sums._asdict()
+
+    inputs = [permute(x, (1, 0, 2)), None if weights is None else weights.mT]
+    return Sums(**sum_rows(engine, of_block, inputs, width, arrange=False))
+
+
+def pool(engine: Engine, x: Array, weights: Array | None, full: bool = True) -> tuple[Array, Sums]:
+    """A centre within an sd of the mean of the rows (B, N, D), and their sums about it, so that little cancels.
+
+    The mean of a few rows is nearly always near enough, which saves the first of the usual two passes.
+    """
+    xp, step = engine.xp, max(x.shape[1] // SAMPLE_ROWS, 1)
+    sample = x[:, ::step, :]
+    shares = xp.ones((1, sample.shape[1])) if weights is None else weights[:, ::step]
+    centre = engine.matmul(share_of(engine, shares, xp.sum(shares, axis=1, keepdims=True))[:, None, :], sample)[:, 0, :]
+    for passes_left in reversed(range(MOST_PASSES)):
+        total, first, second = sums = centred_sums(engine, x, weights, centre, full)
+        shift = share_of(engine, first, total[:, None])
+        far = 2 * first * shift >= (engine.diagonal(second) if full else second[:, 0, :])
+        if not (passes_left and any_true(engine, far) and any_true(engine, far & (centre + shift != centre))):
+            break
+        centre = xp.where(far, centre + shift, centre)
+    return centre, sums
+
+
 def summarise(engine: Engine, x: Array, weights: Array | None) -> Summary:
-    """Complete rows (B, N, D), by the corrected two-pass method."""
-    xp = engine.xp
-    total = total_weight(engine, x, weights)
-    shares = xp.ones((1, x.shape[1])) if weights is None else weights
-    centre = share_of(engine, engine.matmul(shares[:, None, :], x)[:, 0, :], total[:, None])
-
-    def about_centre(columns: Array, shares: Array | None) -> Results:
-        deviations = columns - centre[:, :, None]
-        if shares is None:
-            return {"first": xp.sum(deviations, axis=-1), "second": engine.gram(deviations)}
-        return {"first": engine.dot(deviations, shares), "second": weighted_gram(engine, deviations, shares)}
-
-    sums = sum_over_rows(engine, about_centre, x, weights)
-    return recentred(engine, total, centre, sums["first"], sums["second"])
+    """Complete rows (B, N, D)."""
+    centre, (total, first, second) = pool(engine, x, weights)
+    return recentred(engine, total, centre, first, second)
 
 
 def recentred(engine: Engine, total: Array, centre: Array, first: Array, second: Array) -> Summary:

@@ -20,7 +20,6 @@ from gaussnode.maths.models.chain import Chain, stationary, whittle_information
 from gaussnode.maths.models.loop import HALVINGS, LEAP_LENGTHS, ROUNDING
 from gaussnode.maths.models.path_tails import Tails
 from gaussnode.maths.models.series import Series
-from gaussnode.maths.nodes import scalar
 from gaussnode.maths.rows import arrays_in, map_arrays
 
 MEAN_VARIANCE = LEVEL_VARIANCE = 100.0
@@ -294,7 +293,8 @@ def _update_parents(engine: Engine, series: Series, state: State) -> Beliefs:
     phi = _best_persistence(sums, tau)
     prior = (np.zeros(1), np.full(1, LOG_TAU_VARIANCE))
     energy = np.log(0.5 * _innovations(sums, phi))
-    log_tau, log_tau_variance, _ = scalar.log_precision_posterior(engine, *prior, np.full(1, float(steps)), energy)
+    solve = engine.fuse(elementwise.log_precision_posterior)
+    log_tau, log_tau_variance, _ = solve(*prior, np.full(1, float(steps)), energy)
     return beliefs._replace(persistence=phi, log_tau=log_tau, log_tau_variance=log_tau_variance)
 
 

@@ -3,6 +3,7 @@
 import math
 from enum import Enum
 
+from gaussnode.maths import elementwise
 from gaussnode.maths.arrays import weighted_gram
 from gaussnode.maths.engine import Array, Engine
 
@@ -84,4 +85,4 @@ _SUMMED_AXES = {Along.ROWS: 1, Along.COLUMNS: 0, Along.ALL: None}
 
 def weighted(engine: Engine, weights: Array | None, costs: Array) -> Array:
     """w·cost, where a weight of 0 removes even an infinite cost."""
-    return costs if weights is None else engine.xp.where(weights > 0, weights * costs, 0.0)
+    return costs if weights is None else elementwise.weighted(engine.xp, weights, costs)

@@ -5,14 +5,14 @@ from typing import NamedTuple, TypeGuard
 
 from gaussnode.errors import Place
 from gaussnode.maths import checks
-from gaussnode.maths.arrays import LOG_2PI, any_true, lazy, symmetrised, with_batch
+from gaussnode.maths.arrays import LOG_2PI, any_true, lazy, outer, symmetrised, with_batch
 from gaussnode.maths.definite import Definite, Diagonal, Factored
-from gaussnode.maths.engine import Array, Engine, Results
+from gaussnode.maths.engine import Array, Engine, Results, Sums
 from gaussnode.maths.gaussian.divergence import all_traces, divergence
 from gaussnode.maths.gaussian.family import entropy
 from gaussnode.maths.gaussian.forms import Form, Gaussian, GivenGaussian, write
 from gaussnode.maths.gaussian.fusion import Evidence, evidence_of, fuse
-from gaussnode.maths.gaussian.summary import share_of
+from gaussnode.maths.gaussian.summary import pool, share_of
 from gaussnode.maths.nodes.grid import Along, Grid, weighted
 from gaussnode.maths.nodes.precision import Expected, Gammas, GivenPrecision, GivenWishart, Wishart
 from gaussnode.maths.rows import batch_length, map_rows, read_whole
@@ -34,6 +34,17 @@ class Node(NamedTuple):
     all_pairs: bool
     rest: int
     dimension: int
+    within: Sums | None = None
+    """If `x` stands for many rows, their sums about it."""
+
+    def pooled(self, engine: Engine, parents: tuple[object, ...], full: bool) -> "Node":
+        """Observed rows that share all their parents, as one item. Every sum over them is then the same."""
+        x, weights = self.x, self.weights
+        if isinstance(x, GivenGaussian) or x.shape[0] < 2 or batch_length(parents) != 1:
+            return self
+        shares = None if weights is None else with_batch(engine, weights, x.shape[0]).mT
+        centre, sums = pool(engine, x[None, ...], shares, full)
+        return Node(centre, sums.total[:, None], False, 1, self.dimension, sums)
 
     def along(self, parent: object) -> Along:
         if batch_length(parent) == 1:
@@ -51,7 +62,6 @@ class Node(NamedTuple):
         parents: tuple[object, ...],
         targets: dict[str, Along],
         sends_matrices: bool = False,
-        only_sums_x: bool = False,
     ) -> Results:
         """Run `formula(items, *parents)` over blocks of rows. `targets` says where each result goes."""
         dimension, columns = self.dimension, self.rest if self.all_pairs else 1
@@ -64,14 +74,13 @@ class Node(NamedTuple):
 
         def of_block(shares: Array, x: Belief, *paired: object) -> Results:
             grid = Grid(engine, with_batch(engine, shares.mT, columns).mT, self.all_pairs)
-            return formula(Items(grid, x, self.weights is not None), *paired, *fixed)
+            return formula(Items(grid, x, self.weights is not None, self.within), *paired, *fixed)
 
         per_row = sends_matrices and (Along.ROWS in targets.values() or isinstance(self.x, GivenGaussian))
         square = per_row or any(holds_matrices(given) and not given.shared for given in by_row)
         summed = [name for name, along in targets.items() if along is not Along.ROWS]
         width = dimension * max(columns, dimension * square)
-        read_only = only_sums_x and columns == 1 and not square and Along.ROWS not in targets.values()
-        return map_rows(engine, of_block, [weights, *by_row], 0 if read_only else width, summed)
+        return map_rows(engine, of_block, [weights, *by_row], width, summed)
 
 
 def holds_matrices(given: object) -> TypeGuard[GivenGaussian | GivenPrecision | GivenWishart]:
@@ -89,8 +98,8 @@ def _mean(belief: Belief) -> Array:
 class Items:
     """A block of the node's items."""
 
-    def __init__(self, grid: Grid, x: Belief, is_weighted: bool) -> None:
-        self.engine, self.grid, self.x, self.is_weighted = grid.engine, grid, x, is_weighted
+    def __init__(self, grid: Grid, x: Belief, is_weighted: bool, within: Sums | None) -> None:
+        self.engine, self.grid, self.x, self.is_weighted, self.within = grid.engine, grid, x, is_weighted, within
 
     @lazy
     def points(self) -> Array:
@@ -127,12 +136,22 @@ class Items:
             return noise.solve(add(vectors, along))
         return add(self.on_grid(noise.solve, vectors), along)
 
+    def summed_pull_of_x(self, precision: Expected, origins: Array | None, along: Along) -> Array:
+        """Σ w⟨Λ⟩(x − origin)."""
+        vectors = self.points if origins is None else self.deviations(origins)
+        if self.within is None:
+            return self.summed_pull(precision, vectors, along, far=origins is None)
+        return precision.covariance.solve(self.grid.sum(vectors, along) + self.within.first)
+
     def summed_spread(self, mean: Belief, along: Along, diagonal: bool = False) -> Array:
         """Σ wS, or its diagonal alone."""
         grid, deviations = self.grid, self.deviations(_mean(mean))
         if self.is_weighted and any_true(self.engine, grid.weights == 0):
             deviations = self.engine.xp.where(grid.weights[..., None] > 0, deviations, 0.0)
         total = grid.sum(deviations * deviations, along) if diagonal else grid.sum_outer(deviations, along)
+        if self.within is not None:
+            (_, first, second), gap = self.within, deviations[:, 0, :]
+            total = total + (second[:, 0, :] + 2 * first * gap if diagonal else second + 2 * outer(first, gap))
         for belief, place in ((self.x, grid.by_row), (mean, grid.by_rest)):
             if isinstance(belief, Gaussian):
                 spread = belief.covariance.diagonal() if diagonal else belief.covariance.matrix()
@@ -191,6 +210,8 @@ def messages(
     engine: Engine, node: Node, mean: GivenBelief, precision: GivenExpected, outputs: Collection[str]
 ) -> Results:
     """to_mean = (⟨Λ⟩⟨x⟩, −⟨Λ⟩/2), to_x = (⟨Λ⟩⟨μ⟩, −⟨Λ⟩/2) and to_precision = (−S/2, 1/2), summed."""
+    if "to_x" not in outputs:
+        node = node.pooled(engine, (mean, precision), "to_precision" in outputs)
     along = {"to_mean": node.along(mean), "to_precision": node.along(precision), "to_x": node.x_along}
 
     def of_items(items: Items, centre: Belief, expected: Expected) -> Results:
@@ -199,8 +220,10 @@ def messages(
             if name == "to_precision":
                 phi1, phi2 = -0.5 * items.summed_spread(centre, along[name]), 0.5 * items.grid.total(along[name])
             else:
-                source = items.points if name == "to_mean" else items.grid.by_rest(_mean(centre))
-                phi1 = items.summed_pull(expected, source, along[name], far=True)
+                if name == "to_mean":
+                    phi1 = items.summed_pull_of_x(expected, None, along[name])
+                else:
+                    phi1 = items.summed_pull(expected, items.grid.by_rest(_mean(centre)), along[name], far=True)
                 phi2 = -0.5 * items.summed_precision(expected, along[name])
             results |= {f"{name}/phi1": phi1, f"{name}/phi2": phi2}
         return results
@@ -213,18 +236,18 @@ def update_mean(
     engine: Engine, node: Node, precision: GivenExpected, prior: GivenGaussian, form: Form, outputs: Collection[str]
 ) -> Results:
     """The prior times the summed messages, with the data measured from their own centre."""
-    xp, along = engine.xp, node.along(prior)
+    xp, along, node = engine.xp, node.along(prior), node.pooled(engine, (precision, prior), False)
 
     def sums(items: Items, expected: Expected) -> Results:
         grid = items.grid
         precisions = items.summed_precision(expected, along)
         return {"weight": grid.total(along), "x": grid.sum(items.points, along), "precision": precisions}
 
-    data = node.run(engine, sums, (precision,), dict.fromkeys(("weight", "x", "precision"), along), True, True)
+    data = node.run(engine, sums, (precision,), dict.fromkeys(("weight", "x", "precision"), along), True)
     centre = share_of(engine, data["x"], data["weight"][:, None])
 
     def pull(items: Items, expected: Expected, centres: Array) -> Results:
-        return {"pull": items.summed_pull(expected, items.deviations(centres), along)}
+        return {"pull": items.summed_pull_of_x(expected, centres, along)}
 
     # This second pass also takes out the rounding of the first, which far from the origin is many sds.
     pulls = node.run(engine, pull, (precision, centre), {"pull": along})["pull"]
@@ -255,6 +278,7 @@ def update_precision(
 ) -> Results:
     """Wishart: n + Σw and V + ΣwS. Gammas: a + Σw/2 and b + ΣwSᵢᵢ/2."""
     along, diagonal = node.along(prior), isinstance(prior, Gammas)
+    node = node.pooled(engine, (mean, prior), not diagonal)
 
     def sums(items: Items, centre: Belief) -> Results:
         return {"weight": items.grid.total(along), "spread": items.summed_spread(centre, along, diagonal)}

@@ -1,14 +1,16 @@
 """The namespace that an elementwise formula gets inside a CPU kernel.
 
-Numba's own exp and log call the C library for one number at a time, which stops a whole loop from using
-SIMD registers. These are arithmetic alone, and within two units of the last place of NumPy's.
+The C library's exp and log take one number at a time. These take a vector, and are within two units of the last
+place of NumPy's.
 """
 
 import math
 
 import numpy as np
 
-from gaussnode.engines.compiled import inlined
+from gaussnode.engines.kernels import vectors
+from gaussnode.engines.kernels.compiled import inlined
+from gaussnode.engines.kernels.vectors import Vector, bits_of, from_bits
 
 # ln 2 in two parts. The first has 32 bits, so its product with any exponent is exact.
 _LN2_HIGH = math.floor(math.log(2) * 2**32) / 2**32
@@ -19,26 +21,21 @@ _ROUNDER_BITS, _ROOT_HALF_BITS = np.array([_ROUNDER, math.sqrt(0.5)]).view(np.in
 _EXP_SERIES = tuple(1 / math.factorial(power) for power in range(13, 1, -1))
 _ATANH_SERIES = tuple(2 / power for power in range(25, 1, -2))
 
-abs, sqrt = np.abs, np.sqrt
+abs, sqrt, where = vectors.absolute, vectors.sqrt, vectors.where
 
 
 @inlined
-def where(condition: bool, chosen: float, otherwise: float) -> float:
-    return chosen if condition else otherwise
+def minimum(value: Vector, bound: Vector) -> Vector:
+    return where(value > bound, bound, value)
 
 
 @inlined
-def minimum(value: float, bound: float) -> float:
-    return bound if value > bound else value
+def maximum(value: Vector, bound: Vector) -> Vector:
+    return where(value < bound, bound, value)
 
 
 @inlined
-def maximum(value: float, bound: float) -> float:
-    return bound if value < bound else value
-
-
-@inlined
-def _series(x: float, coefficients: tuple[float, ...]) -> float:
+def _series(x: Vector, coefficients: tuple[float, ...]) -> Vector:
     """Twelve terms, highest first, in Estrin's order: its chains of dependent operations are the shortest."""
     a, b, c, d, e, f, g, h, i, j, k, m = coefficients
     square = x * x
@@ -51,33 +48,26 @@ def _series(x: float, coefficients: tuple[float, ...]) -> float:
 
 
 @inlined
-def exp(x: float) -> float:
+def exp(x: Vector) -> Vector:
     """2ᵏ·exp(r), with |r| ≤ ln(2)/2."""
     x = minimum(maximum(x, -746.0), 710.0)
     rounded = x * (1 / math.log(2)) + _ROUNDER
     k = rounded - _ROUNDER
     r = (x - k * _LN2_HIGH) - k * _LN2_LOW
-    power = np.float64(rounded).view(np.int64) - _ROUNDER_BITS
+    power = bits_of(rounded) - _ROUNDER_BITS
     # 2ᵏ in two factors, each of which is a normal double even where the result is not.
-    first, second = np.int64((power >> 1) + 1023 << 52), np.int64(power - (power >> 1) + 1023 << 52)
-    return float((1 + (r + r * r * _series(r, _EXP_SERIES))) * first.view(np.float64) * second.view(np.float64))
+    first, second = from_bits((power >> 1) + 1023 << 52), from_bits(power - (power >> 1) + 1023 << 52)
+    return (1 + (r + r * r * _series(r, _EXP_SERIES))) * first * second
 
 
 @inlined
-def log(x: float) -> float:
+def log(x: Vector) -> Vector:
     """k ln 2 + 2 atanh(f/(2 + f)), where x = 2ᵏ(1 + f) with 1 + f between √½ and √2."""
     subnormal = x < 2.0**-1022
-    bits = np.float64(x * where(subnormal, 2.0**54, 1.0)).view(np.int64)
+    bits = bits_of(x * where(subnormal, 2.0**54, 1.0))
     power = (bits - _ROOT_HALF_BITS) >> 52
-    f = np.int64(bits - (power << 52)).view(np.float64) - 1
-    k = np.int64(power + _ROUNDER_BITS).view(np.float64) - where(subnormal, _ROUNDER + 54, _ROUNDER)
+    f = from_bits(bits - (power << 52)) - 1
+    k = from_bits(power + _ROUNDER_BITS) - where(subnormal, _ROUNDER + 54, _ROUNDER)
     s = f / (2 + f)
     finite = k * _LN2_HIGH + (f - (s * (f - s * s * _series(s * s, _ATANH_SERIES)) - k * _LN2_LOW))
     return where(x > 0, where(x < math.inf, finite, x), where(x == 0, -math.inf, math.nan))
-
-
-@inlined
-def log1p(x: float) -> float:
-    total = 1 + x
-    lost = (x - (total - 1)) / total
-    return log(total) + where((total > 0) & (total < math.inf), lost, 0.0)

@@ -1,0 +1,1 @@
+"""The NumPy engine's Numba kernels. They hold linear algebra and no statistics."""

@@ -1,0 +1,166 @@
+"""Kernels over many points that meet the same few matrices: one point to each lane of a vector.
+
+Points are (N, D), with either axis along memory. They are read once, and nothing as large is written.
+"""
+
+import math
+
+from numba import types
+
+from gaussnode.engines.kernels.compiled import inlined, kernel, source, target
+from gaussnode.engines.kernels.panels import (
+    AHEAD,
+    LOWER,
+    TILE,
+    UPPER,
+    Four,
+    Panel,
+    address_of,
+    below,
+    four_from,
+    get_four,
+    load_lanes,
+    load_square,
+    new_panel,
+    put_four,
+    release,
+    shared,
+    store_lanes,
+    tile_products,
+    zeros,
+)
+from gaussnode.engines.kernels.vectors import BYTES, LANES, first_lanes, lane_sum, prefetch, repeated, store, where
+from gaussnode.maths.engine import Array
+
+# The vectors of points that `centred_sums` adds up in registers before it goes back to its totals.
+RUN = 16
+
+
+@inlined
+def _gather(points: Array, start: int, address: int, step: int) -> None:
+    """Eight points from `start`, as a vector for each coordinate, `step` bytes apart."""
+    (count, size), (point_bytes, coordinate_bytes) = points.shape, points.strides
+    first = address_of(points) + start * point_bytes
+    if point_bytes == 8:
+        for k in range(size):
+            store(address + k * step, load_lanes(first + k * coordinate_bytes, count - start))
+        return
+    for k in range(size):
+        prefetch(first + max(AHEAD, LANES * point_bytes) + k * BYTES)
+    for k in range(0, size, LANES):
+        square = load_square(first + 8 * k, point_bytes, count - start, size - k)
+        for each in range(LANES):
+            if k + each < size:
+                store(address + (k + each) * step, square[each])
+
+
+@inlined
+def _add_squares(sums: Four, values: Four) -> Four:
+    a, b, c, d = values
+    return sums[0] + a * a, sums[1] + b * b, sums[2] + c * c, sums[3] + d * d
+
+
+@kernel(types.void, source(3), types.int64, source(2), source(2), target(2))
+def squared_norms(matrices: Array, triangle: int, centres: Array, points: Array, norms: Array) -> None:
+    """|Wₖ(x − cₖ)|² as (K, N), from `matrices` (K, D, D) and `centres` (K, D)."""
+    count, size = points.shape
+    given, memory = new_panel(2 * TILE, size)
+    deviations = below(given, TILE if len(norms) > 1 else 0)
+    for start in range(0, count, TILE * LANES):
+        # Past the end, the last vector of points is taken again.
+        starts = four_from(start // LANES, -(-count // LANES))
+        for group in range(TILE):
+            _gather(points, LANES * starts[group], below(given, group).address, BYTES)
+        for item in range(len(norms)):
+            matrix = shared(matrices, item)
+            for k in range(size):
+                centre = centres[min(item, len(centres) - 1), k]
+                for group in range(TILE):
+                    deviations[group, k] = given[group, k] - centre
+            sums = zeros()
+            for row in range(0, size, TILE):
+                begin, end = row if triangle == UPPER else 0, min(row + TILE, size) if triangle == LOWER else size
+                mapped = tile_products(matrix, four_from(row, size), deviations, (0, 1, 2, 3), begin, end)
+                for each in range(TILE):
+                    if row + each < size:
+                        sums = _add_squares(sums, mapped[each])
+            for group in range(TILE):
+                first, total = LANES * starts[group], sums[group]
+                address = address_of(norms) + item * norms.strides[0] + 8 * first
+                store_lanes(address, count - first, where(total == total, total, math.inf))
+    release(memory)
+
+
+@inlined
+def _plus(values: Four, more: Four) -> Four:
+    return values[0] + more[0], values[1] + more[1], values[2] + more[2], values[3] + more[3]
+
+
+@inlined
+def _add_lower_products(totals: Panel, left: Panel, right: Panel, rows: int, inner: int) -> None:
+    for row in range(0, rows, TILE):
+        i = four_from(row, rows)
+        for column in range(0, row + 1, TILE):
+            j = four_from(column, rows)
+            tile = tile_products(left, i, right, j, 0, inner)
+            for each in range(TILE):
+                if row + each < rows:
+                    put_four(totals, row + each, j, _plus(get_four(totals, row + each, j), tile[each]))
+
+
+@inlined
+def _add_moments(totals: Panel, shares: Panel, deviations: Panel, rows: int, inner: int) -> None:
+    for i in range(rows):
+        first, second = totals[i, 0], totals[i, 1]
+        for k in range(inner):
+            weighted = shares[0, k] * deviations[i, k]
+            first, second = first + weighted, second + weighted * deviations[i, k]
+        totals[i, 0], totals[i, 1] = first, second
+
+
+@kernel(types.void, source(2), source(1), source(1), types.boolean, target(2))
+def centred_sums(points: Array, centre: Array, weights: Array, full: bool, sums: Array) -> None:
+    """Σ w·uuᵀ with u = (1, x − centre), or if not `full` its first row and its diagonal. No `weights` is all ones."""
+    count, size = points.shape
+    totals, memory = new_panel(size + 1, len(sums))
+    plain, more_memory = new_panel(2 * (size + 1), RUN)
+    weighted = below(plain, size + 1 if len(weights) else 0)
+    memory[:] = 0.0
+    for start in range(0, count, RUN * LANES):
+        groups = min(RUN, -((start - count) // LANES))
+        for group in range(groups):
+            first = start + group * LANES
+            _gather(points, first, below(plain, 1).address + group * BYTES, plain.row_bytes)
+            share = where(first_lanes(count - first), 1.0, 0.0)
+            if len(weights):
+                prefetch(address_of(weights) + 8 * first + AHEAD)
+                share = load_lanes(address_of(weights) + 8 * first, count - first)
+            plain[0, group], weighted[0, group] = repeated(1.0), share
+            for k in range(size):
+                # A weight of 0 removes even a deviation that overflows.
+                plain[k + 1, group] = deviation = where(share > 0, plain[k + 1, group] - centre[k], 0.0)
+                if full and len(weights):
+                    weighted[k + 1, group] = share * deviation
+        if full:
+            _add_lower_products(totals, weighted, plain, size + 1, groups)
+        else:
+            _add_moments(totals, weighted, plain, size + 1, groups)
+    for i in range(len(sums)):
+        for j in range(size + 1):
+            sums[i, j] = lane_sum(totals[max(i, j), min(i, j)] if full else totals[j, i])
+    release(memory)
+    release(more_memory)
+
+
+@kernel(types.void, types.Array(types.float64, 2, "C", readonly=True), types.Array(types.float64, 2, "C"))
+def quadratic_features(columns: Array, features: Array) -> None:
+    size, count = columns.shape
+    features[0] = 1.0
+    row = size + 1
+    for i in range(size):
+        for n in range(count):
+            features[1 + i, n] = columns[i, n]
+        for j in range(i + 1):
+            for n in range(count):
+                features[row, n] = columns[i, n] * columns[j, n]
+            row += 1

@@ -68,10 +68,19 @@ def triangularise(root):
     return lower * np.where(lower.diagonal(0, 1, 2) < 0, -1.0, 1.0)[:, None, :]
 
 
+def require_triangle(matrices, triangle):
+    if triangle:
+        assert not np.nan_to_num(np.triu(matrices, 1) if triangle == "lower" else np.tril(matrices, -1)).any()
+
+
+def dot(left, right, triangle=""):
+    require_triangle(left, triangle)
+    return (left * right).sum(axis=-1)
+
+
 def matmul(left, right, triangle=""):
     assert left.ndim == right.ndim == 3
-    if triangle:
-        assert not np.nan_to_num(np.triu(left, 1) if triangle == "lower" else np.tril(left, -1)).any()
+    require_triangle(left, triangle)
     return left @ right
 
 
@@ -105,7 +114,7 @@ class StrictEngine:
     special = Special()
 
     diagonal = on_host(lambda matrices: matrices.diagonal(0, -2, -1))
-    dot = on_host(lambda left, right: (left * right).sum(axis=-1))
+    dot = on_host(dot)
     matmul = on_host(matmul)
     gram = on_host(gram)
     squared_norms = on_host(squared_norms)
@@ -158,6 +167,8 @@ class StrictEngine:
 
         return kernel
 
+    log_diagonal_sums = composed.log_diagonal_sums
+    least_determinant = composed.least_determinant
     fuse_into = composed.fuse_into
 
     def is_healthy(self):

@@ -22,6 +22,17 @@ def is_symmetric(engine: Engine, matrices: Array) -> bool:
     return not any_true(engine, matrices != matrices.mT)
 
 
+def log_diagonal_sums(engine: Engine, matrices: Array) -> Array:
+    sums: Array = engine.xp.sum(engine.xp.log(engine.diagonal(matrices)), axis=-1)
+    return sums
+
+
+def least_determinant(engine: Engine, lower: Array, matrices: Array) -> float:
+    xp, pivots = engine.xp, engine.diagonal(lower)
+    determinants = xp.prod(pivots * pivots / engine.diagonal(matrices), axis=-1)
+    return float(xp.min(xp.where(determinants > 0, determinants, 0.0))) if determinants.shape[0] else 1.0
+
+
 def squared_norms(engine: Engine, matrices: Array, triangle: str, centres: Array, rows: Array) -> Array:
     mapped = engine.matmul(matrices, (rows[None, ...] - centres[:, None, :]).mT, triangle).mT
     norms = engine.dot(mapped, mapped).mT

@@ -21,8 +21,8 @@ from gaussnode.maths.engine import Array, Namespace, Sums
 
 T = TypeVar("T")
 
-# The numbers in one temporary of a block: half of a typical L2 cache. Fewer, and Python dominates.
-BLOCK_NUMBERS = 2**16
+# The numbers in one temporary of a block: 1 MiB. Fewer, and Python dominates; more, and they leave the L3 cache.
+BLOCK_NUMBERS = 2**17
 # A matrix product needs about this many rows to reach its full rate, however wide they are.
 PRODUCT_ROWS = 256
 WIDE_BLOCK_NUMBERS = 2**18
@@ -125,9 +125,29 @@ class NumpyEngine:
     def is_symmetric(self, matrices: Array) -> bool:
         return layouts.is_symmetric(matrices if 8 in matrices.strides[::2] else np.ascontiguousarray(matrices))
 
-    def dot(self, left: Array, right: Array) -> Array:
-        along_memory = left.strides[-1] == 8 and left.shape[-1] >= 16
-        sums: Array = np.vecdot(left, right) if along_memory or left.size < 64 else np.einsum("...i,...i", left, right)
+    def log_diagonal_sums(self, matrices: Array) -> Array:
+        if not _is_laid(matrices):
+            return composed.log_diagonal_sums(self, matrices)
+        sums = np.empty(len(matrices))
+        streams.log_diagonal_sums(matrices, sums[:, None, None])
+        return sums
+
+    def least_determinant(self, lower: Array, matrices: Array) -> float:
+        if _is_laid(lower) and _is_laid(matrices):
+            return streams.least_determinant(lower, matrices)
+        return composed.least_determinant(self, lower, matrices)
+
+    def dot(self, left: Array, right: Array, triangle: str = "") -> Array:
+        if left.size < 256 or (left.strides[-1] == 8 and left.shape[-1] >= 16):
+            sums: Array = np.vecdot(left, right)
+        elif left.ndim in (2, 3) and left.shape == right.shape and left.strides[0] == right.strides[0] == 8:
+            sums = np.empty(left.shape[:-1], order="F")
+            as_matrices = np.s_[:, None] if left.ndim == 2 else np.s_[:]
+            streams.paired_products(
+                left[as_matrices], right[as_matrices], _TRIANGLES[triangle], sums[as_matrices][..., None]
+            )
+        else:
+            sums = np.einsum("...i,...i", left, right)
         return sums
 
     def matmul(self, left: Array, right: Array, triangle: str = "") -> Array:
@@ -245,9 +265,13 @@ def _turned(block: Array) -> Array:
     return turned.reshape(block.shape)
 
 
+def _is_laid(matrices: Array) -> bool:
+    return len(matrices) == 1 or matrices.strides[0] == 8
+
+
 def _laid(matrices: Array) -> Array:
     """As the kernels take a batch: along memory, or one shared item."""
-    if len(matrices) == 1 or matrices.strides[0] == 8:
+    if _is_laid(matrices):
         return matrices
     return matrices[:1] if matrices.strides[0] == 0 else _turned(matrices)
 

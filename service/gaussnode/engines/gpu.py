@@ -67,7 +67,7 @@ class CupyEngine:
     def diagonal(self, matrices: Array) -> Array:
         return matrices.diagonal(0, -2, -1)
 
-    def dot(self, left: Array, right: Array) -> Array:
+    def dot(self, left: Array, right: Array, triangle: str = "") -> Array:
         sums: Array = (left * right).sum(axis=-1)
         return sums
 
@@ -79,6 +79,8 @@ class CupyEngine:
 
     fuse_into = composed.fuse_into
     is_symmetric = composed.is_symmetric
+    log_diagonal_sums = composed.log_diagonal_sums
+    least_determinant = composed.least_determinant
     squared_norms = composed.squared_norms
     centred_sums = composed.centred_sums
 

@@ -34,6 +34,11 @@ def _first_failed_pivot(engine: Engine, matrices: Array) -> Array:
     return first
 
 
+def _least_determinant(engine: Engine, matrices: Array) -> Array:
+    least: Array = engine.xp.asarray(engine.least_determinant(engine.cholesky(matrices), matrices))
+    return least
+
+
 def _stored(engine: Engine, block: Array) -> Array:
     target: Array = engine.xp.zeros(block.shape)
     engine.store(target, engine.arrange(block))
@@ -73,6 +78,9 @@ def _cases() -> Iterator[Case]:
         yield "gram", lambda engine, a: engine.gram(a), [root]
         yield "cholesky", lambda engine, a: engine.cholesky(a), [matrices]
         yield "a failed cholesky", _first_failed_pivot, [broken]
+        yield "log_diagonal_sums", lambda engine, a: engine.log_diagonal_sums(a), [lower]
+        for each in (matrices, broken):
+            yield "least_determinant", _least_determinant, [each]
         yield "invert_lower", lambda engine, a: engine.invert_lower(a), [lower]
         yield "triangularise", lambda engine, a: engine.triangularise(a), [root]
         for pair in ([lower, root], [lower[:1], root], [lower, root[:1]]):

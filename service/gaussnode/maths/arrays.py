@@ -95,7 +95,10 @@ def with_batch(engine: Engine, array: Array, count: int) -> Array:
 
 
 def common_batch(*arrays: Array) -> int:
-    return next((array.shape[0] for array in arrays if array.shape[0] != 1), 1)
+    for array in arrays:
+        if array.shape[0] != 1:
+            return int(array.shape[0])
+    return 1
 
 
 def joined(engine: Engine, arrays: list[Array], axis: int) -> Array:
@@ -112,9 +115,18 @@ def take_items(engine: Engine, array: Array, items: Array) -> Array:
 
 def take_coordinates(engine: Engine, array: Array, indices: Array) -> Array:
     """`array[:, indices]`, keeping a batch that lies along memory so."""
-    xp = engine.xp
-    taken: Array = xp.moveaxis(xp.take(xp.moveaxis(array, 0, -1), indices, axis=0), -1, 0)
+    permute, rest = engine.xp.permute_dims, range(1, array.ndim)
+    taken: Array = permute(engine.xp.take(permute(array, (*rest, 0)), indices, axis=0), (len(rest), *range(len(rest))))
     return taken
+
+
+def take_submatrices(engine: Engine, matrices: Array, indices: Array) -> Array:
+    """These rows and columns, likewise."""
+    xp, (count, size, _), kept = engine.xp, matrices.shape, indices.shape[0]
+    cells = xp.reshape(indices[:, None] * size + indices[None, :], (-1,))
+    taken = take_coordinates(engine, xp.reshape(matrices, (count, size * size)), cells)
+    result: Array = xp.reshape(taken, (count, kept, kept))
+    return result
 
 
 def first_true(engine: Engine, mask: Array) -> int:

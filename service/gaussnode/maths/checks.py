@@ -75,12 +75,14 @@ def factorised(
     margin: float = 1.0,
 ) -> Factored:
     """Factorise symmetric matrices, and refuse those that are not positive definite."""
-    lower = engine.cholesky(matrices)
-    weak = weak_pivots(engine, lower, engine.diagonal(matrices), margin)
+    factored = Factored(engine, engine.cholesky(matrices), matrix=matrices, checked=True)
+    if factored.least_determinant > 2 * margin * pivot_tolerance(factored.dimension):
+        return factored
+    weak = weak_pivots(engine, factored.lower, engine.diagonal(matrices), margin)
     if any_true(engine, weak):
         refuse_overflow(engine, matrices, place)
         refuse_items(engine, weak, place, code, reason)
-    return Factored(engine, lower, matrix=matrices, checked=True)
+    return factored
 
 
 def read_definite(engine: Engine, matrices: Array, place: Place) -> Factored:
@@ -117,12 +119,12 @@ def read_cholesky(engine: Engine, lower: Array, place: Place) -> Factored:
     return Factored(engine, lower)
 
 
-def semidefinite_root(engine: Engine, matrices: Array, place: Place) -> Array:
-    """A square root of symmetric matrices that may be singular."""
+def read_semidefinite(engine: Engine, matrices: Array, place: Place) -> Factored:
+    """Symmetric matrices that may be singular. They are `checked` only if none is."""
     xp = engine.xp
     lower, diagonal = engine.cholesky(matrices), engine.diagonal(matrices)
     if not any_true(engine, weak_pivots(engine, lower, diagonal)):
-        return lower
+        return Factored(engine, lower, matrix=matrices, checked=True)
     scales = xp.sqrt(xp.abs(diagonal))
     units = xp.where(scales > 0, scales, 1.0)
     correlations = xp.clip(matrices / units[:, :, None] / units[:, None, :], -2.0, 2.0)
@@ -131,8 +133,8 @@ def semidefinite_root(engine: Engine, matrices: Array, place: Place) -> Array:
     covaries_with_nothing = xp.any((scales[:, :, None] == 0) & (matrices != 0), axis=-1)
     reason = "The matrix has a direction of negative variance. It may be singular, but not indefinite."
     refuse_items(engine, (values < -noise) | covaries_with_nothing, place, "not_positive_definite", reason)
-    root: Array = scales[:, :, None] * vectors * xp.sqrt(xp.where(values > noise, values, 0.0))[:, None, :]
-    return root
+    sizes = xp.sqrt(xp.where(values > noise, values, 0.0))
+    return Factored(engine, span=scales[:, :, None] * vectors * sizes[:, None, :])
 
 
 def definite_within(engine: Engine, matrices: Array, slack: Array) -> Array:

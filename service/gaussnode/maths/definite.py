@@ -4,7 +4,16 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from gaussnode.maths.arrays import all_true, any_true, diagonal_matrix, joined, lazy, take_coordinates, take_items
+from gaussnode.maths.arrays import (
+    all_true,
+    any_true,
+    diagonal_matrix,
+    joined,
+    lazy,
+    take_coordinates,
+    take_items,
+    take_submatrices,
+)
 from gaussnode.maths.engine import Array, Engine
 
 FAR_FROM_SINGULAR = 1e8
@@ -117,7 +126,7 @@ class Definite(ABC):
         """The submatrix of these coordinates, in this order."""
         engine = self.engine
         if self.checked:
-            matrix = take_coordinates(engine, take_coordinates(engine, self.matrix(), indices).mT, indices)
+            matrix = take_submatrices(engine, self.matrix(), indices)
             plain = Factored(engine, engine.cholesky(matrix), matrix=matrix)
             # In another order, a matrix that only just passed may not factorise.
             if plain.is_far_from_singular():
@@ -207,7 +216,7 @@ class Factored(Definite):
 
     @lazy
     def inverse_diagonal(self) -> Array:
-        return self.engine.dot(self.inverse_lower.mT, self.inverse_lower.mT)
+        return self.engine.dot(self.inverse_lower.mT, self.inverse_lower.mT, "upper")
 
     @lazy
     def inflations(self) -> Array:
@@ -219,8 +228,12 @@ class Factored(Definite):
 
     @lazy
     def log_pivot_sum(self) -> Array:
-        total: Array = self.engine.xp.sum(self.engine.xp.log(self.engine.diagonal(self.lower)), axis=-1)
-        return total
+        return self.engine.log_diagonal_sums(self.lower)
+
+    @lazy
+    def least_determinant(self) -> float:
+        """Of the correlations. No pivot's share of its variance is less, and no inflation is over its reciprocal."""
+        return self.engine.least_determinant(self.lower, self.product)
 
     @property
     def inverse(self) -> Definite:
@@ -237,7 +250,7 @@ class Factored(Definite):
 
     def diagonal(self) -> Array:
         if self.given_matrix is None:
-            return self.engine.dot(self.span, self.span)
+            return self.engine.dot(self.span, self.span, self.triangle)
         return self.engine.diagonal(self.given_matrix)
 
     def inflation(self) -> Array:
@@ -258,12 +271,7 @@ class Factored(Definite):
         return (self.inverse_lower, "lower") if points > min(self.dimension, 64) else None
 
     def is_far_from_singular(self) -> bool:
-        # No inflation exceeds that of all the pivots together, which is one over the correlations' determinant.
-        pivots = self.engine.diagonal(self.lower)
-        determinants = self.engine.xp.prod(pivots * pivots / self.diagonal(), axis=-1)
-        return all_true(self.engine, determinants > 1 / FAR_FROM_SINGULAR) or self.has_inflation_below(
-            FAR_FROM_SINGULAR
-        )
+        return self.least_determinant > 1 / FAR_FROM_SINGULAR or self.has_inflation_below(FAR_FROM_SINGULAR)
 
     def worth_inverting(self, columns: Array) -> bool:
         """A product with the inverse factor is faster than substitution, once enough columns share it."""

@@ -62,8 +62,13 @@ class Engine(Protocol):
     def is_symmetric(self, matrices: Array) -> bool:
         """Whether all of them are, exactly."""
 
-    def dot(self, left: Array, right: Array) -> Array:
-        """Sum of products over the last axis."""
+    def log_diagonal_sums(self, matrices: Array) -> Array: ...
+
+    def least_determinant(self, lower: Array, matrices: Array) -> float:
+        """The least Π Lᵢᵢ²/aᵢᵢ in a batch of factors and their matrices. A failed factor has 0."""
+
+    def dot(self, left: Array, right: Array, triangle: str = "") -> Array:
+        """Sum of products over the last axis. `triangle` is as for `matmul`."""
 
     def matmul(self, left: Array, right: Array, triangle: str = "") -> Array:
         """`triangle` may promise that `left` is "lower" or "upper" triangular."""

@@ -6,9 +6,10 @@ The loop over the batch is inside those over the matrix, so one item's chain of 
 import numpy as np
 from numba import types
 
+from gaussnode.engines.kernels import simd
 from gaussnode.engines.kernels.compiled import kernel, source, target
 from gaussnode.engines.kernels.panels import LOWER, UPPER, lanes_of, row_product
-from gaussnode.engines.kernels.vectors import LANES, repeated, sqrt, where
+from gaussnode.engines.kernels.vectors import LANES, any_lane, first_lanes, lane_minimum, repeated, sqrt, where
 from gaussnode.maths.engine import Array
 
 
@@ -47,3 +48,36 @@ def paired_products(left: Array, right: Array, triangle: int, products: Array) -
             lanes_of(products, start)[i, 0] = row_product(
                 lanes_of(left, start), i, lanes_of(right, start), j, begin, end
             )
+
+
+@kernel(types.void, source(3), target(3))
+def log_diagonal_sums(matrices: Array, sums: Array) -> None:
+    """As (B, 1, 1). Eight entries share a logarithm where their product is sure to be in range."""
+    count, size, _ = matrices.shape
+    for start in range(0, count, LANES):
+        items, total = lanes_of(matrices, start), repeated(0.0)
+        for first in range(0, size, 8):
+            product, extreme = repeated(1.0), first_lanes(0)
+            for i in range(first, min(first + 8, size)):
+                entry = items[i, i]
+                product, extreme = product * entry, extreme | (entry < 1e-38) | (entry > 1e38)
+            logs = simd.log(product)
+            if any_lane(extreme & first_lanes(count - start)):
+                apart = repeated(0.0)
+                for i in range(first, min(first + 8, size)):
+                    apart += simd.log(items[i, i])
+                logs = where(extreme, apart, logs)
+            total += logs
+        lanes_of(sums, start)[0, 0] = total
+
+
+@kernel(types.float64, source(3), source(3))
+def least_determinant(lower: Array, matrices: Array) -> float:
+    count, size, _ = lower.shape
+    least = repeated(1.0)
+    for start in range(0, count, LANES):
+        factor, matrix, product = lanes_of(lower, start), lanes_of(matrices, start), repeated(1.0)
+        for i in range(size):
+            product *= factor[i, i] * factor[i, i] / matrix[i, i]
+        least = simd.minimum(least, where(first_lanes(count - start), where(product > 0, product, 0.0), 1.0))
+    return float(lane_minimum(least))

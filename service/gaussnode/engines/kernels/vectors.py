@@ -196,6 +196,11 @@ def lane_sum(builder: Any, value: Any) -> Any:
     return builder.extract_element(value, _INDEX(0))
 
 
+@_instruction(types.float64, _DOUBLES)
+def lane_minimum(builder: Any, value: Any) -> Any:
+    return _call(builder, "llvm.vector.reduce.fmin.v8f64", ir.DoubleType(), value)
+
+
 @_instruction(_DOUBLES, _DOUBLES)
 def sqrt(builder: Any, value: Any) -> Any:
     return _call(builder, f"llvm.sqrt.v{value.type.count}f64", value.type, value)

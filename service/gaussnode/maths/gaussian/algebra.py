@@ -1,13 +1,14 @@
 """Marginals, conditionals, linear maps and draws, all by way of square roots."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from gaussnode.errors import Place
+from gaussnode.errors import Place, Refusal
 from gaussnode.maths import checks
-from gaussnode.maths.arrays import joined, take_coordinates
-from gaussnode.maths.definite import Definite, Factored, matvec
+from gaussnode.maths.arrays import all_true, joined, take_coordinates, take_submatrices
+from gaussnode.maths.definite import FAR_FROM_SINGULAR, Definite, Factored, matvec
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.density import Score
 from gaussnode.maths.gaussian.forms import Form, Gaussian, GivenGaussian, write
@@ -24,9 +25,8 @@ class GivenSemidefinite(NamedTuple):
     def shared(self) -> bool:
         return bool(self.matrices.shape[0] == 1)
 
-    def read(self, engine: Engine) -> Array:
-        """A square root of each."""
-        return checks.semidefinite_root(engine, checks.symmetric(engine, self.matrices, self.place), self.place)
+    def read(self, engine: Engine) -> Factored:
+        return checks.read_semidefinite(engine, checks.symmetric(engine, self.matrices, self.place), self.place)
 
 
 def marginal(engine: Engine, given: GivenGaussian, indices: Array, form: Form) -> Results:
@@ -35,6 +35,34 @@ def marginal(engine: Engine, given: GivenGaussian, indices: Array, form: Form) -
         return write(engine, Gaussian(mean, gaussian.covariance.select(indices)), form)
 
     return map_rows(engine, of_block, [given], max(given.width, indices.shape[0] ** 2))
+
+
+class _Reordered(NamedTuple):
+    """A Gaussian that is read with its coordinates in `order` (1, D)."""
+
+    given: GivenGaussian
+    order: Array
+
+    @property
+    def shared(self) -> bool:
+        return self.given.shared
+
+    def read(self, engine: Engine) -> Gaussian:
+        given, order = self.given, self.order[0, :]
+        if all_true(engine, order[1:] > order[:-1]):
+            return given.read(engine)
+        if given.form == "covariance":
+            # A matrix that is far from singular is valid in every order, so one factorisation does.
+            vector, spread = (
+                take_coordinates(engine, given.vector, order),
+                take_submatrices(engine, given.spread, order),
+            )
+            with suppress(Refusal):
+                gaussian = given._replace(vector=vector, spread=spread).read(engine)
+                if gaussian.covariance.is_far_from_singular():
+                    return gaussian
+        mean, covariance = given.read(engine)
+        return Gaussian(take_coordinates(engine, mean, order), covariance.select(order))
 
 
 def condition(
@@ -47,7 +75,7 @@ def condition(
     known = values.shape[-1]
 
     def split(covariance: Definite) -> tuple[Factored, Array, Factored]:
-        lower = covariance.select(order).cholesky()
+        lower = covariance.cholesky()
         return (
             Factored(engine, lower[:, :known, :known]),
             lower[:, known:, :known],
@@ -58,10 +86,7 @@ def condition(
     parts_of = cache(split) if given.shared else split
 
     def of_block(gaussian: Gaussian, seen: Array) -> Results:
-        mean, (of_known, crossed, of_rest) = (
-            take_coordinates(engine, gaussian.mean, order),
-            parts_of(gaussian.covariance),
-        )
+        mean, (of_known, crossed, of_rest) = gaussian.mean, parts_of(gaussian.covariance)
         evidence = Score(engine, seen, Gaussian(mean[:, :known], of_known))
         results = {"log_evidence": evidence.log_density} if "log_evidence" in outputs else {}
         if "gaussian" in outputs:
@@ -71,7 +96,7 @@ def condition(
 
     dimension = order.shape[0]
     width = max(dimension, (dimension - known) ** 2 * ("gaussian" in outputs)) if given.shared else dimension**2
-    return map_rows(engine, of_block, [given, values], width)
+    return map_rows(engine, of_block, [_Reordered(given, order[None, :]), values], width)
 
 
 def affine(
@@ -84,14 +109,20 @@ def affine(
 ) -> Results:
     """Ax + b + noise has mean Aμ + b, and [A Σ^½, N^½] is a square root of its covariance."""
 
-    def of_block(gaussian: Gaussian, linear: Array, shift: Array | None, noise_root: Array | None) -> Results:
+    def of_block(gaussian: Gaussian, linear: Array, shift: Array | None, added: Factored | None) -> Results:
         mean = matvec(engine, linear, gaussian.mean)
+        mean = mean if shift is None else mean + shift
         span = engine.matmul(linear, gaussian.covariance.root())
-        covariance = Factored(engine, span=span if noise_root is None else joined(engine, [span, noise_root], 2))
+        if form == "covariance" and added is not None and added.checked:
+            total = engine.gram(span) + added.matrix()
+            # Its inverse is below the noise's, which bounds its inflations with no need to factorise it.
+            if all_true(engine, engine.diagonal(total) * added.inverse_diagonal < FAR_FROM_SINGULAR):
+                return {"gaussian/mean": mean, "gaussian/covariance": total}
+        covariance = Factored(engine, span=span if added is None else joined(engine, [span, added.span], 2))
         # With more rows than sources of spread it is singular in every form, which is the better thing to say.
         if form not in ("covariance", "second_moment") or covariance.span.shape[1] > covariance.span.shape[2]:
             checks.require_full_rank(covariance, checks.FORM)
-        return write(engine, Gaussian(mean if shift is None else mean + shift, covariance), form)
+        return write(engine, Gaussian(mean, covariance), form)
 
     return map_rows(engine, of_block, [given, matrix, offset, noise], max(matrix.shape[1:]) ** 2)
 

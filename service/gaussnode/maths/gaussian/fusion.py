@@ -23,14 +23,20 @@ class Evidence(NamedTuple):
 
     design: Array
     target: Array
-    triangle: str = ""
-    """That of `design`, if it has one."""
+    precision: Definite | None = None
+    """What `design` is the root of, if that is known."""
+
+    def matrix(self, engine: Engine) -> Array:
+        return engine.gram(self.design) if self.precision is None else self.precision.matrix()
+
+    def pull(self, engine: Engine) -> Array:
+        return matvec(engine, self.design, self.target, self.precision.root_triangle if self.precision else "")
 
 
 def evidence_of(gaussian: Gaussian, origin: Array) -> Evidence:
     offset, precision = gaussian.mean - origin, gaussian.precision
     target = offset if origin is gaussian.mean else gaussian.covariance.whiten(offset)
-    return Evidence(precision.root(), target, precision.root_triangle)
+    return Evidence(precision.root(), target, precision)
 
 
 def fuse(
@@ -54,11 +60,11 @@ Solution = tuple[Array, Factored, Callable[[], Array]]
 
 def _by_normal_equations(engine: Engine, evidence: Sequence[Evidence]) -> Solution | None:
     """A fraction of QR's arithmetic. None where it would lose digits that QR keeps."""
-    matrix = reduce(operator.add, (engine.gram(design, triangle) for design, _, triangle in evidence))
+    matrix = reduce(operator.add, (each.matrix(engine) for each in evidence))
     precision = Factored(engine, engine.cholesky(matrix), matrix=matrix)
     if not precision.has_inflation_below(SUMS_SUFFICE):
         return None
-    step = precision.solve(reduce(operator.add, (matvec(engine, *each) for each in evidence)))
+    step = precision.solve(reduce(operator.add, (each.pull(engine) for each in evidence)))
     if not all_true(engine, engine.xp.isfinite(step)):
         return None
 

@@ -4,7 +4,7 @@ from scipy.stats import multivariate_normal
 from statsmodels.datasets import longley
 
 from gaussnode.errors import Place
-from gaussnode.maths.gaussian import algebra, density, divergence, family, fusion, product
+from gaussnode.maths.gaussian import algebra, density, divergence, family, observation, product
 from tests.support.gaussians import (
     FORMS,
     INPUT_FORMS,
@@ -27,9 +27,9 @@ NOISE = Place("/noise_covariance")
 @pytest.fixture
 def observe(run):
     def observed(prior, matrix, y, noise, form="covariance"):
-        noise = fusion.GivenNoise(np.array(noise, float), NOISE)
+        noise = observation.GivenNoise(np.array(noise, float), NOISE)
         y = np.array(y, float)
-        return run(fusion.observe, prior, np.array(matrix, float), y, noise, bool(np.isnan(y).any()), form, BOTH)
+        return run(observation.observe, prior, np.array(matrix, float), y, noise, bool(np.isnan(y).any()), form, BOTH)
 
     return observed
 

@@ -168,6 +168,7 @@ class StrictEngine:
         return kernel
 
     log_diagonal_sums = composed.log_diagonal_sums
+    add_gram = composed.add_gram
     least_determinant = composed.least_determinant
     fuse_into = composed.fuse_into
 

@@ -33,6 +33,10 @@ def least_determinant(engine: Engine, lower: Array, matrices: Array) -> float:
     return float(xp.min(xp.where(determinants > 0, determinants, 0.0))) if determinants.shape[0] else 1.0
 
 
+def add_gram(engine: Engine, base: Array, sign: float, root: Array) -> Array:
+    return base + engine.gram(root) if sign > 0 else base - engine.gram(root)
+
+
 def squared_norms(engine: Engine, matrices: Array, triangle: str, centres: Array, rows: Array) -> Array:
     mapped = engine.matmul(matrices, (rows[None, ...] - centres[:, None, :]).mT, triangle).mT
     norms = engine.dot(mapped, mapped).mT

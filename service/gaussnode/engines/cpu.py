@@ -188,8 +188,16 @@ class NumpyEngine:
         if not _suits_lanes(count, max(rows, inner)):
             return _each(_symmetric_product, (1, rows, rows), root)
         laid, products = _laid(root), _batch_last(count, rows, rows)
-        tiles.row_products(laid, laid, _TRIANGLES[triangle], True, products)
+        tiles.row_products(laid, laid, _TRIANGLES[triangle], True, 0.0, laid, products)
         return products
+
+    def add_gram(self, base: Array, sign: float, root: Array) -> Array:
+        count, (rows, inner) = common_batch(base, root), root.shape[1:]
+        if not _suits_lanes(count, max(rows, inner)):
+            return composed.add_gram(self, base, sign, root)
+        laid, sums = _laid(root), _batch_last(count, rows, rows)
+        tiles.row_products(laid, laid, panels.FULL, True, sign, _laid(base), sums)
+        return sums
 
     def cholesky(self, matrices: Array) -> Array:
         count, size, _ = matrices.shape
@@ -294,7 +302,7 @@ def _batched_products(left: Array, right: Array, triangle: int, count: int) -> A
         streams.paired_products(left, right.mT, triangle, products)
     else:
         products = _batch_last(count, left.shape[1], right.shape[2])
-        tiles.row_products(left, right.mT, triangle, False, products)
+        tiles.row_products(left, right.mT, triangle, False, 0.0, left, products)
     return products
 
 

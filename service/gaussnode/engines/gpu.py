@@ -80,6 +80,7 @@ class CupyEngine:
     fuse_into = composed.fuse_into
     is_symmetric = composed.is_symmetric
     log_diagonal_sums = composed.log_diagonal_sums
+    add_gram = composed.add_gram
     least_determinant = composed.least_determinant
     squared_norms = composed.squared_norms
     centred_sums = composed.centred_sums

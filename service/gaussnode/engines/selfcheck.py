@@ -76,6 +76,7 @@ def _cases() -> Iterator[Case]:
             yield "centred_sums", _centred_sums, [root.mT, root[:1, :, 0], *weights]
         yield "dot", lambda engine, a, b: engine.dot(a, b), [root, root[:, ::-1].copy()]
         yield "gram", lambda engine, a: engine.gram(a), [root]
+        yield "add_gram", lambda engine, a, b: engine.add_gram(a, -1.0, b), [matrices[:1], root]
         yield "cholesky", lambda engine, a: engine.cholesky(a), [matrices]
         yield "a failed cholesky", _first_failed_pivot, [broken]
         yield "log_diagonal_sums", lambda engine, a: engine.log_diagonal_sums(a), [lower]

@@ -88,8 +88,14 @@ class Engine(Protocol):
     def gram(self, root: Array, triangle: str = "") -> Array:
         """root rootᵀ, exactly symmetric."""
 
+    def add_gram(self, base: Array, sign: float, root: Array) -> Array:
+        """A symmetric `base` plus root rootᵀ, or minus it if `sign` is −1."""
+
     def cholesky(self, matrices: Array) -> Array:
-        """Lower factors. A failed item has NaN on its diagonal at the first pivot that is not positive."""
+        """Lower factors, from the lower triangles.
+
+        A failed item has NaN on its diagonal at the first pivot that is not positive.
+        """
 
     def invert_lower(self, lower: Array) -> Array: ...
 

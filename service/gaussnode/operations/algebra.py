@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from gaussnode.errors import refusal
 from gaussnode.maths.engine import Array, Results
-from gaussnode.maths.gaussian import algebra, fusion, product
+from gaussnode.maths.gaussian import algebra, observation, product
 from gaussnode.operations.gaussians import (
     EXAMPLE,
     Form,
@@ -157,9 +157,9 @@ def prepare_observe(request: ObserveRequest) -> Job:
         work=estimate.work + work,
         scratch=estimate.scratch + 4 * readings * (dimension + 1) + matrix_scratch(correlated),
     )
-    given_noise = fusion.GivenNoise(noise.values, noise.place)
+    given_noise = observation.GivenNoise(noise.values, noise.place)
     arguments = (request.matrix.values, y.values, given_noise, y.has_missing, request.form, request.outputs)
-    return Job(estimate, fusion.observe, (request.gaussian.given(), *arguments), shapes.finish)
+    return Job(estimate, observation.observe, (request.gaussian.given(), *arguments), shapes.finish)
 
 
 class ProductRequest(Input):

@@ -161,9 +161,14 @@ def solve_lower(lower: Array, vectors: Array, solutions: Array) -> None:
     release(memory)
 
 
-@kernel(types.void, source(3), source(3), types.int64, types.boolean, target(3))
-def row_products(left: Array, right: Array, triangle: int, symmetric: bool, products: Array) -> None:
-    """left rightᵀ. `triangle` is that of `left`; `symmetric` says that `right` is the same array."""
+@kernel(types.void, source(3), source(3), types.int64, types.boolean, types.float64, source(3), target(3))
+def row_products(
+    left: Array, right: Array, triangle: int, symmetric: bool, sign: float, base: Array, products: Array
+) -> None:
+    """left rightᵀ. `triangle` is that of `left`; `symmetric` says that `right` is the same array.
+
+    Unless `sign` is 0, a symmetric product is multiplied by it and added to `base`.
+    """
     (count, rows, columns), inner = products.shape, left.shape[2]
     a, memory = new_panel(rows if symmetric else rows + columns, inner)
     b = below(a, 0 if symmetric else rows)
@@ -183,6 +188,9 @@ def row_products(left: Array, right: Array, triangle: int, symmetric: bool, prod
                 put_four(sums, i[1], j, tile[1])
                 put_four(sums, i[2], j, tile[2])
                 put_four(sums, i[3], j, tile[3])
+        for row in range(rows if sign else 0):
+            for column in range(row + 1):
+                sums[row, column] = lanes_of(base, start)[row, column] + sign * sums[row, column]
         _scatter(sums, MIRRORED if symmetric else FULL, products, start)
     release(memory)
     release(more_memory)

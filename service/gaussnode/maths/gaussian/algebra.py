@@ -114,7 +114,7 @@ def affine(
         mean = mean if shift is None else mean + shift
         span = engine.matmul(linear, gaussian.covariance.root())
         if form == "covariance" and added is not None and added.checked:
-            total = engine.gram(span) + added.matrix()
+            total = engine.add_gram(added.matrix(), 1.0, span)
             # Its inverse is below the noise's, which bounds its inflations with no need to factorise it.
             if all_true(engine, engine.diagonal(total) * added.inverse_diagonal < FAR_FROM_SINGULAR):
                 return {"gaussian/mean": mean, "gaussian/covariance": total}

@@ -25,7 +25,7 @@ def moments(engine: Engine, given: GivenGaussian, outputs: Collection[str]) -> R
         formulas: dict[str, Callable[[], Array]] = {
             "mean": lambda: mean,
             "covariance": lambda: checks.holdable_matrix(covariance, "covariance", Place("/gaussian")),
-            "second_moment": lambda: covariance.matrix() + outer(mean, mean),
+            "second_moment": lambda: engine.add_gram(covariance.matrix(), 1.0, mean[..., None]),
             "g": lambda: -0.5 * covariance.distance_squared(mean) - covariance.half_log_det(),
             "entropy": lambda: entropy(covariance),
         }

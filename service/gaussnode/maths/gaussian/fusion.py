@@ -1,17 +1,15 @@
 """Combining evidence about one vector, as least squares: by QR, unless the summed precision is well conditioned."""
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from gaussnode.errors import Place
 from gaussnode.maths import checks
-from gaussnode.maths.arrays import LOG_2PI, all_true, any_true, as_float, joined
-from gaussnode.maths.definite import Definite, Diagonal, Factored, matvec
-from gaussnode.maths.engine import Array, Engine, Results
-from gaussnode.maths.gaussian.forms import Form, Gaussian, GivenGaussian, write
-from gaussnode.maths.rows import map_rows
+from gaussnode.maths.arrays import all_true, any_true, joined
+from gaussnode.maths.definite import Definite, Factored, matvec
+from gaussnode.maths.engine import Array, Engine
+from gaussnode.maths.gaussian.forms import Gaussian
 
 MAX_ORIGINS, FAR_IN_SDS = 24, 1e6
 # Up to this inflation, the normal equations keep twelve digits.
@@ -91,57 +89,3 @@ def _by_qr(engine: Engine, evidence: Sequence[Evidence]) -> Solution:
     precision = Factored(engine, lower[:, :dimension, :dimension])
     checks.require_full_rank(precision, checks.FORM)
     return precision.inverse.colour(step), precision, lambda: engine.dot(rest, rest)
-
-
-class GivenNoise(NamedTuple):
-    """Variances (B, M), or covariances (B, M, M) not yet checked."""
-
-    spread: Array
-    place: Place
-
-    @property
-    def shared(self) -> bool:
-        return bool(self.spread.shape[0] == 1)
-
-    def read(self, engine: Engine) -> Definite:
-        if self.spread.ndim == 2:
-            return Diagonal(engine, self.spread)
-        return checks.read_definite(engine, self.spread, self.place)
-
-
-def observe(
-    engine: Engine,
-    given: GivenGaussian,
-    matrix: Array,
-    y: Array,
-    given_noise: GivenNoise,
-    has_missing: bool,
-    form: Form,
-    outputs: Collection[str],
-) -> Results:
-    """The posterior given y = Ax + noise, and ln p(y) = −(misfit² + M ln 2π + ln|N| + ln|Σ| − ln|Σ'|)/2."""
-    xp = engine.xp
-    observations, dimension = matrix.shape[1:]
-
-    def of_block(prior: Gaussian, linear: Array, values: Array, noise: Definite) -> Results:
-        seen = xp.full(1, float(observations))
-        if has_missing:
-            missing = xp.isnan(values)
-            noise, seen = noise.without(missing), as_float(engine, xp.count_nonzero(~missing, axis=-1))
-            values, linear = xp.where(missing, 0.0, values), xp.where(missing[:, :, None], 0.0, linear)
-        design = noise.whiten_columns(linear).mT
-
-        def evidence_at(origin: Array) -> list[Evidence]:
-            return [evidence_of(prior, origin), Evidence(design, noise.whiten(values - matvec(engine, linear, origin)))]
-
-        posterior, misfit = fuse(engine, prior.mean, evidence_at)
-        results = write(engine, posterior, form) if "gaussian" in outputs else {}
-        if "log_evidence" in outputs:
-            sharpening = prior.covariance.half_log_det() - posterior.covariance.half_log_det()
-            log_evidence = -0.5 * (misfit() + seen * LOG_2PI) - noise.half_log_det() - sharpening
-            results["log_evidence"] = xp.where(seen > 0, log_evidence, 0.0) if has_missing else log_evidence
-        return results
-
-    full_noise = given_noise.spread.ndim == 3 and (has_missing or not given_noise.shared)
-    width = max(dimension * max(dimension, observations), observations**2 * full_noise)
-    return map_rows(engine, of_block, [given, matrix, y, given_noise], width)

@@ -8,6 +8,7 @@ from gaussnode.maths import checks
 from gaussnode.maths.arrays import EPSILON, any_true, first_true, offenders_among, refuse_items
 from gaussnode.maths.definite import Factored, matvec
 from gaussnode.maths.engine import Array, Engine, Results
+from gaussnode.maths.gaussian import gain
 from gaussnode.maths.gaussian.forms import TOLERABLE_DAMAGE, Form, Gaussian, GivenGaussian, write
 from gaussnode.maths.gaussian.fusion import Evidence, evidence_of, fuse
 from gaussnode.maths.rows import map_rows
@@ -43,6 +44,7 @@ def product(engine: Engine, given: Sequence[GivenGaussian], powers: Array, form:
     """`powers` is (B, factors)."""
     multiplies = not any_true(engine, powers < 0)
     by_roots = multiplies and form != "natural" and all(each.form != "natural" for each in given)
+    plain_pair = by_roots and len(given) == 2 and form == "covariance" and not any_true(engine, powers != 1)
 
     def of_block(exponents: Array, *factors: Factor) -> Results:
         terms = [(exponents[:, index : index + 1], factor) for index, factor in enumerate(factors)]
@@ -50,6 +52,13 @@ def product(engine: Engine, given: Sequence[GivenGaussian], powers: Array, form:
             return _natural_sum(engine, terms)
         reason = "Every power is 0, so nothing is left. Give some factor a positive power."
         refuse_items(engine, engine.xp.all(exponents == 0, axis=1), FACTORS, "not_positive_definite", reason)
+        pair = [factor for factor in factors if plain_pair and isinstance(factor, Gaussian)]
+        if (
+            pair
+            and all(gain.applies_to(each.covariance) for each in pair)
+            and (quick := gain.multiplied(engine, *pair))
+        ):
+            return quick
         return write(engine, _by_roots(engine, terms) if by_roots else _by_sums(engine, terms, multiplies), form)
 
     width = given[0].vector.shape[-1] ** 2 * -(-len(given) // 2)

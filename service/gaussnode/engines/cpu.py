@@ -1,11 +1,7 @@
 """The NumPy engine: cache-sized blocks, spread over threads."""
 
 import math
-import threading
-import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +11,7 @@ from threadpoolctl import threadpool_limits
 from gaussnode.engines import composed, lapack
 from gaussnode.engines.kernels import draws, layouts, panels, points, streams, tiles
 from gaussnode.engines.kernels.fusion import fused
+from gaussnode.engines.threads import Helpers
 from gaussnode.maths.arrays import common_batch
 from gaussnode.maths.elementwise import FUSED
 from gaussnode.maths.engine import Array, Namespace, Sums
@@ -34,10 +31,10 @@ LARGEST_STREAMED = 10
 SHORT_VECTOR = 48
 # From this size a triangular product is faster than a full one.
 TRIANGULAR_PAYS = 96
+# With less work than this to an item, a call to a kernel for each costs more than NumPy on them all.
+KERNEL_CALL_WORK = 2**12
 # OpenBLAS has a general product for few rows that is several times as fast as its symmetric one.
 SYMMETRIC_PAYS = 20
-# In seconds. On shorter tasks, threads lose more in passing the GIL than they gain.
-SHORTEST_THREADED_TASK = 4e-4
 _TRIANGLES = {"": panels.FULL, "lower": panels.LOWER, "upper": panels.UPPER}
 _NO_WEIGHTS = np.empty(0)
 
@@ -53,12 +50,7 @@ class NumpyEngine:
         for formula in FUSED:
             fused(formula)  # Compiled now, so that no request waits for it.
         self.threads = threads
-        self._local = threading.local()
-        self._pool = ThreadPoolExecutor(threads, "gaussnode-block", self._start_worker) if threads > 1 else None
-
-    def _start_worker(self) -> None:
-        self._local.in_pool = True
-        np.seterr(all="ignore")
+        self._helpers = Helpers(threads - 1) if threads > 1 else None
 
     def upload(self, arrays: Sequence[Array]) -> list[Array]:
         return list(arrays)
@@ -89,27 +81,7 @@ class NumpyEngine:
         return False
 
     def run_all(self, tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
-        waiting = deque(tasks)
-        if self._pool is not None and len(tasks) > 1 and not hasattr(self._local, "in_pool"):
-            yield from self._run_while_threads_pay(self._pool, waiting)
-        yield from (task() for task in waiting)
-
-    def _run_while_threads_pay(self, pool: ThreadPoolExecutor, waiting: deque[Callable[[], T]]) -> Iterator[T]:
-        """Many short NumPy calls lose more in passing the GIL than threads gain, so time one task alone and compare."""
-        alone = math.inf
-        if len(waiting) > 4 * self.threads:
-            started = time.perf_counter()
-            yield waiting.popleft()()
-            alone = time.perf_counter() - started
-        # A few tasks at a time: results do not pile up, and one long request cannot fill the queue.
-        running: deque[Future[T]] = deque()
-        started, finished, paying = time.perf_counter(), 0, alone > SHORTEST_THREADED_TASK
-        while running or (waiting and paying):
-            while waiting and paying and len(running) <= self.threads:
-                running.append(pool.submit(waiting.popleft()))
-            yield running.popleft().result()
-            finished += 1
-            paying &= time.perf_counter() - started < alone * (finished + self.threads)
+        return self._helpers.run_all(tasks) if self._helpers and len(tasks) > 1 else (task() for task in tasks)
 
     def fuse(self, formula: Callable[..., T]) -> Callable[..., T]:
         return fused(formula)
@@ -170,11 +142,11 @@ class NumpyEngine:
 
     def points_width(self, count: int, dimension: int) -> int:
         # The kernels keep nothing for a point, so their blocks are only shares of the work for threads.
-        return max(count, dimension // 8)
+        return max(count, dimension // 8, min(count * dimension**2 // 512, WIDE_BLOCK_NUMBERS // PRODUCT_ROWS))
 
     def centred_sums(self, rows: Array, centres: Array, weights: Array | None, full: bool) -> Sums:
         count, size = common_batch(rows, centres, *([] if weights is None else [weights])), rows.shape[2]
-        if count > rows.shape[1] // 256 + 1 or size > LARGEST_IN_LANES:
+        if (count > 1 and rows.shape[1] * size**2 < KERNEL_CALL_WORK) or size > LARGEST_IN_LANES:
             return composed.centred_sums(self, rows, centres, weights, full)
         sums = np.empty((count, size + 1 if full else 2, size + 1))
         for item in range(count):

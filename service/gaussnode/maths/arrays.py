@@ -29,6 +29,15 @@ class lazy(Generic[T]):
         return value
 
 
+class lazy_once(lazy[T]):
+    """For what threads share and is costly: the others wait for the first. The instance has a reentrant `lock`."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        with instance.lock:
+            known: dict[str, T] = instance.__dict__
+            return known[self.compute.__name__] if self.compute.__name__ in known else super().__get__(instance)
+
+
 _FINITE: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
 

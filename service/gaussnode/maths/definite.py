@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from threading import RLock
 
 from gaussnode.maths.arrays import (
     all_true,
@@ -10,6 +11,7 @@ from gaussnode.maths.arrays import (
     diagonal_matrix,
     joined,
     lazy,
+    lazy_once,
     take_coordinates,
     take_items,
     take_submatrices,
@@ -196,13 +198,13 @@ class Factored(Definite):
         self.span: Array = span if lower is None else lower  # type: ignore[assignment]
         self.triangle = "" if lower is None else "lower"
         self.batch, self.dimension = self.span.shape[:2]
-        self.given_matrix = matrix
+        self.given_matrix, self.lock = matrix, RLock()
 
     @lazy
     def lower(self) -> Array:
         return self.span if self.triangle else triangularised(self.engine, self.span)
 
-    @lazy
+    @lazy_once
     def inverse_lower(self) -> Array:
         return self.engine.invert_lower(self.lower)
 
@@ -210,7 +212,7 @@ class Factored(Definite):
     def product(self) -> Array:
         return self.engine.gram(self.span, self.triangle) if self.given_matrix is None else self.given_matrix
 
-    @lazy
+    @lazy_once
     def inverse_product(self) -> Array:
         return self.engine.gram(self.inverse_lower.mT, "upper")
 
@@ -222,7 +224,7 @@ class Factored(Definite):
     def inflations(self) -> Array:
         return self.diagonal() * self.inverse_diagonal
 
-    @lazy
+    @lazy_once
     def cholesky_of_inverse(self) -> Array:
         return triangularised(self.engine, self.inverse_lower.mT)
 

@@ -12,7 +12,7 @@ from gaussnode.maths.arrays import mark_finite, with_batch
 from gaussnode.maths.engine import Array, Engine, Results
 
 # Sums are grouped by stripe and not by thread, so the thread count cannot change a result.
-STRIPES = 24
+STRIPES = 48
 
 
 def arrays_in(tree: Any) -> list[Array]:
@@ -166,14 +166,14 @@ class _BlockRun:
 
     def in_blocks(self, step: int) -> Results:
         starts = range(0, self.count, step)
-        # The first block goes alone: it shapes the results and fills the caches of shared factors.
-        totals, offenders = self.stripe(starts[:1], step)
-        share = -(-(len(starts) - 1) // STRIPES)
-        stripes = [starts[first : first + share] for first in range(1, len(starts), share)]
-        for sums, found in self.engine.run_all([partial(self.stripe, stripe, step) for stripe in stripes]):
+        share = -(-len(starts) // STRIPES)
+        stripes = [partial(self.stripe, starts[first : first + share], step) for first in range(0, len(starts), share)]
+        totals: Results = {}
+        offenders: list[Offender] = []
+        for sums, found in self.engine.run_all(stripes):
             offenders += found
             if not self.refused:
-                totals = {name: total + sums[name] for name, total in totals.items()}
+                totals = {name: totals[name] + value for name, value in sums.items()} if totals else sums
         if offenders:
             raise Refusal(offenders)
         for name in self.joined.keys() - self.unproved:
@@ -203,7 +203,8 @@ class _BlockRun:
             if name in self.summed:
                 sums[name] = sums[name] + value if name in sums else value
                 continue
-            if start == 0:
-                self.joined[name] = self.engine.xp.empty((self.count, *value.shape[1:]), dtype=value.dtype)
+            if name not in self.joined:
+                # Of two threads that come here together, both keep the first array.
+                self.joined.setdefault(name, self.engine.xp.empty((self.count, *value.shape[1:]), dtype=value.dtype))
             if not self.engine.store(self.joined[name][start:stop, ...], value):
                 self.unproved.add(name)

@@ -37,9 +37,12 @@ def inlined(function: Function) -> Function:
     return cast("Function", numba.njit(forceinline=True, **wrappers, **OPTIONS)(function))
 
 
-def kernel(result: Any, *arguments: object, exact: bool = False) -> Callable[[Function], Function]:
-    """Compile for these types at import, so that no request waits for it. `exact` rounds every operation."""
-    options = OPTIONS | {"no_cfunc_wrapper": True} | ({"fastmath": False} if exact else {})
+def kernel(result: Any, *arguments: object, exact: bool = False, brief: bool = False) -> Callable[[Function], Function]:
+    """Compile for these types at import, so that no request waits for it.
+
+    `exact` rounds every operation. A `brief` kernel keeps the GIL, since getting it back could take far longer.
+    """
+    options = OPTIONS | {"no_cfunc_wrapper": True, "nogil": not brief} | ({"fastmath": False} if exact else {})
 
     def compiled(function: Function) -> Function:
         function.__qualname__ += f".{_VERSION[:12]}"

@@ -8,7 +8,7 @@ from gaussnode.engines.kernels.vectors import BYTES, LANES, any_lane, first_lane
 from gaussnode.maths.engine import Array
 
 
-@kernel(types.int64, source(1))
+@kernel(types.int64, source(1), brief=True)
 def bytes_to_line(memory: Array) -> int:
     """How far in the first cache line starts."""
     return -address_of(memory) % BYTES

@@ -71,7 +71,7 @@ def log_diagonal_sums(matrices: Array, sums: Array) -> None:
         lanes_of(sums, start)[0, 0] = total
 
 
-@kernel(types.float64, source(3), source(3))
+@kernel(types.float64, source(3), source(3), brief=True)
 def least_determinant(lower: Array, matrices: Array) -> float:
     count, size, _ = lower.shape
     least = repeated(1.0)

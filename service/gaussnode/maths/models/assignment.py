@@ -1,13 +1,13 @@
 """One pass over a mixture's rows: their responsibilities, and the summary of each component's share.
 
-Both halves are one matrix product against the features (1, x, xxᵀ). That form cancels for a tight
-component far from the origin, so such components take centred differences instead.
+With few columns, both halves are one matrix product against the features (1, x, xxᵀ). That form cancels for a
+tight component far from the origin, so such components take centred differences instead.
 """
 
 import numpy as np
 
 from gaussnode.maths import elementwise
-from gaussnode.maths.arrays import to_device, to_host, weighted_gram
+from gaussnode.maths.arrays import to_device, to_host
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.forms import Gaussian
 from gaussnode.maths.gaussian.summary import Summary, recentred
@@ -15,8 +15,8 @@ from gaussnode.maths.rows import sum_rows
 
 # The expanded form loses about 2⁻⁵² of this, so it keeps nine digits of a squared distance.
 FARTHEST_EXPANDED = 1e6
-# Features outnumber centred differences by (D + 1)/2K, and are worth it up to about this ratio.
-FEATURES_PAY = 4
+# Features are worth it up to this many times the width of a block of centred differences.
+FEATURES_PAY = 5
 
 
 def assign(
@@ -30,7 +30,7 @@ def assign(
     size = xp.abs(gaussians.mean) + xp.sqrt(gaussians.covariance.diagonal())
     reach = engine.dot(size, xp.sqrt(gaussians.precision.diagonal())) ** 2
     near = to_host(engine, reach < FARTHEST_EXPANDED)
-    near &= dimension + 1 <= 2 * FEATURES_PAY * near.sum()
+    near &= (dimension + 1) * (dimension + 2) <= 2 * FEATURES_PAY * engine.points_width(int(near.sum()), dimension)
     parts = [
         kind(engine, gaussians if mask.all() else gaussians.take(items), xp.take(offsets, items))
         for kind, mask in ((_Expanded, near), (_Centred, ~near))
@@ -99,22 +99,17 @@ class _Centred:
     def __init__(self, engine: Engine, gaussians: Gaussian, offsets: Array) -> None:
         self.engine, self.gaussians, self.offsets = engine, gaussians, offsets
         self.count, dimension = gaussians.mean.shape
-        self.width = self.count * dimension
+        self.width = engine.points_width(self.count, dimension)
 
     def prepare(self, columns: Array) -> Array:
-        return columns - self.gaussians.mean[:, :, None]
+        return columns.mT
 
-    def log_odds(self, deviations: Array) -> Array:
-        whitened = self.gaussians.covariance.whiten_columns(deviations).mT
-        return self.offsets[:, None] - 0.5 * self.engine.dot(whitened, whitened)
+    def log_odds(self, rows: Array) -> Array:
+        distances = self.gaussians.covariance.distance_between(rows[:, None, :], self.gaussians.mean)
+        return self.offsets[:, None] - 0.5 * distances.mT
 
-    def sums(self, deviations: Array, responsibilities: Array) -> Results:
-        engine, shares = self.engine, responsibilities[:, None, :]
-        return {
-            "total": engine.xp.sum(responsibilities, axis=1),
-            "first": engine.dot(deviations, shares),
-            "second": weighted_gram(engine, deviations, shares),
-        }
+    def sums(self, rows: Array, responsibilities: Array) -> Results:
+        return self.engine.centred_sums(rows[None, ...], self.gaussians.mean, responsibilities, True)._asdict()
 
     def summary(self, sums: Results) -> Summary:
         return recentred(self.engine, sums["total"], self.gaussians.mean, sums["first"], sums["second"])

@@ -13,6 +13,7 @@ from gaussnode.maths.engine import Array, Engine, Results
 
 # Sums are grouped by stripe and not by thread, so the thread count cannot change a result.
 STRIPES = 48
+_SHARED = (1,)
 
 
 def arrays_in(tree: Any) -> list[Array]:
@@ -52,9 +53,12 @@ def selected(results: Results, outputs: Collection[str] | None) -> Results:
 
 
 def batch_length(tree: Any) -> int:
-    for array in arrays_in(tree):
-        if array.shape[0] != 1:
-            return int(array.shape[0])
+    for branch in tree if isinstance(tree, tuple) else (tree,):
+        if isinstance(branch, tuple):
+            if (length := batch_length(branch)) != 1:
+                return length
+        elif (length := getattr(branch, "shape", _SHARED)[0]) != 1:
+            return int(length)
     return 1
 
 
@@ -88,14 +92,11 @@ def map_rows(
     count = batch_length(tuple(inputs))
     if count == 1:
         return formula(*[read(engine, given) for given in inputs])
-    run = _BlockRun(engine, formula, tuple(read_if_shared(engine, given) for given in inputs), count, summed, arrange)
-    step = engine.rows_per_block(width)
+    inputs, step = [read_if_shared(engine, given) for given in inputs], engine.rows_per_block(width)
     if count > step:
-        return run.in_blocks(step)
-    return {
-        name: value if name in summed else with_batch(engine, value, count)
-        for name, value in run.block(0, count).items()
-    }
+        return _BlockRun(engine, formula, inputs, count, summed, arrange).in_blocks(step)
+    results = formula(*[read_whole(engine, given) if arrange else read(engine, given) for given in inputs])
+    return {name: value if name in summed else with_batch(engine, value, count) for name, value in results.items()}
 
 
 def sum_rows(
@@ -140,7 +141,7 @@ class _BlockRun:
         self,
         engine: Engine,
         formula: Callable[..., Results],
-        inputs: tuple[Any, ...],
+        inputs: Sequence[Any],
         count: int,
         summed: Collection[str],
         arranged: bool,

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -28,15 +29,9 @@ def decode(body: Body, limits: Limits) -> Any:
     """Long arrays are read apart, and the constant NaN holds the place of each in what is left."""
     structure, arrays = _lift_arrays(body, limits) if len(body) > LONG_ARRAY_BYTES else (body, [])
     _require_shallow(structure, limits.max_nesting)
-
-    def next_array(constant: str) -> Array | Unreadable:
-        if constant != "NaN" or not arrays:
-            raise bare_constant(constant)
-        return arrays.pop()
-
-    arrays.reverse()
+    lifted = _LIFTED.set(arrays[::-1])
     try:
-        return json.loads(structure, object_pairs_hook=object_from, parse_int=_integer, parse_constant=next_array)
+        return _DECODER.decode(structure.decode(json.detect_encoding(structure), "surrogatepass"))
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}" if structure is body else _quoted(error)
         raise refusal("malformed_body", f"The body is not JSON: {error.msg.lower()} ({where}).") from None
@@ -44,6 +39,8 @@ def decode(body: Body, limits: Limits) -> Any:
         raise refusal("malformed_body", "The body is not UTF-8 text. Check its Content-Type.") from None
     except RecursionError:
         raise too_deep(limits.max_nesting) from None
+    finally:
+        _LIFTED.reset(lifted)
 
 
 def _quoted(error: json.JSONDecodeError) -> str:
@@ -52,6 +49,17 @@ def _quoted(error: json.JSONDecodeError) -> str:
 
 def _integer(digits: str) -> int | float:
     return int(digits) if len(digits) < 19 else float(digits)
+
+
+def _next_array(constant: str) -> Array | Unreadable:
+    if constant != "NaN" or not _LIFTED.get():
+        raise bare_constant(constant)
+    return _LIFTED.get().pop()
+
+
+# One decoder serves every request, since making one takes as long as reading a small body.
+_LIFTED: ContextVar[list[Array | Unreadable]] = ContextVar("lifted")
+_DECODER = json.JSONDecoder(object_pairs_hook=object_from, parse_int=_integer, parse_constant=_next_array)
 
 
 def _lift_arrays(body: Body, limits: Limits) -> tuple[Body, list[Array | Unreadable]]:

@@ -7,10 +7,39 @@ So it is carried as its fourth root, `root`, and multiplied in a factor at a tim
 import math
 from collections.abc import Callable
 
+from numpy.polynomial import Chebyshev, Polynomial
+from scipy.special import erfcx
+
 from gaussnode.maths.arrays import LOG_2PI
 from gaussnode.maths.engine import Array, Namespace
 
 LOG_2 = math.log(2)
+
+
+def _mills_series() -> tuple[float, ...]:
+    """(t + 4) times Mills' ratio, as a polynomial in (t − 4)/(t + 4) for t from 0 to 40. The highest power is first."""
+
+    def scaled_ratio(u: Array) -> Array:
+        t = 4 * (1 + u) / (1 - u)
+        ratio: Array = (t + 4) * math.sqrt(math.pi / 2) * erfcx(t / math.sqrt(2))
+        return ratio
+
+    series = Chebyshev.interpolate(scaled_ratio, 21, (-1, 36 / 44))
+    return tuple(series.convert(kind=Polynomial).coef[::-1].tolist())
+
+
+MILLS_SERIES = _mills_series()
+
+
+def normal_tail(xp: Namespace, t: Array) -> tuple[Array, Array]:
+    """The chance of a standard Gaussian above t ≥ 0, and t times its density there. `ndtr` takes ten times as long."""
+    near = xp.minimum(t, 40.0)
+    share, density = 1 / (near + 4), xp.exp(-0.5 * (near * near + LOG_2PI))
+    u = (near - 4) * share
+    series = 0.0 * u
+    for coefficient in MILLS_SERIES:
+        series = series * u + coefficient
+    return density * series * share, near * density
 
 
 def ratio_excess(xp: Namespace, numerator: Array, denominator: Array) -> Array:
@@ -211,6 +240,7 @@ def log_precision_posterior(
 
 FUSED: tuple[Callable[..., object], ...] = (
     ratio_excess,
+    normal_tail,
     share_from_log,
     root_of_mean_exp,
     misfit,

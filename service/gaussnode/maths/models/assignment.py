@@ -4,6 +4,8 @@ With few columns, both halves are one matrix product against the features (1, x,
 tight component far from the origin, so such components take centred differences instead.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 from gaussnode.maths import elementwise
@@ -63,16 +65,20 @@ def assign(
     ]
 
 
+@lru_cache(maxsize=8)
+def _folding(dimension: int) -> list[Array]:
+    """Where the products lie in a flat matrix, which product each of its cells is, and their share of −xᵀΛx/2."""
+    rows, others = np.tril_indices(dimension)
+    unfolded = np.empty((dimension, dimension), np.int64)
+    unfolded[rows, others] = unfolded[others, rows] = np.arange(len(rows))
+    return [rows * dimension + others, unfolded.reshape(-1), np.where(rows == others, -0.5, -1.0)]
+
+
 class _Expanded:
     def __init__(self, engine: Engine, gaussians: Gaussian, offsets: Array) -> None:
         xp = engine.xp
         self.engine, (self.count, self.dimension) = engine, gaussians.mean.shape
-        rows, others = np.tril_indices(self.dimension)
-        unfolded = np.empty((self.dimension, self.dimension), np.int64)
-        unfolded[rows, others] = unfolded[others, rows] = np.arange(len(rows))
-        cells, self.unfolded, halves = engine.upload(
-            [rows * self.dimension + others, unfolded.reshape(-1), np.where(rows == others, -0.5, -1.0)]
-        )
+        cells, self.unfolded, halves = engine.upload(_folding(self.dimension))
         quadratic = halves * xp.take(xp.reshape(gaussians.precision.matrix(), (self.count, -1)), cells, axis=1)
         linear = gaussians.covariance.solve(gaussians.mean)
         constant = offsets - 0.5 * engine.dot(linear, gaussians.mean)

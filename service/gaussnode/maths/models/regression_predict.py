@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from gaussnode.errors import Place
+from gaussnode.maths import elementwise
 from gaussnode.maths.arrays import LOG_2PI, any_true, joined, refine, refuse_items
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.forms import Gaussian, GivenGaussian
@@ -54,15 +55,12 @@ class Noise:
         result: Array = self.log_density(residual / scales) - self.engine.xp.log(scales)
         return result
 
-    def beyond(self, t: Array) -> Array:
-        """The chance of a value above t ≥ 0."""
-        functions = self.engine.special
-        tail: Array = (
-            functions.ndtr(-t)
-            if self.dof is None
-            else 0.5 * functions.betainc(0.5 * self.dof, 0.5, self.dof / (self.dof + t * t))
-        )
-        return tail
+    def beyond(self, t: Array) -> tuple[Array, Array]:
+        """The chance of a value above t ≥ 0, and how fast that falls with ln t."""
+        engine, dof = self.engine, self.dof
+        if dof is None:
+            return engine.fuse(elementwise.normal_tail)(t)
+        return 0.5 * engine.special.betainc(0.5 * dof, 0.5, dof / (dof + t * t)), t * engine.xp.exp(self.log_density(t))
 
     def quantile(self, tail: float) -> float:
         return -float(special.ndtri(tail) if self.dof is None else special.stdtrit(self.dof, tail))
@@ -160,10 +158,9 @@ def _half_width(engine: Engine, noise: Noise, scales: Array, shares: Array, tail
     steepness = quantile**2 * (1 if noise.dof is None else (noise.dof + 1) / (noise.dof + quantile**2))
     at = xp.clip(at + 0.5 * (steepness - 1) * (shares @ (bounds - at) ** 2), low, high)
     for _ in range(MAX_STEPS):
-        t = xp.exp(at) / scales
-        beyond = shares @ noise.beyond(t)
+        beyond, slope = (shares @ each for each in noise.beyond(xp.exp(at) / scales))
         low, high = xp.where(beyond > tail, at, low), xp.where(beyond > tail, high, at)
-        step = xp.log(beyond / tail) * beyond / (shares @ (t * xp.exp(noise.log_density(t))))
+        step = xp.log(beyond / tail) * beyond / slope
         inside = (xp.abs(step) <= LAST_STEP) | ((at + step > low) & (at + step < high))
         at = xp.where(inside, at + step, 0.5 * (low + high))
         if not any_true(engine, ~(xp.abs(step) <= LAST_STEP) & (high - low > 1e-12)):

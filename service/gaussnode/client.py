@@ -8,7 +8,6 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, Literal, Self
 
 import httpx
-import msgspec
 import numpy as np
 from tqdm.auto import tqdm
 
@@ -86,6 +85,9 @@ class Client:
             with self._http.stream("POST", path, params={"engine": engine}, content=body, headers=headers) as response:
                 if response.headers.get("content-type") == STREAM_MEDIA_TYPE:
                     return _follow(response, progress)
+                if response.is_success and response.headers.get("content-type") == packing.MEDIA_TYPE:
+                    result: Document = _with_arrays(packing.decode_result(_content(response)))
+                    return result
                 response.read()
             if response.status_code != httpx.codes.SERVICE_UNAVAILABLE or attempt == self._retries:
                 return _result(response)
@@ -108,23 +110,30 @@ class Client:
         self.close()
 
 
+def _content(response: httpx.Response) -> memoryview:
+    """The body in one buffer of NumPy's, whose huge pages make it several times as fast to fill."""
+    if "content-length" not in response.headers or "content-encoding" in response.headers:
+        return memoryview(response.read())
+    content, size = np.empty(int(response.headers["content-length"]), np.uint8).data, 0
+    for piece in response.iter_raw():
+        content[size : size + len(piece)] = piece
+        size += len(piece)
+    return content
+
+
 def _result(response: httpx.Response) -> Document:
     media_type = response.headers.get("content-type", "")
     if media_type == "application/problem+json":
         raise GaussnodeError(response.json())
     if not response.is_success:  # From a proxy, or from something that is not this service.
         raise GaussnodeError({"status": response.status_code, "code": "http_error", "detail": response.reason_phrase})
-    document: Document = (
-        _with_arrays(msgspec.msgpack.decode(response.content)) if media_type == packing.MEDIA_TYPE else response.json()
-    )
+    document: Document = response.json()
     return document
 
 
 def _with_arrays(value: Any) -> Any:
-    """A result with its packed arrays and its lists as NumPy arrays, and null as NaN."""
+    """A result with its lists as NumPy arrays, and null as NaN."""
     if isinstance(value, dict):
-        if "data" in value:
-            return packing.unpacked(value["data"], value["dtype"], value["shape"])
         return {name: _with_arrays(each) for name, each in value.items()}
     if isinstance(value, list):
         array = np.array(value)

@@ -170,6 +170,7 @@ class StrictEngine:
     log_diagonal_sums = composed.log_diagonal_sums
     add_gram = composed.add_gram
     least_determinant = composed.least_determinant
+    store_outer = composed.store_outer
     fuse_into = composed.fuse_into
 
     def is_healthy(self):

@@ -1,6 +1,8 @@
 """One HTTP request and its response, with a time limit on a peer that stalls."""
 
 import asyncio
+import mmap
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -10,13 +12,13 @@ from gaussnode.api import problems
 from gaussnode.api.admission import Pool, Shares
 from gaussnode.errors import Refusal, refusal
 from gaussnode.settings import Settings
-from gaussnode.wire.documents import Chunk, even_pieces, too_large
-from gaussnode.wire.json_arrays import Body
+from gaussnode.wire.documents import Body, Chunk, even_pieces, too_large
 
 # A peer has `stall_seconds` to move each so many bytes.
 PROGRESS_BYTES = 2**18
 # A body up to this size takes no share of the memory budget, so small calls never queue.
 FREE_BYTES = 2**18
+HUGE_BYTES = 24 * 2**20
 Headers = list[tuple[bytes, bytes]]
 
 
@@ -47,6 +49,17 @@ class _StallTimer:
             self.task.uncancel()
 
 
+def _room_for(declared: int) -> bytearray | mmap.mmap:
+    """The allocator keeps no very large buffer, and faulting one in by small pages takes longer than the upload."""
+    if declared < HUGE_BYTES or sys.platform != "linux":
+        return bytearray()
+    room = mmap.mmap(-1, declared, mmap.MAP_PRIVATE)
+    # A kernel with no huge pages refuses the advice.
+    with suppress(OSError):
+        room.madvise(mmap.MADV_HUGEPAGE)
+    return room
+
+
 class Exchange:
     __slots__ = ("code", "engine", "headers", "id", "receive", "scope", "send", "settings", "status", "unread")
 
@@ -66,14 +79,17 @@ class Exchange:
             self._enforce_size(len(first))
             if not self.unread:
                 return first
-            body, next_mark = bytearray(first), PROGRESS_BYTES
+            body, size, next_mark = _room_for(declared), len(first), PROGRESS_BYTES
+            body[:size] = first
             while self.unread:
-                body += await self._next_piece()
-                self._enforce_size(len(body))
-                if len(body) > next_mark:
-                    shares.grow(pool, len(body))
+                piece = await self._next_piece()
+                self._enforce_size(size + len(piece))
+                body[size : size + len(piece)] = piece
+                size += len(piece)
+                if size > next_mark:
+                    shares.grow(pool, size)
                     timer.restart()
-                    next_mark = len(body) + PROGRESS_BYTES
+                    next_mark = size + PROGRESS_BYTES
             return body
         except asyncio.CancelledError:
             if not timer.expired:

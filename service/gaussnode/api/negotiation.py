@@ -9,8 +9,7 @@ from gaussnode.engines.choice import Preference
 from gaussnode.errors import refusal
 from gaussnode.settings import Limits
 from gaussnode.wire import json_codec, packing
-from gaussnode.wire.documents import STREAM_MEDIA_TYPE, Chunk, Document
-from gaussnode.wire.json_arrays import Body
+from gaussnode.wire.documents import STREAM_MEDIA_TYPE, Body, Chunk, Document
 
 JSON, NDJSON = "application/json", STREAM_MEDIA_TYPE
 PACKED = (packing.MEDIA_TYPE, "application/msgpack")

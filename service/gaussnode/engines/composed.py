@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gaussnode.maths.arrays import any_true, weighted_gram, with_batch
+from gaussnode.maths.arrays import any_true, outer, weighted_gram, with_batch
 from gaussnode.maths.engine import Array, Engine, Sums
 
 
@@ -16,6 +16,10 @@ def fuse_into(
         target[...] = results[index]
     sums: Array = engine.xp.stack([engine.xp.sum(result) for result in results])
     return sums
+
+
+def store_outer(engine: Engine, target: Array, vectors: Array) -> bool:
+    return engine.store(target, outer(vectors, vectors))
 
 
 def is_symmetric(engine: Engine, matrices: Array) -> bool:

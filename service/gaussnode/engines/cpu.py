@@ -80,6 +80,9 @@ class NumpyEngine:
         target[...] = block
         return False
 
+    def store_outer(self, target: Array, vectors: Array) -> bool:
+        return points.outer_products(np.ascontiguousarray(vectors), target)
+
     def run_all(self, tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
         return self._helpers.run_all(tasks) if self._helpers and len(tasks) > 1 else (task() for task in tasks)
 

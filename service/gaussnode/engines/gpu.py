@@ -77,6 +77,7 @@ class CupyEngine:
             return result
         return left @ right
 
+    store_outer = composed.store_outer
     fuse_into = composed.fuse_into
     is_symmetric = composed.is_symmetric
     log_diagonal_sums = composed.log_diagonal_sums

@@ -5,8 +5,8 @@ import platform
 
 # From glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
-# The largest mmap threshold that glibc accepts, and about a bulk request's worth of free heap.
-REUSED_ARRAY_BYTES, KEPT_BYTES = 2**25, 2**27
+# The largest mmap threshold that glibc accepts, and free heap for a bulk request's inputs and results.
+REUSED_ARRAY_BYTES, KEPT_BYTES = 2**25, 2**28
 
 
 def keep_freed_memory() -> None:

@@ -45,6 +45,12 @@ def _stored(engine: Engine, block: Array) -> Array:
     return target
 
 
+def _stored_outer(engine: Engine, vectors: Array) -> Array:
+    target: Array = engine.xp.zeros((*vectors.shape, vectors.shape[1]))
+    engine.store_outer(target, vectors)
+    return target
+
+
 def _centred_sums(engine: Engine, rows: Array, centres: Array, weights: Array | None = None) -> tuple[Array, ...]:
     return (*engine.centred_sums(rows, centres, weights, True), *engine.centred_sums(rows, centres, weights, False))
 
@@ -69,6 +75,7 @@ def _cases() -> Iterator[Case]:
         broken[::2, size // 2, size // 2] = 1e-3 * broken[::2, size // 2, size // 2] - 1e-2
         yield "transfers", lambda engine, *arrays: arrays, [root, lower, np.arange(count)]
         yield "arrange and store", _stored, [root]
+        yield "store_outer", _stored_outer, [root[:, 0]]
         yield "diagonal", lambda engine, a: engine.diagonal(a), [matrices]
         for each in (matrices, lower):
             yield "is_symmetric", lambda engine, a: engine.xp.asarray(engine.is_symmetric(a)), [each]

@@ -46,6 +46,9 @@ class Engine(Protocol):
     def store(self, target: Array, block: Array) -> bool:
         """`target[...] = block`. True if it saw on the way that every number is finite."""
 
+    def store_outer(self, target: Array, vectors: Array) -> bool:
+        """`store` of vvᵀ for each of these finite `vectors`."""
+
     def run_all(self, tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
         """Run independent tasks, and give their results in order."""
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from mmap import mmap
 from typing import Any, TypeAlias
 
 from gaussnode.errors import Code, Refusal, refusal
 
 STREAM_MEDIA_TYPE = "application/x-ndjson"
 Document: TypeAlias = dict[str, Any]
+Body: TypeAlias = bytes | bytearray | mmap
 Chunk: TypeAlias = bytes | memoryview
 
 

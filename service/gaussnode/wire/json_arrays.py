@@ -8,10 +8,8 @@ from gaussnode.errors import Refusal, refusal
 from gaussnode.maths.engine import Array
 from gaussnode.settings import Limits
 from gaussnode.wire import json_scan
-from gaussnode.wire.documents import Unreadable, too_deep, too_large
+from gaussnode.wire.documents import Body, Unreadable, too_deep, too_large
 from gaussnode.wire.lists import not_a_number, ragged
-
-Body = bytes | bytearray
 
 _NUMBER = re.compile(rb"[-+.0-9eE]+")
 _CONSTANT = re.compile(rb"NaN|-?Infinity")
@@ -58,7 +56,7 @@ def _fault(
 ) -> tuple[Unreadable, int] | None:
     """What is wrong at `at`, and the end of the array, so that validation can name its field."""
     end = len(body)
-    for mark in b":}{":
+    for mark in (b":", b"}", b"{"):
         end = end if (place := body.find(mark, at, end)) < 0 else place
     stop, found = body.rfind(b"]", start, end) + 1, bytes(body[at : at + 1])
     if end - start < _SHORT_LIST_BYTES or body[end : end + 1] == b"{":

@@ -13,8 +13,8 @@ import orjson
 from gaussnode.errors import refusal
 from gaussnode.maths.engine import Array
 from gaussnode.settings import Limits
-from gaussnode.wire.documents import Chunk, Document, Unreadable, object_from, too_deep, too_large
-from gaussnode.wire.json_arrays import Body, bare_constant, read_array
+from gaussnode.wire.documents import Body, Chunk, Document, Unreadable, object_from, too_deep, too_large
+from gaussnode.wire.json_arrays import bare_constant, read_array
 
 # A field whose value is a list that runs on for a while with no object in it. Shorter ones read faster as lists.
 LONG_ARRAY_BYTES = 192
@@ -27,13 +27,13 @@ SLICE_NUMBERS = 2**15
 
 def decode(body: Body, limits: Limits) -> Any:
     """Long arrays are read apart, and the constant NaN holds the place of each in what is left."""
-    structure, arrays = _lift_arrays(body, limits) if len(body) > LONG_ARRAY_BYTES else (body, [])
+    structure, arrays = _lift_arrays(body, limits) if len(body) > LONG_ARRAY_BYTES else (bytes(body), [])
     _require_shallow(structure, limits.max_nesting)
     lifted = _LIFTED.set(arrays[::-1])
     try:
         return _DECODER.decode(structure.decode(json.detect_encoding(structure), "surrogatepass"))
     except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, column {error.colno}" if structure is body else _quoted(error)
+        where = f"line {error.lineno}, column {error.colno}" if not arrays else _quoted(error)
         raise refusal("malformed_body", f"The body is not JSON: {error.msg.lower()} ({where}).") from None
     except UnicodeDecodeError:
         raise refusal("malformed_body", "The body is not UTF-8 text. Check its Content-Type.") from None
@@ -62,8 +62,8 @@ _LIFTED: ContextVar[list[Array | Unreadable]] = ContextVar("lifted")
 _DECODER = json.JSONDecoder(object_pairs_hook=object_from, parse_int=_integer, parse_constant=_next_array)
 
 
-def _lift_arrays(body: Body, limits: Limits) -> tuple[Body, list[Array | Unreadable]]:
-    pieces: list[Body] = []
+def _lift_arrays(body: Body, limits: Limits) -> tuple[bytes, list[Array | Unreadable]]:
+    pieces: list[bytes | bytearray] = []
     arrays: list[Array | Unreadable] = []
     kept_from = position = lifted = numbers = 0
     while match := _LONG_ARRAY.search(body, position, limits.max_structure_bytes + lifted + 1024):
@@ -79,10 +79,10 @@ def _lift_arrays(body: Body, limits: Limits) -> tuple[Body, list[Array | Unreada
         remedy = "Send a batch as one array in each field, not as a list of objects."
         what = "The body is too large outside its arrays of numbers"
         raise too_large(what, limits.max_structure_bytes, "max_structure_bytes", remedy)
-    return (b"NaN".join([*pieces, body[kept_from:]]) if arrays else body), arrays
+    return b"NaN".join([*pieces, body[kept_from:]]), arrays
 
 
-def _require_shallow(structure: Body, limit: int) -> None:
+def _require_shallow(structure: bytes, limit: int) -> None:
     changes = structure.translate(_DEPTH_CHANGE, _NOT_BRACKETS)
     if changes.count(1) > limit and np.frombuffer(changes, np.int8).cumsum(dtype=np.int32).max() > limit:
         raise too_deep(limit)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gaussnode.errors import refusal
-from gaussnode.wire.documents import Chunk, Document, Unreadable, object_from, too_deep, too_large
+from gaussnode.wire.documents import Body, Chunk, Document, Unreadable, object_from, too_deep, too_large
 
 MEDIA_TYPE = "application/vnd.msgpack"
 _DTYPES = {"float64": "<f8", "float32": "<f4"}
@@ -29,13 +29,23 @@ _LISTS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
 _BYTES_CHARGED_PER_VALUE = 8
 
 
-def decode(body: bytes | bytearray, max_structure_bytes: int, max_nesting: int, max_numbers: int) -> Any:
+def decode(body: Body, max_structure_bytes: int, max_nesting: int, max_numbers: int) -> Any:
     try:
         return _Reader(max_structure_bytes, max_nesting, max_numbers).read(memoryview(body), 1)
     except RecursionError:
         raise too_deep(max_nesting) from None
     except (msgspec.DecodeError, UnicodeDecodeError, IndexError) as error:
         raise refusal("malformed_body", f"The body is not MessagePack with string keys: {error}.") from None
+
+
+def decode_result(value: memoryview) -> Any:
+    """What the service sent, with no limits. Each packed array is copied once, and all else is read as it is."""
+    if value[0] not in _MAPS:
+        return _plain(value)
+    fields = _fields(value)
+    if "data" in fields:
+        return unpacked(_binary(fields["data"]), _plain(fields["dtype"]), _plain(fields["shape"]))
+    return {name: decode_result(memoryview(item)) for name, item in fields.items()}
 
 
 def _declared_length(value: memoryview) -> int:

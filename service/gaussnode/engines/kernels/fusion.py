@@ -10,8 +10,9 @@ from numba import types
 from numba.extending import register_jitable
 
 from gaussnode.engines.kernels import simd
+from gaussnode.engines.kernels.addresses import address_of
 from gaussnode.engines.kernels.compiled import OPTIONS, inlined, kernel
-from gaussnode.engines.kernels.panels import AHEAD, Panel, address_of, new_panel, release, store_lanes
+from gaussnode.engines.kernels.panels import AHEAD, Panel, new_panel, release, store_lanes
 from gaussnode.engines.kernels.vectors import (
     BYTES,
     LANES,

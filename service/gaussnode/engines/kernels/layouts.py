@@ -2,16 +2,16 @@
 
 from numba import types
 
+from gaussnode.engines.kernels.addresses import address_of
 from gaussnode.engines.kernels.compiled import kernel, source, target
-from gaussnode.engines.kernels.panels import AHEAD, address_of, load_lanes, load_square, store_lanes
+from gaussnode.engines.kernels.panels import AHEAD, load_lanes, load_square, store_lanes, to_line
 from gaussnode.engines.kernels.vectors import BYTES, LANES, any_lane, first_lanes, prefetch, repeated
 from gaussnode.maths.engine import Array
 
 
 @kernel(types.int64, source(1), brief=True)
 def bytes_to_line(memory: Array) -> int:
-    """How far in the first cache line starts."""
-    return -address_of(memory) % BYTES
+    return to_line(memory)
 
 
 @kernel(types.boolean, source(2), target(2), types.boolean)

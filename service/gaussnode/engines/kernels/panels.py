@@ -12,6 +12,7 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
+from gaussnode.engines.kernels.addresses import Address, address_of, as_integer
 from gaussnode.engines.kernels.compiled import inlined
 from gaussnode.engines.kernels.vectors import (
     BYTES,
@@ -43,14 +44,14 @@ Panel: TypeAlias = Any
 class _Owned(NamedTuple):
     """In the kernel's own memory."""
 
-    address: int
+    address: Address
     row_bytes: int
 
 
 class _Items(NamedTuple):
     """The next eight of the items `left` in an array whose batch lies along memory. 0 left is one shared item."""
 
-    address: int
+    address: Address
     row_bytes: int
     column_bytes: int
     left: int
@@ -59,13 +60,13 @@ class _Items(NamedTuple):
 class _Shared(NamedTuple):
     """A matrix of doubles, in every lane."""
 
-    address: int
+    address: Address
     row_bytes: int
     column_bytes: int
 
 
 @inlined
-def _place(panel: _Items | _Shared, at: tuple[int, int]) -> int:
+def _place(panel: _Items | _Shared, at: tuple[int, int]) -> Address:
     return panel.address + at[0] * panel.row_bytes + at[1] * panel.column_bytes
 
 
@@ -91,11 +92,6 @@ overload(operator.setitem, jit_options={"forceinline": True})(
 
 
 @inlined
-def address_of(array: Array) -> int:
-    return np.intp(array.ctypes.data)  # type: ignore[return-value]
-
-
-@inlined
 def lanes_of(matrices: Array, start: int) -> Panel:
     """The items of (B, rows, columns) from `start`."""
     _, row_bytes, column_bytes = matrices.strides
@@ -111,11 +107,17 @@ def shared(matrices: Array, item: int) -> Panel:
 
 
 @inlined
+def to_line(memory: Array) -> int:
+    """How many bytes in its first cache line starts."""
+    return int(-as_integer(address_of(memory)) % BYTES)
+
+
+@inlined
 def new_panel(rows: int, columns: int) -> tuple[Panel, Array]:
     """A panel, and the memory that holds it: hand that to `release` after the panel's last use."""
     # An odd length keeps the rows out of each other's cache sets.
     memory = np.empty((rows * (columns | 1) + 1) * LANES)
-    return _Owned(-(-address_of(memory) // BYTES) * BYTES, (columns | 1) * BYTES), memory
+    return _Owned(address_of(memory) + to_line(memory), (columns | 1) * BYTES), memory
 
 
 @inlined
@@ -130,12 +132,12 @@ def below(panel: Panel, rows: int) -> Panel:
 
 
 @inlined
-def load_lanes(address: int, count: int) -> Vector:
+def load_lanes(address: Address, count: int) -> Vector:
     return load(address) if count >= LANES else load_first(address, count)
 
 
 @inlined
-def store_lanes(address: int, count: int, value: Vector) -> None:
+def store_lanes(address: Address, count: int, value: Vector) -> None:
     if count >= LANES:
         store(address, value)
     else:
@@ -143,7 +145,7 @@ def store_lanes(address: int, count: int, value: Vector) -> None:
 
 
 @inlined
-def load_square(address: int, step: int, rows: int, columns: int) -> tuple[Vector, ...]:
+def load_square(address: Address, step: int, rows: int, columns: int) -> tuple[Vector, ...]:
     """The columns of up to 8 × 8 doubles whose rows lie `step` bytes apart. Rows past the last repeat it."""
     last = rows - 1
     square: tuple[Vector, ...] = transposed(

@@ -1,12 +1,13 @@
 """Kernels over many points that meet the same few matrices: one point to each lane of a vector.
 
-Points are (N, D), with either axis along memory. They are read once, and nothing as large is written.
+Points are (N, D), with either axis along memory. They are read once.
 """
 
 import math
 
 from numba import types
 
+from gaussnode.engines.kernels.addresses import Address, address_of
 from gaussnode.engines.kernels.compiled import inlined, kernel, source, target
 from gaussnode.engines.kernels.panels import (
     AHEAD,
@@ -15,7 +16,6 @@ from gaussnode.engines.kernels.panels import (
     UPPER,
     Four,
     Panel,
-    address_of,
     below,
     four_from,
     get_four,
@@ -29,7 +29,19 @@ from gaussnode.engines.kernels.panels import (
     tile_products,
     zeros,
 )
-from gaussnode.engines.kernels.vectors import BYTES, LANES, first_lanes, lane_sum, prefetch, repeated, store, where
+from gaussnode.engines.kernels.vectors import (
+    BYTES,
+    LANES,
+    any_lane,
+    first_lanes,
+    lane_sum,
+    load_first,
+    prefetch,
+    repeated,
+    store,
+    store_first,
+    where,
+)
 from gaussnode.maths.engine import Array
 
 # The vectors of points that `centred_sums` adds up in registers before it goes back to its totals.
@@ -37,7 +49,7 @@ RUN = 16
 
 
 @inlined
-def _gather(points: Array, start: int, address: int, step: int) -> None:
+def _gather(points: Array, start: int, address: Address, step: int) -> None:
     """Eight points from `start`, as a vector for each coordinate, `step` bytes apart."""
     (count, size), (point_bytes, coordinate_bytes) = points.shape, points.strides
     first = address_of(points) + start * point_bytes
@@ -164,3 +176,20 @@ def quadratic_features(columns: Array, features: Array) -> None:
             for n in range(count):
                 features[row, n] = columns[i, n] * columns[j, n]
             row += 1
+
+
+@kernel(types.boolean, types.Array(types.float64, 2, "C", readonly=True), types.Array(types.float64, 3, "C"))
+def outer_products(points: Array, products: Array) -> bool:
+    """Straight into row order. Says whether none overflowed."""
+    count, size = points.shape
+    overflowed = first_lanes(0)
+    for n in range(count):
+        prefetch(address_of(points) + 8 * n * size + AHEAD)
+        for j in range(0, size, LANES):
+            part = load_first(address_of(points) + 8 * (n * size + j), size - j)
+            overflowed |= part * part == math.inf
+            for i in range(size):
+                address = address_of(products) + 8 * ((n * size + i) * size + j)
+                prefetch(address + AHEAD)
+                store_first(address, size - j, points[n, i] * part)
+    return not any_lane(overflowed)

@@ -14,6 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from gaussnode.engines.kernels.addresses import ADDRESS
+
 LANES = 8
 BYTES = 8 * LANES
 
@@ -126,7 +128,7 @@ def _instruction(result: Any, *kinds: Any) -> Callable[[Callable[..., Any]], Cal
 
 
 def _pointer(builder: Any, address: Any) -> Any:
-    return builder.inttoptr(address, _IR_DOUBLES.as_pointer())
+    return builder.bitcast(address, _IR_DOUBLES.as_pointer())
 
 
 def _first_lanes(builder: Any, count: Any) -> Any:
@@ -134,36 +136,36 @@ def _first_lanes(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", numbers, _in_every_lane(builder, count))
 
 
-@_instruction(_DOUBLES, types.intp)
+@_instruction(_DOUBLES, ADDRESS)
 def load(builder: Any, address: Any) -> Any:
     return builder.load(_pointer(builder, address), align=1)
 
 
-@_instruction(types.void, types.intp, _DOUBLES)
+@_instruction(types.void, ADDRESS, _DOUBLES)
 def store(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, _pointer(builder, address), align=1)
 
 
-@_instruction(_DOUBLES, types.intp, types.intp)
+@_instruction(_DOUBLES, ADDRESS, types.intp)
 def load_first(builder: Any, address: Any, count: Any) -> Any:
     """The lanes below `count`, and 0 in the others. No memory beyond them is touched."""
     arguments = (_pointer(builder, address), _INDEX(1), _first_lanes(builder, count), _IR_DOUBLES(None))
     return _call(builder, "llvm.masked.load.v8f64.p0", _IR_DOUBLES, *arguments)
 
 
-@_instruction(types.void, types.intp, types.intp, _DOUBLES)
+@_instruction(types.void, ADDRESS, types.intp, _DOUBLES)
 def store_first(builder: Any, address: Any, count: Any, value: Any) -> None:
     arguments = (value, _pointer(builder, address), _INDEX(1), _first_lanes(builder, count))
     _call(builder, "llvm.masked.store.v8f64.p0", ir.VoidType(), *arguments)
 
 
-@_instruction(_DOUBLES, types.intp)
+@_instruction(_DOUBLES, ADDRESS)
 def load_repeated(builder: Any, address: Any) -> Any:
     """One double, in every lane."""
-    return _in_every_lane(builder, builder.load(builder.inttoptr(address, ir.DoubleType().as_pointer()), align=1))
+    return _in_every_lane(builder, builder.load(builder.bitcast(address, ir.DoubleType().as_pointer()), align=1))
 
 
-@_instruction(types.void, types.intp)
+@_instruction(types.void, ADDRESS)
 def prefetch(builder: Any, address: Any) -> None:
     """Start to bring this address into the cache. It need not be a valid one."""
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, address), _INDEX(0), _INDEX(3), _INDEX(1))

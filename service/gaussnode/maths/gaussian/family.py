@@ -3,9 +3,11 @@
 from collections.abc import Callable, Collection
 from functools import partial
 
+import numpy as np
+
 from gaussnode.errors import Place
 from gaussnode.maths import checks
-from gaussnode.maths.arrays import LOG_2PI, outer, symmetrised, with_batch
+from gaussnode.maths.arrays import LOG_2PI, mark_finite, symmetrised, with_batch
 from gaussnode.maths.definite import Definite
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.forms import Form, Gaussian, GivenGaussian, write
@@ -44,7 +46,13 @@ def statistics(engine: Engine, x: Array, outputs: Collection[str]) -> Results:
     count, dimension = x.shape
     results = {"u1": x, "f": engine.xp.full(count, -0.5 * dimension * LOG_2PI)}
     if "u2" in outputs:
-        results |= map_rows(engine, lambda block: {"u2": outer(block, block)}, [x], dimension**2)
+        results["u2"] = products = engine.xp.empty((count, dimension, dimension))
+
+        def of_block(target: Array, points: Array) -> Results:
+            return {"unproved": np.array(not engine.store_outer(target, points))}
+
+        if not sum_rows(engine, of_block, [products, x], dimension**2 // 4, arrange=False)["unproved"]:
+            mark_finite(products)
     return {name: results[name] for name in outputs}
 
 

@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 # --inexact keeps what another target installed, such as CuPy.
 RUN := $(UV) run --locked --inexact $(if $(EXTRA),--extra $(EXTRA))
 
-.PHONY: serve example test lint format openapi test-kernels test-gpu test-load test-page test-clients test-deploy benchmark
+.PHONY: serve example test lint format openapi test-kernels test-processors test-gpu test-load test-page test-clients test-deploy benchmark
 
 $(UV):
 	$(PYTHON) -m venv .tools
@@ -35,6 +35,12 @@ openapi: $(UV)
 # Installs CuPy, and compiles its kernels with no GPU.
 test-kernels: $(UV)
 	$(RUN) --group kernels pytest -q -m kernels
+
+# The CPU kernels as they are built for x86-64 processors with no AVX, and with AVX2 alone.
+test-processors: $(UV)
+	for name in x86-64 haswell; do \
+	  NUMBA_CPU_NAME=$$name NUMBA_CPU_FEATURES= $(RUN) pytest -q -n 2 tests/engines tests/maths || exit; \
+	done
 
 test-gpu: $(UV)
 	$(UV) run --locked --inexact --extra $(or $(EXTRA),cuda13) python -m benchmarks.gpu

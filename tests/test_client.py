@@ -1,13 +1,16 @@
+import gzip
 import pickle
 import subprocess
 import sys
 from decimal import Decimal
 
+import httpx
 import numpy as np
 import pandas as pd
 import pytest
 
-from gaussnode.client import GaussnodeError
+from gaussnode.client import Client, GaussnodeError
+from gaussnode.wire import packing
 from tests.support.gaussians import close
 
 GAUSSIAN = {"mean": [0, 1], "variance": (1, 4)}
@@ -77,3 +80,28 @@ def test_importing_it_does_not_import_the_server():
     program = "import sys, gaussnode.client; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert not modules & {"fastapi", "uvicorn", "pydantic", "numba", "scipy", "gaussnode.api", "gaussnode.operations"}
+
+
+def test_a_very_large_call_comes_back_whole(api, http, random):
+    x = random.normal(size=(3_300_000, 1))
+    result = api("gaussian/statistics", x=x, outputs=["u1"])["u1"]
+    assert (result == x).all()
+    assert result.flags.writeable
+    padded = b'{"x": [[1],%s[2]], "outputs": ["u1"]}' % (b" " * x.nbytes)
+    assert http.post("/v1/gaussian/statistics", content=padded).json() == {"u1": [[1], [2]]}
+    assert http.post("/v1/gaussian/statistics", content=padded[:-1]).json()["code"] == "malformed_body"
+
+
+@pytest.mark.parametrize("how", ["compressed", "chunked"])
+def test_a_proxy_may_compress_or_chunk_a_result(monkeypatch, how):
+    body = b"".join(packing.encode({"u1": np.arange(500.0)}))
+
+    def proxy(_, request):
+        headers = {"content-type": packing.MEDIA_TYPE} | ({"content-encoding": "gzip"} if how == "compressed" else {})
+        return httpx.Response(
+            200, headers=headers, content=gzip.compress(body) if how == "compressed" else iter([body])
+        )
+
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", proxy)
+    with Client() as client:
+        close(client.post("gaussian/statistics", x=[1])["u1"], np.arange(500.0))

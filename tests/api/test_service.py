@@ -86,6 +86,12 @@ def test_a_body_past_the_limit_is_refused_before_it_is_read(server):
         assert response.status == 413
 
 
+def test_a_body_cannot_both_declare_a_length_and_come_in_chunks(server):
+    headers = KEY | {"content-length": 99, "transfer-encoding": "chunked"}
+    with begun(server, ROUTE, headers, b"2\r\n{}\r\n0\r\n\r\n") as connection:
+        assert connection.recv(12) == b"HTTP/1.1 400"
+
+
 def test_past_the_budget_and_queue_is_503_and_a_stalled_upload_frees_its_share(server):
     body = json.dumps(GOOD).encode().ljust(MIB)
     sized = KEY | {"content-length": MIB}

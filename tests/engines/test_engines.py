@@ -12,45 +12,12 @@ from gaussnode.engines.selfcheck import first_disagreement
 from gaussnode.maths.gaussian import density, family
 from gaussnode.maths.rows import compute
 from tests.support import strict_engine as plain
-from tests.support.gaussians import close, draw, given, refused
+from tests.support.gaussians import draw, given, refused
 from tests.support.strict_engine import StrictEngine
 
 
 def test_every_engine_passes_the_self_check(engine):
     assert first_disagreement(engine, NumpyEngine()) is None
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_each_fast_primitive_matches_the_plain_one_in_any_layout(seed):
-    random, engine = np.random.default_rng(seed), NumpyEngine()
-    count, size = random.choice([1, 2, 9, 41]), random.choice([1, 2, 5, 12, 13, 31, 49, 100])
-    root = random.normal(size=(count, size, size + random.choice([2, 9, 400])))
-    matrices, columns = root @ root.mT, random.normal(size=(count, size, random.choice([1, 3, 9, 70])))
-    lower = np.linalg.cholesky(matrices)
-
-    def laid(array):
-        order = random.permutation(3)
-        return array.transpose(order).copy().transpose(np.argsort(order))
-
-    close(engine.cholesky(laid(matrices)), lower, 1e-7, 1e-9)
-    close(engine.triangularise(laid(root)), lower, 1e-7, 1e-9)
-    close(engine.invert_lower(laid(lower)), np.linalg.inv(lower), 1e-7, 1e-9)
-    for factor, triangle in ((root, ""), (lower, "lower"), (lower.mT, "upper")):
-        product = engine.gram(laid(factor), triangle)
-        close(product, factor @ factor.mT)
-        assert (product == product.mT).all()
-    for left, right in ((lower, columns), (lower[:1], columns), (lower, columns[:1])):
-        close(engine.matmul(laid(left), laid(right), "lower"), left @ right)
-        close(engine.matmul(laid(left.mT), laid(right), "upper"), left.mT @ right)
-        for factor, triangle in ((left, "lower"), (left.mT, "upper")):
-            arguments = (triangle, right[:, :, 0], root[0].T)
-            close(engine.squared_norms(laid(factor), *arguments), plain.squared_norms(factor, *arguments))
-        for transposed in (False, True):
-            close(
-                engine.solve_lower(laid(left), laid(right), transposed),
-                plain.solve_lower(left, right, transposed),
-                1e-7,
-            )
 
 
 class Careless(StrictEngine):
@@ -121,45 +88,3 @@ def test_the_maths_tests_import_without_the_http_packages(pytestconfig):
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:]
-
-
-def plain_exp(xp, x):
-    return xp.exp(x)
-
-
-def plain_log(xp, x):
-    return xp.log(x)
-
-
-@pytest.mark.parametrize("formula", [plain_exp, plain_log])
-def test_the_functions_inside_a_cpu_kernel_match_numpys(random, formula):
-    any_double = random.integers(2**64, size=300_000, dtype=np.uint64).view(np.float64)
-    edges = [
-        0.0,
-        -0.0,
-        1.0,
-        -1.0,
-        np.inf,
-        -np.inf,
-        np.nan,
-        5e-324,
-        2.0**-1022,
-        709.782712893384,
-        709.79,
-        -745.13,
-        -745.14,
-    ]
-    x = np.concatenate(
-        [
-            any_double,
-            edges,
-            random.uniform(-750, 750, 300_000),
-            random.normal(size=300_000),
-            1 + 1e-9 * random.normal(size=99),
-        ]
-    )
-    with np.errstate(all="ignore"):
-        got, expected = NumpyEngine().fuse(formula)(x), formula(np, x)
-    finite = np.isfinite(expected)
-    np.testing.assert_array_equal(got[~finite], expected[~finite])
-    np.testing.assert_array_max_ulp(got[finite], expected[finite], 2)

@@ -79,6 +79,16 @@ def test_a_sharper_reading_costs_no_more_than_three_digits(post, random, narrowi
     same_gaussian(got, {"mean": rounded(precision**-1 * pull), "covariance": rounded(precision**-1)}, 2e-13)
 
 
+@pytest.mark.parametrize("distance", [1e2, 1e5, 1e9])
+def test_a_long_step_from_a_vague_prior_is_right_to_the_last_digits_of_the_mean(post, random, distance):
+    matrix = 1 + 0.03 * random.normal(size=(6, 3))
+    y = matrix @ np.full(3, distance) + random.normal(size=6)
+    prior = {"mean": np.zeros(3), "covariance": 1e24 * np.eye(3)}
+    got = post("gaussian/observe", gaussian=prior, matrix=matrix, y=y, noise_variance=np.ones(6))["gaussian"]["mean"]
+    precision = exact(matrix).T * exact(matrix) + exact(prior["covariance"]) ** -1
+    close(got, rounded(precision**-1 * exact(matrix).T * exact(y)), 2e-14, 1e-9)
+
+
 @pytest.mark.parametrize("variance", [1e-300, 1.0, 1.5e308])
 def test_a_gaussian_times_itself_has_half_the_variance(post, variance):
     factor = {"mean": [0.0], "covariance": [[variance]]}

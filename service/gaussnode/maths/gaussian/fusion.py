@@ -12,8 +12,8 @@ from gaussnode.maths.engine import Array, Engine
 from gaussnode.maths.gaussian.forms import Gaussian
 
 MAX_ORIGINS, FAR_IN_SDS = 24, 1e6
-# Up to this inflation, the normal equations keep twelve digits.
-SUMS_SUFFICE = 1e4
+# Up to this inflation, the normal equations keep twelve digits of a step. So it must be short, too.
+SUMS_SUFFICE, SHORT_IN_SDS = 1e4, 1e3
 
 
 class Evidence(NamedTuple):
@@ -63,7 +63,7 @@ def _by_normal_equations(engine: Engine, evidence: Sequence[Evidence]) -> Soluti
     if not precision.has_inflation_below(SUMS_SUFFICE):
         return None
     step = precision.solve(reduce(operator.add, (each.pull(engine) for each in evidence)))
-    if not all_true(engine, engine.xp.isfinite(step)):
+    if not all_true(engine, engine.xp.abs(step) * engine.diagonal(precision.lower) < SHORT_IN_SDS):
         return None
 
     def misfit() -> Array:

@@ -15,7 +15,7 @@ MOST_NARROWING = 100.0
 # The prior's variance of a reading, in units of its noise.
 MOST_SHARPNESS = 1e3
 # A step of up to its root, in sds, keeps the digits of the mean.
-MOST_MISFIT = 1e8
+MOST_MISFIT = 1e6
 
 
 def applies_to(covariance: Definite) -> bool:

@@ -40,7 +40,7 @@ for section in ("overhead", "threads", "memory"):
     if section in options.only:
         getattr(over_http, section)(cases)
 if "routes" in options.only:
-    with servers.gaussnode() as ours:
-        routes.table(cases, ours, options.route)
+    with servers.gaussnode() as ours, servers.fastapi() as fastapi:
+        routes.table(cases, ours, fastapi, options.route)
 if "kernels" in options.only:
     kernels.table(cases, engine)

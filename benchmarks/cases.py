@@ -120,8 +120,11 @@ class Cases:
 
     def condition(self, batch, size):
         joint, values = self.gaussians(batch, size), self.normal(*batch, size // 2)
-        request = {"gaussian": _sent(joint), "indices": list(range(size // 2)), "values": values}
-        return Case("gaussian/condition", "", request, "gaussian/mean", in_both(formulas.condition, *joint, values))
+        order = self.random.permutation(size)
+        order[size // 2 :].sort()
+        request = {"gaussian": _sent(joint), "indices": order[: size // 2].tolist(), "values": values}
+        peers = in_both(formulas.condition, *joint, order, values)
+        return Case("gaussian/condition", "", request, "gaussian/mean", peers)
 
     def affine(self, batch, size):
         prior, matrix, noise = self.gaussians(batch, size), self.normal(size, size), self.gaussians((), size)[1]
@@ -335,18 +338,19 @@ class Cases:
         scalars = (self.scalar_cost, self.scalar_gradients, self.scalar_update_mean, self.update_log_precision)
         for method, sizes, numbers, power in (
             (self.log_density, (lambda: 1, tiny, small, medium, large, huge), 3e6, 1),
-            (gaps, (small, medium), 6e5, 1),
-            (self.all_pairs, (tiny, medium), 3e5, 1),
-            (per_item, (tiny, small, medium, large), 2e6, 2),
+            (gaps, (small, medium, large), 6e5, 1),
+            (partial(gaps, per_item=True), (tiny, medium), 1e6, 2),
+            (self.all_pairs, (tiny, medium, large), 3e5, 1),
+            (per_item, (tiny, small, medium, large, huge), 2e6, 2),
             (self.moments, (lambda: 1, tiny, small, medium, large, huge), 2e6, 2),
-            (self.statistics, (small,), 2e6, 2),
-            *((each, (tiny, small, medium), 1e6, 2) for each in matrices),
-            *((each, (tiny, medium), 2e6, 1) for each in rows),
+            (self.statistics, (tiny, medium, large), 2e6, 2),
+            *((each, (tiny, small, medium, large, huge), 1e6, 2) for each in matrices),
+            *((each, (tiny, medium, large, huge), 2e6, 1) for each in rows),
             *((each, (lambda: 1,), 1.5e6, 1) for each in scalars),
         ):
             for size in (draw() for draw in sizes):
                 yield method, about(max(numbers / size**power, 3)), size
-            if method not in (per_item, self.all_pairs):
+            if method != self.all_pairs and "per_item" not in getattr(method, "keywords", ()):
                 size = 1 if method in scalars else small()
                 yield from ((method, (), size), (method, about(100), size))
         for size in (tiny(), small(), self.between(27, 33)):

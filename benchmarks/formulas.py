@@ -62,10 +62,10 @@ def _update(lib, mean, covariance, crossed, innovation, spread):
     return mean + matvec(gain.mT, whitened), covariance - gain.mT @ gain, evidence
 
 
-def condition(lib, mean, covariance, values):
-    m = values.shape[-1]
-    rest = covariance[..., m:, m:]
-    return _update(lib, mean[..., m:], rest, covariance[..., :m, m:], values - mean[..., :m], covariance[..., :m, :m])
+def condition(lib, mean, covariance, order, values):
+    seen, rest = order[: values.shape[-1]], order[values.shape[-1] :]
+    kept, crossed, spread = (covariance[..., i[:, None], j] for i, j in ((rest, rest), (seen, rest), (seen, seen)))
+    return _update(lib, mean[..., rest], kept, crossed, values - mean[..., seen], spread)
 
 
 def affine(lib, mean, covariance, matrix, noise):
@@ -83,7 +83,11 @@ def product(lib, mean_a, covariance_a, mean_b, covariance_b):
 
 def _wishart(lib, dof, inverse_scale):
     lower, size = lib.cholesky(inverse_scale), inverse_scale.shape[-1]
-    logs = sum(lib.digamma((dof - i) / 2) for i in range(size)) + size * math.log(2) - 2 * lib.half_log_det(lower)
+    logs = (
+        lib.digamma((dof + 1 - lib.eye(lower).sum(0).cumsum(0)) / 2).sum()
+        + size * math.log(2)
+        - 2 * lib.half_log_det(lower)
+    )
     return dof * lib.inverse(lower), logs
 
 

@@ -1,8 +1,10 @@
 """Log-density over HTTP beside the two HTTP peers, and what threads and memory come to."""
 
+import os
 import socket
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from selectors import EVENT_READ, DefaultSelector
 
@@ -10,8 +12,8 @@ import numpy as np
 import orjson
 
 from benchmarks import servers
-from benchmarks.servers import JSON, PACKED, body_of, poster
-from benchmarks.timing import heading, repeated, require_same, row, verdict
+from benchmarks.servers import CORES, JSON, PACKED, body_of, poster
+from benchmarks.timing import elapsed, heading, repeated, require_same, row, verdict
 
 ROUTE = "/v1/gaussian/log-density"
 INFER = "/v2/models/density/infer"
@@ -141,23 +143,40 @@ def overhead(cases):
     row(rates["bare"], rates["full"], f"{1 - rates['full'] / rates['bare']:.1%}", "10%")
 
 
+def _speedup_with_no_gil():
+    """What the machine itself gives a second thread, on long matrix products that share nothing."""
+    matrix = np.ones((600, 600))
+
+    def products(core):
+        os.sched_setaffinity(0, {core})
+        for _ in range(4):
+            matrix @ matrix
+
+    with ThreadPoolExecutor(2) as pool:
+        one, two = (elapsed(lambda cores=cores: list(pool.map(products, cores))) for cores in ([CORES[0]], CORES[:2]))
+    return 2 * one / two
+
+
 def threads(cases):
-    heading("Two threads against one (compute, ms)", "Work", "1 thread", "2 threads", "×", "target")
-    if len(servers.CORES) < 2:
+    heading("Two threads against one (compute, ms)", "Work", "1 thread", "2 threads", "×", "target", "ceiling")
+    if len(CORES) < 2:
         return
     work = [
-        cases.log_density((20_000,), 300),
-        cases.all_pairs((100_000,), 24),
-        cases.moments((6000,), 24),
-        cases.mixture_fit((100_000,), 16),
+        (cases.log_density, 20_000, 300),
+        (cases.all_pairs, 100_000, 24),
+        (cases.moments, 6000, 24),
+        (cases.update_log_precision, 1_500_000, 1),
+        (cases.mixture_fit, 100_000, 16),
     ]
-    with servers.gaussnode(servers.CORES, threads=1) as one, servers.gaussnode(servers.CORES, threads=2) as two:
-        for case in work:
-            times = []
-            for server in (one, two):
-                with poster(server, f"/v1/{case.route}", body_of(case.request, PACKED), PACKED) as post:
-                    times.append(statistics.median(each[1] for each in repeated(post, 1.5)))
-            row(f"{case.route} {case.label}", *times, verdict(times[0] / times[1], 1.6), 1.6)
+    with servers.gaussnode(CORES, threads=1) as one, servers.gaussnode(CORES, threads=2) as two:
+        for method, count, size in work:
+            case = method((count,), size)
+            call = (f"/v1/{case.route}", body_of(case.request, PACKED), PACKED)
+            with poster(one, *call) as alone, poster(two, *call) as shared:
+                rounds = repeated(lambda: (alone()[1], shared()[1], _speedup_with_no_gil()), 8)
+            single, double, ceiling = np.median(rounds, axis=0).tolist()
+            name = f"{case.route} {case.label}".strip() + f", {count:,} × {size}"
+            row(name, single, double, verdict(single / double, 1.6), 1.6, ceiling)
 
 
 def memory(cases):

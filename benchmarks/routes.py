@@ -6,12 +6,15 @@ from functools import reduce
 
 import numpy as np
 
+from benchmarks import profiles
 from benchmarks.servers import JSON, PACKED, body_of, poster
 from benchmarks.timing import heading, milliseconds, repeated, require_same, row, verdict
 from gaussnode.client import Client
 
-# With N·D² under this, the time of a call is all overhead, and the targets are those on requests a second.
+# With N·D² under this, the time of a call is all overhead.
 BULK = 20_000
+# The profiles of such calls are alike, so only those with a ratio under this are shown.
+PROFILED_SMALL = 0.1
 
 
 def machine_rates():
@@ -43,24 +46,39 @@ def _measure(server, client, case, rates):
     return times, best, peers[best], peers[best] / (whole if case.whole_call else compute), floor
 
 
-def table(cases, server, pattern):
-    rates, plan = machine_rates(), list(cases.plan())
+def _empty_call(empty, case):
+    with poster(empty, "/empty", body_of(case.request, PACKED), PACKED) as post:
+        return statistics.median(each[0] for each in repeated(post, 0.1))
+
+
+def table(cases, server, empty, pattern):
+    rates, plan, profiled = machine_rates(), list(cases.plan()), []
     print(f"\nOne core moves {rates[0] / 1e6:.0f} GB/s in a copy and multiplies at {rates[1] / 1e6:.0f} GFLOP/s.")
     columns = ("Route", "N × D", "JSON", "packed", "client", "compute", "best peer", "its time", "×")
     with Client(server.url) as client:
         for bulk in (True, False):
             title = "Every route in bulk (ms)" if bulk else "Every route on one item and on about a hundred (ms)"
-            heading(title, *columns, *(("target", "floor") if bulk else ()))
+            heading(title, *columns, *(("target", "floor") if bulk else ("empty route",)))
             for method, batch, size in plan:
                 if (bool(batch) and batch[0] * size**2 > BULK) != bulk:
                     continue
                 case = method(batch, size)
-                if re.search(pattern, case.route):
-                    times, best, peer, ratio, floor = _measure(server, client, case, rates)
-                    name, shape = f"{case.route} {case.label}".strip(), f"{batch[0] if batch else 1:,} × {size}"
-                    ending = (
-                        (verdict(ratio, case.target), f"{case.target or 0:g}".replace("0", "–"), floor)
-                        if bulk
-                        else (f"{ratio:.2f}",)
+                if not re.search(pattern, case.route):
+                    continue
+                times, best, peer, ratio, floor = _measure(server, client, case, rates)
+                named = f"{case.route} {case.label}".strip(), f"{batch[0] if batch else 1:,} × {size}"
+                if bulk:
+                    row(
+                        *named,
+                        *times,
+                        best,
+                        peer,
+                        verdict(ratio, case.target),
+                        f"{case.target:g}" if case.target else "–",
+                        floor,
                     )
-                    row(name, shape, *times, best, peer, *ending)
+                else:
+                    row(*named, *times, best, peer, verdict(ratio, case.target and 1), _empty_call(empty, case))
+                if case.target and ratio < (case.target if bulk else PROFILED_SMALL):
+                    profiled.append((*named, *profiles.profile(case)))
+    profiles.table(profiled)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gaussnode.errors import Refusal
-from gaussnode.maths.gaussian import fusion, gain
+from gaussnode.maths.gaussian import evidence, gain
 from tests.support.gaussians import close, draw, exact, refused, rounded
 
 SEEDS = range(24)
@@ -36,7 +36,7 @@ def three_ways(monkeypatch):
         results = [call()]
         monkeypatch.setattr(gain, "MOST_NARROWING", 0.0)
         results.append(call())
-        monkeypatch.setattr(fusion, "SUMS_SUFFICE", 0.0)
+        monkeypatch.setattr(evidence, "SUMS_SUFFICE", 0.0)
         return *results, call()
 
     return called
@@ -168,6 +168,25 @@ def test_rows_that_share_their_parents_sum_as_they_do_apart(post, random, kind):
         for each in (precision, np.tile(precision, (1024, 1, 1)))
     )
     same_gaussian(pooled, apart, 1e-12)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_weights_for_many_columns_that_share_their_parents_add_up(post, random, rows):
+    x, weights, belief = (
+        random.normal(size=(40, 2)),
+        random.uniform(size=(rows, 30)),
+        {"mean": [[0, 1]], "variance": [2, 3]},
+    )
+    for route, parents in {
+        "messages": {"mean": belief, "precision": np.eye(2)},
+        "update-mean": {"prior": belief, "precision": np.eye(2)},
+        "update-precision": {"mean": belief, "prior": {"dof": [4], "inverse_scale": np.eye(2)}},
+    }.items():
+        paired = post(f"vector-node/{route}", x=x, weights=weights, pairing="all", **parents)
+        summed = post(f"vector-node/{route}", x=x, weights=weights.sum(axis=1), **parents)
+        for name in paired.keys() - {"kl"}:
+            for field, value in paired[name].items():
+                close(value, summed[name][field])
 
 
 @pytest.mark.whole_blocks

@@ -147,6 +147,9 @@ class StrictEngine:
     def arrange(self, block):
         return block
 
+    def take(self, array, items):
+        return strict.take(array, items, axis=0)
+
     def store(self, target, block):
         target[...] = block
         return False

@@ -27,12 +27,14 @@ WIDE_BLOCK_NUMBERS = 2**18
 LARGEST_IN_LANES, LARGEST_ALONE = 176, 32
 # Up to this size, a batch is factorised with no panel.
 LARGEST_STREAMED = 10
+# Past these, LAPACK's QR and BLAS's symmetric product are the faster.
+LARGEST_GRAM_SCHMIDT, WIDEST_SUMMED = 58, 176
 # Vectors with up to this many numbers are turned batch-last, so that NumPy's inner loops run along the batch.
 SHORT_VECTOR = 48
 # From this size a triangular product is faster than a full one.
 TRIANGULAR_PAYS = 96
 # With less work than this to an item, a call to a kernel for each costs more than NumPy on them all.
-KERNEL_CALL_WORK = 2**12
+KERNEL_CALL_WORK = 2**15
 # OpenBLAS has a general product for few rows that is several times as fast as its symmetric one.
 SYMMETRIC_PAYS = 20
 _TRIANGLES = {"": panels.FULL, "lower": panels.LOWER, "upper": panels.UPPER}
@@ -64,10 +66,15 @@ class NumpyEngine:
         return (rows // 16 * 16 + 8) if rows >= 8 else rows
 
     def arrange(self, block: Array) -> Array:
-        longest = SHORT_VECTOR if block.ndim == 2 else LARGEST_IN_LANES
+        # Larger matrices are turned only to go through the kernels, and a batch read whole may never do so.
+        longest = LARGEST_IN_LANES if block.ndim == 3 and block.size <= 2 * WIDE_BLOCK_NUMBERS else SHORT_VECTOR
         if block.ndim == 1 or len(block) < 8 or block.strides[0] <= 8 or max(block.shape[1:]) > longest:
             return block
         return _turned(block)
+
+    def take(self, array: Array, items: Array) -> Array:
+        # `numpy.take` is the faster, but first copies all of an array that is not in row order.
+        return self.arrange(array.take(items, axis=0) if array.flags.c_contiguous else array[items])
 
     def store(self, target: Array, block: Array) -> bool:
         if block.shape == target.shape and block.dtype == np.float64:
@@ -140,16 +147,19 @@ class NumpyEngine:
 
     def squared_norms(self, matrices: Array, triangle: str, centres: Array, rows: Array) -> Array:
         norms = np.empty((common_batch(matrices, centres), len(rows)))
+        if len(matrices) > 1 and len(rows) > SHORT_VECTOR:
+            # Batch-last, each entry of a matrix would be in a cache line of its own.
+            matrices = np.ascontiguousarray(matrices)
         points.squared_norms(matrices, _TRIANGLES[triangle], centres, _either_way(rows), norms)
         return norms.T
 
     def points_width(self, count: int, dimension: int) -> int:
-        # The kernels keep nothing for a point, so their blocks are only shares of the work for threads.
+        # The kernels need no room for a point, so this only makes blocks of enough work to share among threads.
         return max(count, dimension // 8, min(count * dimension**2 // 512, WIDE_BLOCK_NUMBERS // PRODUCT_ROWS))
 
     def centred_sums(self, rows: Array, centres: Array, weights: Array | None, full: bool) -> Sums:
         count, size = common_batch(rows, centres, *([] if weights is None else [weights])), rows.shape[2]
-        if (count > 1 and rows.shape[1] * size**2 < KERNEL_CALL_WORK) or size > LARGEST_IN_LANES:
+        if (count > 1 and rows.shape[1] * size**2 < KERNEL_CALL_WORK) or size > WIDEST_SUMMED:
             return composed.centred_sums(self, rows, centres, weights, full)
         sums = np.empty((count, size + 1 if full else 2, size + 1))
         for item in range(count):
@@ -205,7 +215,7 @@ class NumpyEngine:
 
     def triangularise(self, root: Array) -> Array:
         count, rows, inner = root.shape
-        if not _suits_lanes(count, max(rows, inner // 4)) or rows > LARGEST_IN_LANES // 3:
+        if not _suits_lanes(count, max(rows, inner // 4)) or rows > LARGEST_GRAM_SCHMIDT:
             return _each(lapack.triangularise, (1, rows, rows), root)
         lower = _batch_last(count, rows, rows)
         tiles.triangularise(_laid(root), lower)

@@ -54,6 +54,9 @@ class CupyEngine:
     def arrange(self, block: Array) -> Array:
         return block
 
+    def take(self, array: Array, items: Array) -> Array:
+        return array.take(items, axis=0)
+
     def store(self, target: Array, block: Array) -> bool:
         target[...] = block
         return False

@@ -75,6 +75,7 @@ def _cases() -> Iterator[Case]:
         broken[::2, size // 2, size // 2] = 1e-3 * broken[::2, size // 2, size // 2] - 1e-2
         yield "transfers", lambda engine, *arrays: arrays, [root, lower, np.arange(count)]
         yield "arrange and store", _stored, [root]
+        yield "take", lambda engine, a, items: engine.take(a, items), [root, np.arange(count)[::-2].copy()]
         yield "store_outer", _stored_outer, [root[:, 0]]
         yield "diagonal", lambda engine, a: engine.diagonal(a), [matrices]
         for each in (matrices, lower):

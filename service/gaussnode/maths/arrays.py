@@ -119,7 +119,7 @@ def joined(engine: Engine, arrays: list[Array], axis: int) -> Array:
 
 def take_items(engine: Engine, array: Array, items: Array) -> Array:
     """Some items of a batch. A shared array stays shared."""
-    return array if array.shape[0] == 1 else engine.arrange(engine.xp.take(array, items, axis=0))
+    return array if array.shape[0] == 1 else engine.take(array, items)
 
 
 def take_coordinates(engine: Engine, array: Array, indices: Array) -> Array:

@@ -43,6 +43,9 @@ class Engine(Protocol):
     def arrange(self, block: Array) -> Array:
         """The same values, laid out in memory as this engine works fastest."""
 
+    def take(self, array: Array, items: Array) -> Array:
+        """`arrange(array[items])`, in a time that does not grow with the items left out."""
+
     def store(self, target: Array, block: Array) -> bool:
         """`target[...] = block`. True if it saw on the way that every number is finite."""
 

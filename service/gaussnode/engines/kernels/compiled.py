@@ -18,7 +18,7 @@ OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
 binding.set_option("", "--unroll-runtime=false")
 
 # Numba's cache watches only the file that a kernel is in, so the cache's name covers those that kernels call into.
-_CALLED = [Path(__file__).with_name(f"{name}.py") for name in ("addresses", "vectors", "panels", "simd")]
+_CALLED = [Path(__file__).with_name(f"{name}.py") for name in ("compiled", "addresses", "vectors", "panels", "simd")]
 _VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in (*_CALLED, Path(elementwise.__file__)))).hexdigest()
 
 

@@ -1,7 +1,7 @@
 """The Kalman gain form, for a covariance that is given and wanted as a matrix.
 
 It has half the arithmetic of the other ways, but it subtracts from the prior. So each function gives None for a
-block in which that could cost over two digits.
+block in which that could cost over two or three digits.
 """
 
 import math
@@ -12,6 +12,8 @@ from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.forms import Gaussian
 
 MOST_NARROWING = 100.0
+# Clear of the subnormal numbers, which have few digits to lose.
+LEAST_VARIANCE = 1e-290
 # The prior's variance of a reading, in units of its noise.
 MOST_SHARPNESS = 1e3
 # A step of up to its root, in sds, keeps the digits of the mean.
@@ -31,7 +33,10 @@ def observed(engine: Engine, prior: Gaussian, linear: Array, innovation: Array) 
     crossed = engine.matmul(linear, prior.covariance.matrix())
     predicted = Factored(engine, engine.cholesky(engine.matmul(crossed, linear.mT) + xp.eye(readings)))
     updated = _updated(engine, prior, crossed, predicted, innovation)
-    return updated and (updated[0], 0.5 * updated[1] + predicted.half_log_det())
+    if updated is None:
+        return None
+    results, misfit = updated
+    return results, 0.5 * misfit + predicted.half_log_det()
 
 
 def multiplied(engine: Engine, first: Gaussian, second: Gaussian) -> Results | None:
@@ -41,7 +46,7 @@ def multiplied(engine: Engine, first: Gaussian, second: Gaussian) -> Results | N
     if not all_true(engine, engine.diagonal(predicted.lower) < math.inf):
         return None
     updated = _updated(engine, first, matrix, predicted, second.mean - first.mean)
-    return updated and updated[0]
+    return None if updated is None else updated[0]
 
 
 def _updated(
@@ -50,7 +55,7 @@ def _updated(
     """With `predicted` LLᵀ and G = L⁻¹·`crossed`, the mean gains GᵀL⁻¹·`innovation`, and the covariance loses GᵀG."""
     gain, whitened = engine.solve_lower(predicted.lower, crossed).mT, predicted.whiten(innovation)
     matrix, misfit = engine.add_gram(prior.covariance.matrix(), -1.0, gain), engine.dot(whitened, whitened)
-    kept = engine.diagonal(matrix) * MOST_NARROWING > prior.covariance.diagonal()
+    kept = engine.diagonal(matrix) * MOST_NARROWING > prior.covariance.diagonal() + LEAST_VARIANCE
     if not (all_true(engine, kept) and all_true(engine, misfit < MOST_MISFIT)):
         return None
     return {"gaussian/mean": prior.mean + matvec(engine, gain, whitened), "gaussian/covariance": matrix}, misfit

@@ -9,8 +9,8 @@ from gaussnode.maths.arrays import LOG_2PI, as_float
 from gaussnode.maths.definite import Definite, Diagonal, matvec
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian import gain
+from gaussnode.maths.gaussian.evidence import Evidence, combine, evidence_of
 from gaussnode.maths.gaussian.forms import Form, Gaussian, GivenGaussian, write
-from gaussnode.maths.gaussian.fusion import Evidence, evidence_of, fuse
 from gaussnode.maths.rows import map_rows, selected
 
 
@@ -56,7 +56,7 @@ def observe(
             return noise.whiten(values - matvec(engine, linear, origin))
 
         def by_least_squares() -> tuple[Results, Array]:
-            posterior, misfit = fuse(
+            posterior, misfit = combine(
                 engine, prior.mean, lambda at: [evidence_of(prior, at), Evidence(whitened.mT, innovation(at))]
             )
             sharpening = prior.covariance.half_log_det() - posterior.covariance.half_log_det()

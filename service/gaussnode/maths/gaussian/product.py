@@ -9,8 +9,8 @@ from gaussnode.maths.arrays import EPSILON, any_true, first_true, offenders_amon
 from gaussnode.maths.definite import Factored, matvec
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian import gain
+from gaussnode.maths.gaussian.evidence import Evidence, combine, evidence_of
 from gaussnode.maths.gaussian.forms import TOLERABLE_DAMAGE, Form, Gaussian, GivenGaussian, write
-from gaussnode.maths.gaussian.fusion import Evidence, evidence_of, fuse
 from gaussnode.maths.rows import map_rows
 
 FACTORS = Place("/factors")
@@ -91,7 +91,7 @@ def _by_roots(engine: Engine, terms: list[tuple[Array, Factor]]) -> Gaussian:
             evidence.append(each)
         return evidence
 
-    return fuse(engine, _origin(engine, terms), evidence_at)[0]
+    return combine(engine, _origin(engine, terms), evidence_at)[0]
 
 
 def _by_sums(engine: Engine, terms: list[tuple[Array, Factor]], multiplies: bool) -> Gaussian:

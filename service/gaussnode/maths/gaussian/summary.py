@@ -1,6 +1,7 @@
 """The count, mean and scatter of data: taking them from rows, and merging them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from gaussnode.errors import Place
@@ -67,41 +68,17 @@ def merge(engine: Engine, first: Summary, second: Summary) -> Summary:
 
 
 def sum_over_rows(
-    engine: Engine, formula: Callable[[Array, Array | None], Results], x: Array, weights: Array | None
+    engine: Engine, formula: Callable[[Array, Array | None], Results], x: Array, weights: Array | None, width: int
 ) -> Results:
-    """Add up `formula` over blocks of the rows of `x` (B, N, D) and `weights` (B, N).
-
-    It gets the rows as columns, (B, D, n), and the weights as (B, 1, n).
-    """
-    permute = engine.xp.permute_dims
-    batch = max(x.shape[0], 1 if weights is None else weights.shape[0])
-    if x.shape[1] <= engine.rows_per_block(batch * x.shape[2]):
-        return formula(x.mT, None if weights is None else weights[:, None, :])
-
-    def of_block(rows: Array, shares: Array | None) -> Results:
-        return formula(permute(rows, (1, 2, 0)), None if shares is None else shares.mT[:, None, :])
-
-    inputs = [permute(x, (1, 0, 2)), None if weights is None else weights.mT]
-    return sum_rows(engine, of_block, inputs, batch * x.shape[2])
-
-
-def total_weight(engine: Engine, x: Array, weights: Array | None) -> Array:
-    total: Array = engine.xp.full(1, float(x.shape[1])) if weights is None else engine.xp.sum(weights, axis=1)
-    return total
-
-
-def centred_sums(engine: Engine, x: Array, weights: Array | None, centres: Array, full: bool) -> Sums:
-    """`engine.centred_sums`, in blocks of rows."""
-    permute, width = engine.xp.permute_dims, engine.points_width(centres.shape[0], x.shape[2])
+    """Add up `formula` over blocks of the rows of `x` (B, N, D) and `weights` (B, N), left as they lie."""
     if x.shape[1] <= engine.rows_per_block(width):
-        return engine.centred_sums(x, centres, weights, full)
+        return formula(x, weights)
+    swap = partial(engine.xp.permute_dims, axes=(1, 0, 2))
 
     def of_block(rows: Array, shares: Array | None) -> Results:
-        sums = engine.centred_sums(permute(rows, (1, 0, 2)), centres, None if shares is None else shares.mT, full)
-        return sums._asdict()
+        return formula(swap(rows), None if shares is None else shares.mT)
 
-    inputs = [permute(x, (1, 0, 2)), None if weights is None else weights.mT]
-    return Sums(**sum_rows(engine, of_block, inputs, width, arrange=False))
+    return sum_rows(engine, of_block, [swap(x), None if weights is None else weights.mT], width, arrange=False)
 
 
 def pool(engine: Engine, x: Array, weights: Array | None, full: bool = True) -> tuple[Array, Sums]:
@@ -113,8 +90,13 @@ def pool(engine: Engine, x: Array, weights: Array | None, full: bool = True) -> 
     sample = x[:, ::step, :]
     shares = xp.ones((1, sample.shape[1])) if weights is None else weights[:, ::step]
     centre = engine.matmul(share_of(engine, shares, xp.sum(shares, axis=1, keepdims=True))[:, None, :], sample)[:, 0, :]
+    width = engine.points_width(centre.shape[0], x.shape[2])
+
+    def about_centre(rows: Array, shares: Array | None) -> Results:
+        return engine.centred_sums(rows, centre, shares, full)._asdict()
+
     for passes_left in reversed(range(MOST_PASSES)):
-        total, first, second = sums = centred_sums(engine, x, weights, centre, full)
+        total, first, second = sums = Sums(**sum_over_rows(engine, about_centre, x, weights, width))
         shift = share_of(engine, first, total[:, None])
         far = 2 * first * shift >= (engine.diagonal(second) if full else second[:, 0, :])
         if not (passes_left and any_true(engine, far) and any_true(engine, far & (centre + shift != centre))):
@@ -160,16 +142,16 @@ def ledoit_wolf(engine: Engine, x: Array, weights: Array | None, summary: Summar
     variances = share_of(engine, engine.diagonal(scatter), total[:, None])
     scales = xp.where(variances > 0, 1 / xp.sqrt(variances), 0.0)
 
-    def fourth_moment(columns: Array, shares: Array | None) -> Results:
-        standard = ((columns - mean[:, :, None]) * scales[:, :, None]).mT
+    def fourth_moment(rows: Array, shares: Array | None) -> Results:
+        standard = (rows - mean[:, None, :]) * scales[:, None, :]
         norms = engine.dot(standard, standard)
         if shares is not None:
-            norms = xp.where(shares[:, 0, :] > 0, norms * xp.sqrt(shares[:, 0, :]), 0.0)
+            norms = xp.where(shares > 0, norms * xp.sqrt(shares), 0.0)
         return {"sum": engine.dot(norms, norms)}
 
     squares = share_of(engine, scatter * scales[:, :, None] * scales[:, None, :], total[:, None, None]) ** 2
     off_diagonal = xp.sum(xp.where(xp.eye(x.shape[-1], dtype=xp.bool), 0.0, squares), axis=(1, 2))
-    fourth = share_of(engine, sum_over_rows(engine, fourth_moment, x, weights)["sum"], total)
+    fourth = share_of(engine, sum_over_rows(engine, fourth_moment, x, weights, mean.size)["sum"], total)
     noise = share_of(engine, fourth - xp.sum(squares, axis=(1, 2)), total)
     shrinkage: Array = xp.clip(share_of(engine, noise, off_diagonal), 0.0, 1.0)
     return shrinkage

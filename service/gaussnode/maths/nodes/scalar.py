@@ -14,8 +14,8 @@ from gaussnode.maths.rows import batch_length, map_items, map_rows, selected
 LIVE_ARRAYS = 4
 # Multiplying residuals by this or by its inverse, which is exact, brings their squares into range.
 RESCUE_SCALE = 2.0**540
-COSTS = ("cost_p", "cost_q", "cost")
-# In the order of `elementwise.derivatives`.
+# The results of `elementwise.costs` and of `elementwise.derivatives`, in order.
+COSTS = ("cost_p", "cost_q", "cost", "weighted")
 FIELDS = (
     *((name, field) for name in ("x", "mean", "log_precision") for field in ("mean", "variance")),
     ("log_precision", "mean_exp"),
@@ -51,11 +51,11 @@ def cost(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
     costs, sums = map_items(engine, elementwise.costs, node.arrays(engine), kept)
     results = {COSTS[index]: value for index, value in costs.items()}
     if "total" in outputs:
-        own = sums[1]
+        own = sums[COSTS.index("cost_q")]
         if batch_length(node.x) == 1 and node.x.variance is not None:
             # cost_q counts once for each belief about x.
             own = elementwise.cost_q(engine.xp, node.x.variance)[0]
-        results["total"] = sums[3] + own
+        results["total"] = sums[COSTS.index("weighted")] + own
     return {name: results[name] for name in outputs}
 
 
@@ -69,9 +69,9 @@ def gradients(engine: Engine, node: Node, outputs: Collection[str]) -> Results:
     kept = [index for index, (_, array) in sent.items() if array.shape[0] != 1]
     each, sums = map_items(engine, elementwise.derivatives, node.arrays(engine), kept)
     results = {path: each[index] if index in each else sums[index : index + 1] for index, (path, _) in sent.items()}
-    if "x/variance" in results and batch_length(node.x) == 1:
+    if "x" in outputs and node.x.variance is not None and batch_length(node.x) == 1:
         # cost_q counts once for each belief about x, and cost_p meets the two variances alike.
-        results["x/variance"] = sums[3:4] - 0.5 / sent[1][1]
+        results["x/variance"] = sums[FIELDS.index(("mean", "variance"))] - 0.5 / node.x.variance
     return results
 
 

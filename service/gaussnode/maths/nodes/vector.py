@@ -9,9 +9,9 @@ from gaussnode.maths.arrays import LOG_2PI, any_true, lazy, outer, symmetrised, 
 from gaussnode.maths.definite import Definite, Diagonal, Factored
 from gaussnode.maths.engine import Array, Engine, Results, Sums
 from gaussnode.maths.gaussian.divergence import all_traces, divergence
+from gaussnode.maths.gaussian.evidence import Evidence, combine, evidence_of
 from gaussnode.maths.gaussian.family import entropy
 from gaussnode.maths.gaussian.forms import Form, Gaussian, GivenGaussian, write
-from gaussnode.maths.gaussian.fusion import Evidence, evidence_of, fuse
 from gaussnode.maths.gaussian.summary import pool, share_of
 from gaussnode.maths.nodes.grid import Along, Grid, weighted
 from gaussnode.maths.nodes.precision import Expected, Gammas, GivenPrecision, GivenWishart, Wishart
@@ -42,7 +42,7 @@ class Node(NamedTuple):
         x, weights = self.x, self.weights
         if isinstance(x, GivenGaussian) or x.shape[0] < 2 or batch_length(parents) != 1:
             return self
-        shares = None if weights is None else with_batch(engine, weights, x.shape[0]).mT
+        shares = None if weights is None else with_batch(engine, _row_weights(engine, weights), x.shape[0]).mT
         centre, sums = pool(engine, x[None, ...], shares, full)
         return Node(centre, sums.total[:, None], False, 1, self.dimension, sums)
 
@@ -81,6 +81,10 @@ class Node(NamedTuple):
         summed = [name for name, along in targets.items() if along is not Along.ROWS]
         width = dimension * max(columns, dimension * square)
         return map_rows(engine, of_block, [weights, *by_row], width, summed)
+
+
+def _row_weights(engine: Engine, weights: Array) -> Array:
+    return weights if weights.shape[1] == 1 else engine.xp.sum(weights, axis=1, keepdims=True)
 
 
 def holds_matrices(given: object) -> TypeGuard[GivenGaussian | GivenPrecision | GivenWishart]:
@@ -249,7 +253,7 @@ def update_mean(
     def pull(items: Items, expected: Expected, centres: Array) -> Results:
         return {"pull": items.summed_pull_of_x(expected, centres, along)}
 
-    # This second pass also takes out the rounding of the first, which far from the origin is many sds.
+    # Measuring from that centre also takes out its rounding, which far from the origin is many sds.
     pulls = node.run(engine, pull, (precision, centre), {"pull": along})["pull"]
 
     def posteriors(before: Gaussian, weight: Array, matrix: Array, centres: Array, pulled: Array) -> Results:
@@ -263,7 +267,7 @@ def update_mean(
             of_data = Evidence(xp.where(seen, observed.root(), 0.0), xp.where(seen[:, 0, :], target, 0.0))
             return [evidence_of(before, origin), of_data]
 
-        after = fuse(engine, xp.where(sharper, centres, before.mean), evidence_at)[0]
+        after = combine(engine, xp.where(sharper, centres, before.mean), evidence_at)[0]
         results = write(engine, after, form, "posterior/") if "posterior" in outputs else {}
         if "kl" in outputs:
             results["kl"] = xp.where(weight > 0, divergence(engine, after, before), 0.0)

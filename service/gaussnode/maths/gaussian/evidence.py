@@ -37,7 +37,7 @@ def evidence_of(gaussian: Gaussian, origin: Array) -> Evidence:
     return Evidence(precision.root(), target, precision)
 
 
-def fuse(
+def combine(
     engine: Engine, origin: Array, evidence_at: Callable[[Array], Sequence[Evidence]]
 ) -> tuple[Gaussian, Callable[[], Array]]:
     """The Gaussian that the evidence about x − `origin` gives, and a function for the squared misfit left."""

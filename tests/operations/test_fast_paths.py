@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from scipy import special
 
 from gaussnode.errors import Refusal
 from gaussnode.maths.gaussian import evidence, gain
@@ -187,6 +188,25 @@ def test_weights_for_many_columns_that_share_their_parents_add_up(post, random, 
         for name in paired.keys() - {"kl"}:
             for field, value in paired[name].items():
                 close(value, summed[name][field])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_cost_from_given_matrices_is_as_from_their_factors(post, seed):
+    random = np.random.default_rng(seed)
+    x = awkward(random, 20, random.choice([8, 14]))
+    parents = {"mean": x["mean"][0], "precision": {"dof": 20.0, "inverse_scale": x["covariance"][0]}}
+    factors = {"mean": x["mean"], "covariance_cholesky": np.linalg.cholesky(x["covariance"])}
+    quick, plain = (post("vector-node/cost", x=each, **parents)["cost_p"] for each in (x, factors))
+    close(quick, plain, 1e-9, 1e-8)
+
+
+@pytest.mark.parametrize("pairing", ["elementwise", "all"])
+def test_a_cost_is_finite_where_only_the_precision_overflows(post, pairing):
+    tiny = 1e-307 * np.eye(8)
+    x, precision = {"mean": np.zeros(8), "covariance": [tiny.tolist()] * 20}, {"dof": 100.0, "inverse_scale": tiny}
+    costs = post("vector-node/cost", x=x, mean=np.zeros(8), precision=precision, pairing=pairing)["cost"]
+    log_det = special.digamma((100 - np.arange(8)) / 2).sum() + 8 * np.log(2)
+    close(costs, np.full(20, (800 - log_det - 8) / 2))
 
 
 @pytest.mark.whole_blocks

@@ -23,6 +23,8 @@ BLOCK_NUMBERS = 2**17
 # A matrix product needs about this many rows to reach its full rate, however wide they are.
 PRODUCT_ROWS = 256
 WIDE_BLOCK_NUMBERS = 2**18
+# However much work a point is, a block has this many, to repay reading the matrices and adding up the sums.
+SHARE_ROWS = 1024
 # Up to these sizes, a batch and a lone matrix are faster in the kernels than in LAPACK.
 LARGEST_IN_LANES, LARGEST_ALONE = 176, 32
 # Up to this size, a batch is factorised with no panel.
@@ -31,8 +33,8 @@ LARGEST_STREAMED = 10
 LARGEST_GRAM_SCHMIDT, WIDEST_SUMMED = 58, 176
 # Vectors with up to this many numbers are turned batch-last, so that NumPy's inner loops run along the batch.
 SHORT_VECTOR = 48
-# From this size a triangular product is faster than a full one.
-TRIANGULAR_PAYS = 96
+# From this size a triangular product is faster than a full one: of a lone matrix, and in a batch.
+TRIANGULAR_PAYS, SKIPPING_PAYS = 96, 24
 # With less work than this to an item, a call to a kernel for each costs more than NumPy on them all.
 KERNEL_CALL_WORK = 2**15
 # OpenBLAS has a general product for few rows that is several times as fast as its symmetric one.
@@ -147,7 +149,7 @@ class NumpyEngine:
 
     def squared_norms(self, matrices: Array, triangle: str, centres: Array, rows: Array) -> Array:
         norms = np.empty((common_batch(matrices, centres), len(rows)))
-        if len(matrices) > 1 and len(rows) > SHORT_VECTOR:
+        if len(matrices) > 1 and _is_laid(matrices) and len(rows) > SHORT_VECTOR:
             # Batch-last, each entry of a matrix would be in a cache line of its own.
             matrices = np.ascontiguousarray(matrices)
         points.squared_norms(matrices, _TRIANGLES[triangle], centres, _either_way(rows), norms)
@@ -155,7 +157,7 @@ class NumpyEngine:
 
     def points_width(self, count: int, dimension: int) -> int:
         # The kernels need no room for a point, so this only makes blocks of enough work to share among threads.
-        return max(count, dimension // 8, min(count * dimension**2 // 512, WIDE_BLOCK_NUMBERS // PRODUCT_ROWS))
+        return max(count, min(max(dimension // 8, count * dimension**2 // 512), BLOCK_NUMBERS // SHARE_ROWS))
 
     def centred_sums(self, rows: Array, centres: Array, weights: Array | None, full: bool) -> Sums:
         count, size = common_batch(rows, centres, *([] if weights is None else [weights])), rows.shape[2]
@@ -171,6 +173,8 @@ class NumpyEngine:
     def gram(self, root: Array, triangle: str = "") -> Array:
         count, rows, inner = root.shape
         if not _suits_lanes(count, max(rows, inner)):
+            if triangle and rows >= TRIANGULAR_PAYS:
+                return _each(lambda each: lapack.triangular_gram(each, triangle == "lower"), root.shape, root)
             return _each(_symmetric_product, (1, rows, rows), root)
         laid, products = _laid(root), _batch_last(count, rows, rows)
         tiles.row_products(laid, laid, _TRIANGLES[triangle], True, 0.0, laid, products)
@@ -275,18 +279,16 @@ def _either_way(rows: Array) -> Array:
 
 def _batched_products(left: Array, right: Array, triangle: int, count: int) -> Array:
     left, right = _laid(left), _laid(right)
-    # With one side shared, the batch-last layout makes the whole batch a few matrix products.
-    if len(left) == 1 < len(right):
-        products = _batch_last(count, left.shape[1], right.shape[2])
+    products = _batch_last(count, left.shape[1], right.shape[2])
+    # With one side shared, the batch-last layout makes the whole batch a few matrix products. They skip no zeros.
+    by_blas = len(left) != len(right) and not (triangle and min(right.shape[1:]) > SKIPPING_PAYS)
+    if by_blas and len(left) == 1:
         np.matmul(left, right.transpose(2, 1, 0), out=products.transpose(2, 1, 0))
-    elif len(right) == 1 < len(left):
-        products = _batch_last(count, left.shape[1], right.shape[2])
+    elif by_blas:
         np.matmul(right.mT, left.transpose(1, 2, 0), out=products.transpose(1, 2, 0))
     elif right.shape[2] == 1:
-        products = _batch_last(count, left.shape[1], 1)
         streams.paired_products(left, right.mT, triangle, products)
     else:
-        products = _batch_last(count, left.shape[1], right.shape[2])
         tiles.row_products(left, right.mT, triangle, False, 0.0, left, products)
     return products
 

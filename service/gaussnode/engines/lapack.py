@@ -11,6 +11,7 @@ from functools import lru_cache
 import numpy as np
 from numba.extending import get_cython_function_address
 
+from gaussnode.engines.kernels import layouts
 from gaussnode.maths.engine import Array
 
 # The numbers in a slice of a wide matrix that QR takes at once, to stay in cache.
@@ -38,6 +39,7 @@ def _by_reference(value: bytes | int | float) -> object:
 _lacpy = _routine("lapack", "dlacpy", 7)
 _potrf = _routine("lapack", "dpotrf", 5)
 _trtri = _routine("lapack", "dtrtri", 6)
+_lauum = _routine("lapack", "dlauum", 5)
 _tpqrt = _routine("lapack", "dtpqrt", 12)
 _trsm = _routine("blas", "dtrsm", 11)
 _trmm = _routine("blas", "dtrmm", 11)
@@ -61,13 +63,13 @@ def cholesky(matrices: Array) -> Array:
 
 
 def invert_lower(lower: Array) -> Array:
-    """Of a batch."""
-    size, status, upper = lower.shape[1], np.zeros(1, np.intc), lower.mT.copy()
-    for inverse in upper:
-        _trtri(b"L", b"N", size, inverse, size, status)
+    """Of a batch, in row order, which is how points meet it."""
+    size, status, inverses = lower.shape[1], np.zeros(1, np.intc), lower.copy()
+    for inverse in inverses:
+        _trtri(b"U", b"N", size, inverse, size, status)
         if status[0]:
             inverse.fill(np.nan)
-    return upper.mT
+    return inverses
 
 
 def _triangular(routine: Callable[..., None], matrix: Array, is_lower: bool, columns: Array) -> Array:
@@ -88,6 +90,16 @@ def solve_triangular(matrix: Array, is_lower: bool, columns: Array) -> Array:
 
 def multiply_triangular(matrix: Array, is_lower: bool, columns: Array) -> Array:
     return _triangular(_trmm, matrix, is_lower, columns)
+
+
+def triangular_gram(matrix: Array, is_lower: bool) -> Array:
+    """matrix matrixᵀ, in a third of the work of a full one's."""
+    # With the coordinates in reverse order, a lower triangle is an upper one.
+    order = np.s_[::-1, ::-1] if is_lower else np.s_[:, :]
+    upper, size = matrix[order].copy(), len(matrix)
+    _lauum(b"L", size, upper, size, np.zeros(1, np.intc))
+    layouts.mirror_upper(upper)
+    return upper[order].copy() if is_lower else upper
 
 
 def triangularise(root: Array) -> Array:

@@ -8,6 +8,7 @@ from threading import RLock
 from gaussnode.maths.arrays import (
     all_true,
     any_true,
+    as_float,
     diagonal_matrix,
     joined,
     lazy,
@@ -73,6 +74,10 @@ class Definite(ABC):
     def times(self, vectors: Array) -> Array:
         return self.inverse.solve(vectors)
 
+    def times_root(self, matrices: Array) -> Array:
+        """matrices·root."""
+        return self.engine.matmul(self.root().mT, matrices.mT, "upper" if self.root_triangle == "lower" else "lower").mT
+
     def distance_squared(self, vectors: Array) -> Array:
         """vᵀA⁻¹v, for (B, D) or all pairs (N, B, D). Past the range of a double it is infinite."""
         whitened = self.whiten(vectors)
@@ -116,7 +121,7 @@ class Definite(ABC):
         return self.diagonal() * self.inverse.diagonal()
 
     def has_inflation_below(self, limit: float) -> bool:
-        """In every item. Then the diagonals of A and of its inverse are also within the range of a double."""
+        """In every item. One whose diagonal, or whose inverse's, is beyond the range of a double has not."""
         return all_true(self.engine, self.inflation() < limit)
 
     def conditioning(self) -> Array:
@@ -140,10 +145,16 @@ class Definite(ABC):
     def without(self, missing: Array) -> "Definite":
         """The identity in place of the rows and columns that are `missing` (B, D)."""
         engine, xp = self.engine, self.engine.xp
-        identity = xp.eye(self.dimension)
+        size = self.dimension
         if self.checked:
-            matrix = xp.where(missing[:, :, None] | missing[:, None, :], identity, self.matrix())
-            return Factored(engine, engine.cholesky(matrix))
+            # By arithmetic, which is three times as fast as `where` on a mask with no pattern.
+            kept = as_float(engine, ~missing)
+            matrix = self.matrix() * kept[:, :, None]
+            matrix *= kept[:, None, :]
+            cells = xp.reshape(matrix, (matrix.shape[0], size * size))
+            cells[:, :: size + 1] += 1 - kept
+            return Factored(engine, engine.cholesky(xp.reshape(cells, matrix.shape)))
+        identity = xp.eye(size)
         seen = xp.where(missing[:, :, None], 0.0, self.root())
         return Factored(engine, span=joined(engine, [seen, xp.where(missing[:, :, None], identity, 0.0)], 2))
 
@@ -184,6 +195,8 @@ def triangularised(engine: Engine, span: Array) -> Array:
 
 class Factored(Definite):
     """Known by its lower factor, or by any `span` (B, D, M) with A = span spanᵀ."""
+
+    proved_far = False
 
     def __init__(
         self,
@@ -273,7 +286,16 @@ class Factored(Definite):
         return (self.inverse_lower, "lower") if points > min(self.dimension, 64) else None
 
     def is_far_from_singular(self) -> bool:
-        return self.least_determinant > 1 / FAR_FROM_SINGULAR or self.has_inflation_below(FAR_FROM_SINGULAR)
+        self.proved_far = self.proved_far or (
+            self.least_determinant > 1 / FAR_FROM_SINGULAR or self.has_inflation_below(FAR_FROM_SINGULAR)
+        )
+        return self.proved_far
+
+    def given_leading(self, count: int) -> "Factored":
+        """The Schur complement of the first coordinates. Knowing them raises no inflation."""
+        rest = Factored(self.engine, self.lower[:, count:, count:])
+        rest.proved_far = self.proved_far and all_true(self.engine, self.engine.diagonal(rest.lower) > 1e-140)
+        return rest
 
     def worth_inverting(self, columns: Array) -> bool:
         """A product with the inverse factor is faster than substitution, once enough columns share it."""

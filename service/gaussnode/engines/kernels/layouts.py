@@ -73,3 +73,12 @@ def is_symmetric(matrices: Array) -> bool:
                         reflected = load_lanes(matrix + (j + k) * row_step + 8 * i, size - i)
                         differs |= (square[k] != reflected) & first_lanes(size - i)
     return not any_lane(differs)
+
+
+@kernel(types.void, target(2))
+def mirror_upper(matrix: Array) -> None:
+    """Copy what is above the diagonal to below it, in squares that stay in cache."""
+    for top in range(0, len(matrix), LANES):
+        for i in range(top + 1, len(matrix)):
+            for j in range(top, min(top + LANES, i)):
+                matrix[i, j] = matrix[j, i]

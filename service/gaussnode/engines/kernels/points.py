@@ -32,6 +32,7 @@ from gaussnode.engines.kernels.panels import (
 from gaussnode.engines.kernels.vectors import (
     BYTES,
     LANES,
+    Vector,
     any_lane,
     first_lanes,
     lane_sum,
@@ -178,6 +179,12 @@ def quadratic_features(columns: Array, features: Array) -> None:
             row += 1
 
 
+@inlined
+def _store_ahead(address: Address, count: int, values: Vector) -> None:
+    prefetch(address + AHEAD)
+    store_first(address, count, values)
+
+
 @kernel(types.boolean, types.Array(types.float64, 2, "C", readonly=True), types.Array(types.float64, 3, "C"))
 def outer_products(points: Array, products: Array) -> bool:
     """Straight into row order. Says whether none overflowed."""
@@ -185,11 +192,15 @@ def outer_products(points: Array, products: Array) -> bool:
     overflowed = first_lanes(0)
     for n in range(count):
         prefetch(address_of(points) + 8 * n * size + AHEAD)
+        point = address_of(points) + 8 * n * size
         for j in range(0, size, LANES):
-            part = load_first(address_of(points) + 8 * (n * size + j), size - j)
+            part = load_first(point + 8 * j, size - j)
             overflowed |= part * part == math.inf
-            for i in range(size):
-                address = address_of(products) + 8 * ((n * size + i) * size + j)
-                prefetch(address + AHEAD)
-                store_first(address, size - j, points[n, i] * part)
+            if size <= LANES:
+                for i in range(size):
+                    _store_ahead(address_of(products) + 8 * (n * size + i) * size, size, points[n, i] * part)
+        for i in range(size if size > LANES else 0):
+            factor, row = points[n, i], address_of(products) + 8 * (n * size + i) * size
+            for j in range(0, size, LANES):
+                _store_ahead(row + 8 * j, size - j, factor * load_first(point + 8 * j, size - j))
     return not any_lane(overflowed)

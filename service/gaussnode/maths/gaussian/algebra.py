@@ -75,11 +75,11 @@ def condition(
     known = values.shape[-1]
 
     def split(covariance: Definite) -> tuple[Factored, Array, Factored]:
-        lower = covariance.cholesky()
+        whole = covariance if isinstance(covariance, Factored) else Factored(engine, covariance.cholesky())
         return (
-            Factored(engine, lower[:, :known, :known]),
-            lower[:, known:, :known],
-            Factored(engine, lower[:, known:, known:]),
+            Factored(engine, whole.lower[:, :known, :known]),
+            whole.lower[:, known:, :known],
+            whole.given_leading(known),
         )
 
     # A shared covariance is the same object in every block.
@@ -112,7 +112,7 @@ def affine(
     def of_block(gaussian: Gaussian, linear: Array, shift: Array | None, added: Factored | None) -> Results:
         mean = matvec(engine, linear, gaussian.mean)
         mean = mean if shift is None else mean + shift
-        span = engine.matmul(linear, gaussian.covariance.root())
+        span = gaussian.covariance.times_root(linear)
         if form == "covariance" and added is not None and added.checked:
             total = engine.add_gram(added.matrix(), 1.0, span)
             # Its inverse is below the noise's, which bounds its inflations with no need to factorise it.

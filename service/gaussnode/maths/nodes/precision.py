@@ -32,17 +32,21 @@ class Wishart(NamedTuple):
 
     def expected(self) -> Expected:
         """⟨ln|Λ|⟩ = Σ_{i<D} ψ((n − i)/2) + D ln 2 − ln|V|."""
+        engine = self.inverse_scale.engine
+        return Expected(self.covariance(), engine.xp.sum(_log_gap(engine, *self._shapes()), axis=-1))
+
+    def covariance(self) -> Factored:
+        """⟨Λ⟩⁻¹."""
         engine, dof = self.inverse_scale.engine, self.dof[:, None, None]
         lower = self.inverse_scale.cholesky() / engine.xp.sqrt(dof)
-        scaled = Factored(engine, lower, matrix=self.inverse_scale.matrix() / dof, checked=True)
-        return Expected(scaled, engine.xp.sum(_log_gap(engine, *self._shapes()), axis=-1))
+        return Factored(engine, lower, matrix=self.inverse_scale.matrix() / dof, checked=True)
 
     def divergence_from(self, prior: "Wishart") -> Array:
         """That of two Wisharts with the same mean, plus (n₀/2)(tr R − D − ln|R|) for R = ⟨Λ⟩₀⁻¹⟨Λ⟩."""
         engine = self.inverse_scale.engine
         shape, offsets = self._shapes()
         shapes = engine.xp.sum(_shape_divergence(engine, shape, prior._shapes()[0], offsets), axis=-1)
-        means = spread_divergence(engine, prior.expected().covariance, self.expected().covariance)
+        means = spread_divergence(engine, prior.covariance(), self.covariance())
         total: Array = engine.xp.maximum(shapes, 0.0) + 0.5 * prior.dof * means
         return total
 

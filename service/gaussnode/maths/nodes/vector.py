@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeGuard
 
 from gaussnode.errors import Place
 from gaussnode.maths import checks
-from gaussnode.maths.arrays import LOG_2PI, any_true, lazy, outer, symmetrised, with_batch
+from gaussnode.maths.arrays import LOG_2PI, all_true, any_true, lazy, outer, symmetrised, with_batch
 from gaussnode.maths.definite import Definite, Diagonal, Factored
 from gaussnode.maths.engine import Array, Engine, Results, Sums
 from gaussnode.maths.gaussian.divergence import all_traces, divergence
@@ -24,6 +24,7 @@ GivenExpected = GivenPrecision | GivenWishart | Gammas
 PRIOR = Place("/prior")
 # A trace by way of full matrices stands where it is this many times the size of its terms.
 TRACE_HOLDS = 1e-5
+COLUMN_PAYS = 2**12
 
 
 class Node(NamedTuple):
@@ -125,7 +126,10 @@ class Items:
             constant = constant + trace(self.engine, mean.covariance, noise)
         if isinstance(self.x, Gaussian):
             spread = self.x.covariance
-            pairs = _all_traces if grid.all_pairs else lambda *arguments: trace(*arguments)[:, None]
+            # Given matrices against one precision are a column of pairs, which is the faster unless there is little.
+            column = spread.checked and noise.batch == 1 and spread.batch * spread.dimension**3 > COLUMN_PAYS
+            as_pairs = grid.all_pairs or column
+            pairs = _all_traces if as_pairs else lambda *arguments: trace(*arguments)[:, None]
             misfit = misfit + pairs(self.engine, spread, noise)
         result: Array = 0.5 * (misfit + grid.by_rest(constant))
         return result
@@ -174,7 +178,8 @@ def trace(engine: Engine, spread: Definite, noise: Definite) -> Array:
 
 def _all_traces(engine: Engine, spread: Definite, noise: Definite) -> Array:
     traces, bound = all_traces(engine, spread, noise.inverse)
-    doubtful = ~(traces >= TRACE_HOLDS * bound)
+    # Strictly, so that a precision that overflows is doubtful too.
+    doubtful = ~(traces > TRACE_HOLDS * bound)
     if any_true(engine, doubtful):
 
         def exactly(rows: Array, columns: Array) -> Results:
@@ -259,11 +264,15 @@ def update_mean(
     def posteriors(before: Gaussian, weight: Array, matrix: Array, centres: Array, pulled: Array) -> Results:
         seen = (weight > 0)[:, None, None]
         checks.refuse_overflow(engine, matrix, Place("/precision"))
-        observed = Factored(engine, engine.cholesky(xp.where(seen, matrix, xp.eye(node.dimension))))
-        sharper = engine.diagonal(matrix) > before.precision.diagonal()
+        all_seen = all_true(engine, seen)
+        proper = matrix if all_seen else xp.where(seen, matrix, xp.eye(node.dimension))
+        observed = Factored(engine, engine.cholesky(proper), matrix=proper)
+        sharper = engine.diagonal(matrix) > engine.diagonal(before.precision.matrix())
 
         def evidence_at(origin: Array) -> list[Evidence]:
             target = observed.inverse.whiten(centres - origin) + observed.whiten(pulled)
+            if all_seen:
+                return [evidence_of(before, origin), Evidence(observed.root(), target, observed)]
             of_data = Evidence(xp.where(seen, observed.root(), 0.0), xp.where(seen[:, 0, :], target, 0.0))
             return [evidence_of(before, origin), of_data]
 

@@ -92,7 +92,8 @@ def test_sums_and_products_of_points(seed):
     assert ENGINE.store_outer(products, in_any_layout(random, points))
     assert (products == points[:, :, None] * points[:, None, :]).all()
     points[-1, random.integers(size)] = 1e155
-    assert not ENGINE.store_outer(products, points)
+    with np.errstate(over="ignore"):
+        assert not ENGINE.store_outer(products, points)
 
 
 @pytest.fixture

@@ -35,12 +35,10 @@ LARGEST_GRAM_SCHMIDT, WIDEST_SUMMED = 58, 176
 SHORT_VECTOR = 48
 # From this size a triangular product is faster than a full one: of a lone matrix, and in a batch.
 TRIANGULAR_PAYS, SKIPPING_PAYS = 96, 24
-# With less work than this to an item, a call to a kernel for each costs more than NumPy on them all.
-KERNEL_CALL_WORK = 2**15
 # OpenBLAS has a general product for few rows that is several times as fast as its symmetric one.
 SYMMETRIC_PAYS = 20
 _TRIANGLES = {"": panels.FULL, "lower": panels.LOWER, "upper": panels.UPPER}
-_NO_WEIGHTS = np.empty(0)
+_NO_WEIGHTS = np.empty((1, 0))
 
 
 class NumpyEngine:
@@ -90,6 +88,8 @@ class NumpyEngine:
         return False
 
     def store_outer(self, target: Array, vectors: Array) -> bool:
+        if vectors.shape[1] == 1:
+            return self.store(target, (vectors * vectors)[:, :, None])
         return points.outer_products(np.ascontiguousarray(vectors), target)
 
     def run_all(self, tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
@@ -161,13 +161,11 @@ class NumpyEngine:
 
     def centred_sums(self, rows: Array, centres: Array, weights: Array | None, full: bool) -> Sums:
         count, size = common_batch(rows, centres, *([] if weights is None else [weights])), rows.shape[2]
-        if (count > 1 and rows.shape[1] * size**2 < KERNEL_CALL_WORK) or size > WIDEST_SUMMED:
-            return composed.centred_sums(self, rows, centres, weights, full)
-        sums = np.empty((count, size + 1 if full else 2, size + 1))
-        for item in range(count):
-            shares = _NO_WEIGHTS if weights is None else np.ascontiguousarray(weights[item % len(weights)])
-            given, centre = _either_way(rows[item % len(rows)]), centres[item % len(centres)]
-            points.centred_sums(given, centre, shares, full, sums[item])
+        if full and size > WIDEST_SUMMED:
+            return _wide_sums(self, rows, centres, weights, count)
+        sums = _batch_last(count, size + 1 if full else 2, size + 1)
+        shares = _NO_WEIGHTS if weights is None else np.ascontiguousarray(weights)
+        points.centred_sums(_either_way(rows), centres, shares, full, sums)
         return Sums(sums[:, 0, 0], sums[:, 0, 1:], sums[:, 1:, 1:])
 
     def gram(self, root: Array, triangle: str = "") -> Array:
@@ -274,7 +272,25 @@ def _laid(matrices: Array) -> Array:
 
 
 def _either_way(rows: Array) -> Array:
-    return rows if 8 in rows.strides else rows.copy()
+    return rows if 8 in rows.strides[-2:] else rows.copy()
+
+
+def _wide_sums(engine: NumpyEngine, rows: Array, centres: Array, weights: Array | None, count: int) -> Sums:
+    """An item at a time, so that only one item's deviations are held."""
+
+    def item_of(array: Array, item: int) -> Array:
+        result: Array = array[item % len(array)][None]
+        return result
+
+    size = rows.shape[2]
+    sums = Sums(np.empty(count), np.empty((count, size)), np.empty((count, size, size)))
+    for item in range(count):
+        shares = None if weights is None else item_of(weights, item)
+        one = composed.centred_sums(engine, item_of(rows, item), item_of(centres, item), shares, True)
+        if count == 1:
+            return one
+        sums.total[item], sums.first[item], sums.second[item] = (each[0] for each in one)
+    return sums
 
 
 def _batched_products(left: Array, right: Array, triangle: int, count: int) -> Array:

@@ -122,45 +122,58 @@ def _add_lower_products(totals: Panel, left: Panel, right: Panel, rows: int, inn
 
 
 @inlined
-def _add_moments(totals: Panel, shares: Panel, deviations: Panel, rows: int, inner: int) -> None:
+def _add_moments(totals: Panel, weighted: Panel, plain: Panel, rows: int, inner: int) -> None:
     for i in range(rows):
         first, second = totals[i, 0], totals[i, 1]
         for k in range(inner):
-            weighted = shares[0, k] * deviations[i, k]
-            first, second = first + weighted, second + weighted * deviations[i, k]
+            first, second = first + weighted[i, k], second + weighted[i, k] * plain[i, k]
         totals[i, 0], totals[i, 1] = first, second
 
 
-@kernel(types.void, source(2), source(1), source(1), types.boolean, target(2))
-def centred_sums(points: Array, centre: Array, weights: Array, full: bool, sums: Array) -> None:
-    """Σ w·uuᵀ with u = (1, x − centre), or if not `full` its first row and its diagonal. No `weights` is all ones."""
+@inlined
+def _centre(points: Array, centre: Array, weights: Array, start: int, plain: Panel, weighted: Panel) -> int:
+    """Fill the panels with u and w·u for a run of points, and say how many vectors that took."""
     count, size = points.shape
-    totals, memory = new_panel(size + 1, len(sums))
-    plain, more_memory = new_panel(2 * (size + 1), RUN)
-    weighted = below(plain, size + 1 if len(weights) else 0)
-    memory[:] = 0.0
-    for start in range(0, count, RUN * LANES):
-        groups = min(RUN, -((start - count) // LANES))
-        for group in range(groups):
-            first = start + group * LANES
-            _gather(points, first, below(plain, 1).address + group * BYTES, plain.row_bytes)
-            share = where(first_lanes(count - first), 1.0, 0.0)
-            if len(weights):
-                prefetch(address_of(weights) + 8 * first + AHEAD)
-                share = load_lanes(address_of(weights) + 8 * first, count - first)
-            plain[0, group], weighted[0, group] = repeated(1.0), share
-            for k in range(size):
-                # A weight of 0 removes even a deviation that overflows.
-                plain[k + 1, group] = deviation = where(share > 0, plain[k + 1, group] - centre[k], 0.0)
-                if full and len(weights):
-                    weighted[k + 1, group] = share * deviation
-        if full:
-            _add_lower_products(totals, weighted, plain, size + 1, groups)
-        else:
-            _add_moments(totals, weighted, plain, size + 1, groups)
-    for i in range(len(sums)):
-        for j in range(size + 1):
-            sums[i, j] = lane_sum(totals[max(i, j), min(i, j)] if full else totals[j, i])
+    groups = min(RUN, -((start - count) // LANES))
+    for group in range(groups):
+        first = start + group * LANES
+        _gather(points, first, below(plain, 1).address + group * BYTES, plain.row_bytes)
+        share = where(first_lanes(count - first), 1.0, 0.0)
+        if len(weights):
+            prefetch(address_of(weights) + 8 * first + AHEAD)
+            share = load_lanes(address_of(weights) + 8 * first, count - first)
+        plain[0, group], weighted[0, group] = repeated(1.0), share
+        for k in range(size):
+            # A weight of 0 removes even a deviation that overflows.
+            plain[k + 1, group] = deviation = where(share > 0, plain[k + 1, group] - centre[k], 0.0)
+            weighted[k + 1, group] = share * deviation
+    return groups
+
+
+@kernel(types.void, source(3), source(2), source(2), types.boolean, target(3))
+def centred_sums(points: Array, centres: Array, weights: Array, full: bool, sums: Array) -> None:
+    """For each item, Σ w·uuᵀ with u = (1, x − c), or if not `full` its first row and its diagonal.
+
+    `weights` lie along memory, and rows of none are all ones.
+    """
+    _, rows, columns = sums.shape
+    totals, memory = new_panel(columns, rows)
+    plain, more_memory = new_panel(2 * columns, RUN)
+    weighted = below(plain, columns if weights.shape[1] else 0)
+    for item in range(len(sums)):
+        x, centre, shares = points[item % len(points)], centres[item % len(centres)], weights[item % len(weights)]
+        memory[:] = 0.0
+        for start in range(0, len(x), RUN * LANES):
+            groups = _centre(x, centre, shares, start, plain, weighted)
+            if full:
+                _add_lower_products(totals, weighted, plain, columns, groups)
+            else:
+                _add_moments(totals, weighted, plain, columns, groups)
+        for i in range(rows):
+            for j in range(i + 1 if full else columns):
+                sums[item, i, j] = total = lane_sum(totals[i, j] if full else totals[j, i])
+                if full:
+                    sums[item, j, i] = total
     release(memory)
     release(more_memory)
 

@@ -81,7 +81,7 @@ def fit(
         width = x.shape[2] * max(x.shape[1:])
     else:
         width = x.shape[1] * x.shape[2] ** 2 if em.is_small(*x.shape[1:]) else ONE_AT_A_TIME
-    results = map_rows(engine, of_block, [x, weights, options, *summaries], width)
+    results = map_rows(engine, of_block, [x, weights, options, *summaries], width, arrange=x is None or has_missing)
     if has_missing or any(each.effective_count is not None for each in summaries):
         results |= _effective_counts(engine, x, weights, summaries, results)
     return results

@@ -87,9 +87,9 @@ def pool(engine: Engine, x: Array, weights: Array | None, full: bool = True) -> 
     The mean of a few rows is nearly always near enough, which saves the first of the usual two passes.
     """
     xp, step = engine.xp, max(x.shape[1] // SAMPLE_ROWS, 1)
-    sample = x[:, ::step, :]
-    shares = xp.ones((1, sample.shape[1])) if weights is None else weights[:, ::step]
-    centre = engine.matmul(share_of(engine, shares, xp.sum(shares, axis=1, keepdims=True))[:, None, :], sample)[:, 0, :]
+    sample = x[:, ::step, :], xp.zeros((1, x.shape[2])), None if weights is None else weights[:, ::step]
+    total, first, _ = engine.centred_sums(*sample, False)
+    centre = share_of(engine, first, total[:, None])
     width = engine.points_width(centre.shape[0], x.shape[2])
 
     def about_centre(rows: Array, shares: Array | None) -> Results:

@@ -51,7 +51,7 @@ def test_each_matrix_primitive_matches_the_plain_one_in_any_layout(seed):
     for left, right in ((lower, columns), (lower[:1], columns), (lower, columns[:1])):
         close(engine.matmul(laid(left), laid(right), "lower"), left @ right)
         close(engine.matmul(laid(left.mT), laid(right), "upper"), left.mT @ right)
-        for factor, triangle in ((left, "lower"), (left.mT, "upper")):
+        for factor, triangle in ((left, "lower"), (left.mT, "upper"), (left, "solve")):
             arguments = (triangle, right[:, :, 0], root[0].T)
             close(engine.squared_norms(laid(factor), *arguments), plain.squared_norms(factor, *arguments))
         for transposed in (False, True):

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 import pytest
-from scipy import special
+from scipy import special, stats
 
 from gaussnode.errors import Refusal
 from gaussnode.maths.gaussian import evidence, gain
-from tests.support.gaussians import close, draw, exact, refused, rounded
+from tests.support.gaussians import close, draw, exact, fields, refused, rounded
 
 SEEDS = range(24)
 
@@ -207,6 +207,14 @@ def test_a_cost_is_finite_where_only_the_precision_overflows(post, pairing):
     costs = post("vector-node/cost", x=x, mean=np.zeros(8), precision=precision, pairing=pairing)["cost"]
     log_det = special.digamma((100 - np.arange(8)) / 2).sum() + 8 * np.log(2)
     close(costs, np.full(20, (800 - log_det - 8) / 2))
+
+
+@pytest.mark.whole_blocks
+@pytest.mark.parametrize("form", ["covariance", "precision"])
+def test_many_points_under_a_large_gaussian_against_scipy(post, random, form):
+    ((mean,), (covariance,)), x = draw(random, 1, 403), random.normal(size=(100, 403))
+    got = post("gaussian/log-density", x=x, gaussian=fields(form, mean, covariance))["log_density"]
+    close(got, stats.multivariate_normal(mean, covariance).logpdf(x))
 
 
 @pytest.mark.whole_blocks

@@ -90,7 +90,9 @@ def gram(root, triangle=""):
 
 
 def squared_norms(matrices, triangle, centres, rows):
-    norms = (matmul(matrices, rows.T - centres[:, :, None], triangle) ** 2).sum(axis=1).T
+    columns = rows.T - centres[:, :, None]
+    mapped = solve_lower(matrices, columns) if triangle == "solve" else matmul(matrices, columns, triangle)
+    norms = (mapped**2).sum(axis=1).T
     return np.where(np.isnan(norms), np.inf, norms)
 
 

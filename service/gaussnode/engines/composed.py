@@ -42,7 +42,9 @@ def add_gram(engine: Engine, base: Array, sign: float, root: Array) -> Array:
 
 
 def squared_norms(engine: Engine, matrices: Array, triangle: str, centres: Array, rows: Array) -> Array:
-    mapped = engine.matmul(matrices, (rows[None, ...] - centres[:, None, :]).mT, triangle).mT
+    columns = (rows[None, ...] - centres[:, None, :]).mT
+    solves = triangle == "solve"
+    mapped = (engine.solve_lower(matrices, columns) if solves else engine.matmul(matrices, columns, triangle)).mT
     norms = engine.dot(mapped, mapped).mT
     saturated: Array = engine.xp.where(engine.xp.isnan(norms), math.inf, norms)
     return saturated

@@ -8,9 +8,12 @@ import numpy as np
 import scipy.special
 from threadpoolctl import threadpool_limits
 
-from gaussnode.engines import composed, lapack
-from gaussnode.engines.kernels import draws, layouts, panels, points, streams, tiles
+from gaussnode.engines import composed
+from gaussnode.engines import matrices as on_matrices
+from gaussnode.engines.batch_last import empty_batch, turn
+from gaussnode.engines.kernels import draws, layouts, points
 from gaussnode.engines.kernels.fusion import fused
+from gaussnode.engines.matrices import LARGEST_IN_LANES, TRIANGLES
 from gaussnode.engines.threads import Helpers
 from gaussnode.maths.arrays import common_batch
 from gaussnode.maths.elementwise import FUSED
@@ -25,19 +28,10 @@ PRODUCT_ROWS = 256
 WIDE_BLOCK_NUMBERS = 2**18
 # However much work a point is, a block has this many, to repay reading the matrices and adding up the sums.
 SHARE_ROWS = 1024
-# Up to these sizes, a batch and a lone matrix are faster in the kernels than in LAPACK.
-LARGEST_IN_LANES, LARGEST_ALONE = 176, 32
-# Up to this size, a batch is factorised with no panel.
-LARGEST_STREAMED = 10
-# Past these, LAPACK's QR and BLAS's symmetric product are the faster.
-LARGEST_GRAM_SCHMIDT, WIDEST_SUMMED = 58, 176
 # Vectors with up to this many numbers are turned batch-last, so that NumPy's inner loops run along the batch.
 SHORT_VECTOR = 48
-# From this size a triangular product is faster than a full one: of a lone matrix, and in a batch.
-TRIANGULAR_PAYS, SKIPPING_PAYS = 96, 24
-# OpenBLAS has a general product for few rows that is several times as fast as its symmetric one.
-SYMMETRIC_PAYS = 20
-_TRIANGLES = {"": panels.FULL, "lower": panels.LOWER, "upper": panels.UPPER}
+# Past this many columns, BLAS sums their products faster than the kernel.
+WIDEST_SUMMED = 176
 _NO_WEIGHTS = np.empty((1, 0))
 
 
@@ -45,6 +39,18 @@ class NumpyEngine:
     name = "numpy"
     xp: Namespace = np
     special = scipy.special
+
+    is_symmetric = staticmethod(on_matrices.is_symmetric)
+    log_diagonal_sums = on_matrices.log_diagonal_sums
+    least_determinant = on_matrices.least_determinant
+    dot = staticmethod(on_matrices.dot)
+    matmul = staticmethod(on_matrices.matmul)
+    gram = staticmethod(on_matrices.gram)
+    add_gram = on_matrices.add_gram
+    cholesky = staticmethod(on_matrices.cholesky)
+    invert_lower = staticmethod(on_matrices.invert_lower)
+    solve_lower = staticmethod(on_matrices.solve_lower)
+    triangularise = staticmethod(on_matrices.triangularise)
 
     def __init__(self, threads: int = 1) -> None:
         # The threads here are the only ones: BLAS starting its own inside each would oversubscribe.
@@ -70,7 +76,7 @@ class NumpyEngine:
         longest = LARGEST_IN_LANES if block.ndim == 3 and block.size <= 2 * WIDE_BLOCK_NUMBERS else SHORT_VECTOR
         if block.ndim == 1 or len(block) < 8 or block.strides[0] <= 8 or max(block.shape[1:]) > longest:
             return block
-        return _turned(block)
+        return turn(block)
 
     def take(self, array: Array, items: Array) -> Array:
         # `numpy.take` is the faster, but first copies all of an array that is not in row order.
@@ -106,53 +112,9 @@ class NumpyEngine:
     def diagonal(self, matrices: Array) -> Array:
         return matrices.diagonal(0, -2, -1)
 
-    def is_symmetric(self, matrices: Array) -> bool:
-        return layouts.is_symmetric(matrices if 8 in matrices.strides[::2] else np.ascontiguousarray(matrices))
-
-    def log_diagonal_sums(self, matrices: Array) -> Array:
-        if not _is_laid(matrices):
-            return composed.log_diagonal_sums(self, matrices)
-        sums = np.empty(len(matrices))
-        streams.log_diagonal_sums(matrices, sums[:, None, None])
-        return sums
-
-    def least_determinant(self, lower: Array, matrices: Array) -> float:
-        if _is_laid(lower) and _is_laid(matrices):
-            return streams.least_determinant(lower, matrices)
-        return composed.least_determinant(self, lower, matrices)
-
-    def dot(self, left: Array, right: Array, triangle: str = "") -> Array:
-        if left.size < 256 or (left.strides[-1] == 8 and left.shape[-1] >= 16):
-            sums: Array = np.vecdot(left, right)
-        elif left.ndim in (2, 3) and left.shape == right.shape and left.strides[0] == right.strides[0] == 8:
-            sums = np.empty(left.shape[:-1], order="F")
-            as_matrices = np.s_[:, None] if left.ndim == 2 else np.s_[:]
-            streams.paired_products(
-                left[as_matrices], right[as_matrices], _TRIANGLES[triangle], sums[as_matrices][..., None]
-            )
-        else:
-            sums = np.einsum("...i,...i", left, right)
-        return sums
-
-    def matmul(self, left: Array, right: Array, triangle: str = "") -> Array:
-        count, (rows, inner), columns = common_batch(left, right), left.shape[1:], right.shape[2]
-        if count >= 8 and inner and max(rows, inner, columns) <= LARGEST_IN_LANES:
-            return _batched_products(left, right, _TRIANGLES[triangle], count)
-        if inner == 1:
-            return left * right
-        if triangle and rows >= TRIANGULAR_PAYS and columns >= 8:
-            return _each(lambda a, b: lapack.multiply_triangular(a, triangle == "lower", b), right.shape, left, right)
-        if count == 1 and right.strides[1] == 8 and columns > 1:
-            # Vectors that lie along memory stay so, for the sums over them that follow.
-            return (right.mT @ left.mT).mT
-        return left @ right
-
     def squared_norms(self, matrices: Array, triangle: str, centres: Array, rows: Array) -> Array:
         norms = np.empty((common_batch(matrices, centres), len(rows)))
-        if len(matrices) > 1 and _is_laid(matrices) and len(rows) > SHORT_VECTOR:
-            # Batch-last, each entry of a matrix would be in a cache line of its own.
-            matrices = np.ascontiguousarray(matrices)
-        points.squared_norms(matrices, _TRIANGLES[triangle], centres, _either_way(rows), norms)
+        points.squared_norms(matrices, TRIANGLES[triangle], centres, _either_way(rows), norms)
         return norms.T
 
     def points_width(self, count: int, dimension: int) -> int:
@@ -163,65 +125,10 @@ class NumpyEngine:
         count, size = common_batch(rows, centres, *([] if weights is None else [weights])), rows.shape[2]
         if full and size > WIDEST_SUMMED:
             return _wide_sums(self, rows, centres, weights, count)
-        sums = _batch_last(count, size + 1 if full else 2, size + 1)
+        sums = empty_batch(count, size + 1 if full else 2, size + 1)
         shares = _NO_WEIGHTS if weights is None else np.ascontiguousarray(weights)
         points.centred_sums(_either_way(rows), centres, shares, full, sums)
         return Sums(sums[:, 0, 0], sums[:, 0, 1:], sums[:, 1:, 1:])
-
-    def gram(self, root: Array, triangle: str = "") -> Array:
-        count, rows, inner = root.shape
-        if not _suits_lanes(count, max(rows, inner)):
-            if triangle and rows >= TRIANGULAR_PAYS:
-                return _each(lambda each: lapack.triangular_gram(each, triangle == "lower"), root.shape, root)
-            return _each(_symmetric_product, (1, rows, rows), root)
-        laid, products = _laid(root), _batch_last(count, rows, rows)
-        tiles.row_products(laid, laid, _TRIANGLES[triangle], True, 0.0, laid, products)
-        return products
-
-    def add_gram(self, base: Array, sign: float, root: Array) -> Array:
-        count, (rows, inner) = common_batch(base, root), root.shape[1:]
-        if not _suits_lanes(count, max(rows, inner)):
-            return composed.add_gram(self, base, sign, root)
-        laid, sums = _laid(root), _batch_last(count, rows, rows)
-        tiles.row_products(laid, laid, panels.FULL, True, sign, _laid(base), sums)
-        return sums
-
-    def cholesky(self, matrices: Array) -> Array:
-        count, size, _ = matrices.shape
-        if not _suits_lanes(count, size):
-            return lapack.cholesky(matrices)
-        lower = _batch_last(count, size, size)
-        (streams if size <= LARGEST_STREAMED else tiles).cholesky(_laid(matrices), lower)
-        return lower
-
-    def invert_lower(self, lower: Array) -> Array:
-        count, size, _ = lower.shape
-        if not _suits_lanes(count, size):
-            return lapack.invert_lower(lower)
-        inverse = _batch_last(count, size, size)
-        tiles.invert_lower(_laid(lower), inverse.mT)
-        return inverse
-
-    def solve_lower(self, lower: Array, columns: Array, transposed: bool = False) -> Array:
-        count, (size, width) = common_batch(lower, columns), columns.shape[1:]
-        if not _suits_lanes(count, size if width == 1 else max(size, width)):
-            factor = lower.mT if transposed else lower
-            return _each(lambda a, b: lapack.solve_triangular(a, not transposed, b), columns.shape, factor, columns)
-        solutions = _batch_last(count, size, width)
-        factor, given, into = _laid(lower), _laid(columns).mT, solutions.mT
-        if transposed:
-            # With the coordinates in reverse order, an upper triangle is a lower one.
-            factor, given, into = factor.mT[:, ::-1, ::-1], given[:, :, ::-1], into[:, :, ::-1]
-        (streams if width == 1 else tiles).solve_lower(factor, given, into)
-        return solutions
-
-    def triangularise(self, root: Array) -> Array:
-        count, rows, inner = root.shape
-        if not _suits_lanes(count, max(rows, inner // 4)) or rows > LARGEST_GRAM_SCHMIDT:
-            return _each(lapack.triangularise, (1, rows, rows), root)
-        lower = _batch_last(count, rows, rows)
-        tiles.triangularise(_laid(root), lower)
-        return lower
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         return np.linalg.eigh(matrices)
@@ -237,38 +144,6 @@ class NumpyEngine:
 
     def sum_by_index(self, indices: Array, values: Array, length: int) -> Array:
         return np.bincount(indices, values, length)
-
-
-def _suits_lanes(count: int, size: int) -> bool:
-    return size <= (LARGEST_IN_LANES if count >= 4 else LARGEST_ALONE)
-
-
-def _batch_last(count: int, rows: int, columns: int) -> Array:
-    if count == 1:
-        return np.empty((1, rows, columns))
-    # A vector that straddles two cache lines takes twice as long to load.
-    memory, strides = np.empty(count * rows * columns + 7), (8, 8 * count * columns, 8 * count)
-    return np.ndarray((count, rows, columns), np.float64, memory, layouts.bytes_to_line(memory), strides)
-
-
-def _turned(block: Array) -> Array:
-    count, width = len(block), math.prod(block.shape[1:])
-    if block.dtype != np.float64 or not block.flags.c_contiguous:
-        return np.moveaxis(np.moveaxis(block, 0, -1).copy(), -1, 0)
-    turned = _batch_last(count, 1, width)[:, 0]
-    layouts.transpose(block.reshape(count, width), turned.T, True)
-    return turned.reshape(block.shape)
-
-
-def _is_laid(matrices: Array) -> bool:
-    return len(matrices) == 1 or matrices.strides[0] == 8
-
-
-def _laid(matrices: Array) -> Array:
-    """As the kernels take a batch: along memory, or one shared item."""
-    if _is_laid(matrices):
-        return matrices
-    return matrices[:1] if matrices.strides[0] == 0 else _turned(matrices)
 
 
 def _either_way(rows: Array) -> Array:
@@ -291,40 +166,3 @@ def _wide_sums(engine: NumpyEngine, rows: Array, centres: Array, weights: Array 
             return one
         sums.total[item], sums.first[item], sums.second[item] = (each[0] for each in one)
     return sums
-
-
-def _batched_products(left: Array, right: Array, triangle: int, count: int) -> Array:
-    left, right = _laid(left), _laid(right)
-    products = _batch_last(count, left.shape[1], right.shape[2])
-    # With one side shared, the batch-last layout makes the whole batch a few matrix products. They skip no zeros.
-    by_blas = len(left) != len(right) and not (triangle and min(right.shape[1:]) > SKIPPING_PAYS)
-    if by_blas and len(left) == 1:
-        np.matmul(left, right.transpose(2, 1, 0), out=products.transpose(2, 1, 0))
-    elif by_blas:
-        np.matmul(right.mT, left.transpose(1, 2, 0), out=products.transpose(1, 2, 0))
-    elif right.shape[2] == 1:
-        streams.paired_products(left, right.mT, triangle, products)
-    else:
-        tiles.row_products(left, right.mT, triangle, False, 0.0, left, products)
-    return products
-
-
-def _symmetric_product(root: Array) -> Array:
-    # NumPy takes the symmetric BLAS routine only if it can use the array where it lies.
-    laid = root if root.flags.forc else root.copy(order="K")
-    if len(laid) > SYMMETRIC_PAYS:
-        return laid @ laid.T
-    product = laid @ laid.copy(order="K").T
-    result: Array = np.maximum(product, product.T)
-    return result
-
-
-def _each(routine: Callable[..., Array], shape: tuple[int, ...], *batches: Array) -> Array:
-    """Apply a routine for single matrices to each item. `shape` is the result's, but for its batch."""
-    count = common_batch(*batches)
-    if count == 1 and all(shape):
-        return routine(*(batch[0] for batch in batches))[None]
-    results = np.empty((count, *shape[1:]))
-    for item in range(count if results.size else 0):
-        results[item] = routine(*(batch[item % len(batch)] for batch in batches))
-    return results

@@ -51,6 +51,10 @@ def _stored_outer(engine: Engine, vectors: Array) -> Array:
     return target
 
 
+def _squared_norms(engine: Engine, lower: Array, centres: Array, rows: Array) -> tuple[Array, ...]:
+    return tuple(engine.squared_norms(lower, triangle, centres[:, :, 0], rows) for triangle in ("lower", "solve"))
+
+
 def _centred_sums(engine: Engine, rows: Array, centres: Array, weights: Array | None = None) -> tuple[Array, ...]:
     return (*engine.centred_sums(rows, centres, weights, True), *engine.centred_sums(rows, centres, weights, False))
 
@@ -93,11 +97,7 @@ def _cases() -> Iterator[Case]:
         yield "invert_lower", lambda engine, a: engine.invert_lower(a), [lower]
         yield "triangularise", lambda engine, a: engine.triangularise(a), [root]
         for pair in ([lower, root], [lower[:1], root], [lower, root[:1]]):
-            yield (
-                "squared_norms",
-                lambda engine, a, b, x: engine.squared_norms(a, "lower", b[:, :, 0], x),
-                [*pair, random.normal(size=(9, size))],
-            )
+            yield "squared_norms", _squared_norms, [*pair, random.normal(size=(9, size))]
             yield "matmul", lambda engine, a, b: engine.matmul(a, b, "lower"), pair
             yield "solve_lower", lambda engine, a, b: (engine.solve_lower(a, b), engine.solve_lower(a, b, True)), pair
         if count:

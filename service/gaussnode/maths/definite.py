@@ -20,6 +20,9 @@ from gaussnode.maths.arrays import (
 from gaussnode.maths.engine import Array, Engine
 
 FAR_FROM_SINGULAR = 1e8
+LARGEST_INVERTED = 400
+# More points than this repay making a factor ready for them.
+FEW_POINTS = 64
 
 
 class Definite(ABC):
@@ -94,7 +97,7 @@ class Definite(ABC):
         return squared if all_pairs else squared[:, 0]
 
     def whitener(self, points: int) -> tuple[Array, str] | None:
-        """root⁻¹ and its triangle, if that is the fast way to whiten so many points."""
+        """root⁻¹ as `squared_norms` takes it, if that is the fast way to whiten so many points."""
         return None
 
     def _saturated(self, squared: Array) -> Array:
@@ -212,6 +215,7 @@ class Factored(Definite):
         self.triangle = "" if lower is None else "lower"
         self.batch, self.dimension = self.span.shape[:2]
         self.given_matrix, self.lock = matrix, RLock()
+        self.whiteners: dict[str, Array] = {}
 
     @lazy
     def lower(self) -> Array:
@@ -283,7 +287,18 @@ class Factored(Definite):
         return self.engine.matmul(self.lower, columns, "lower")
 
     def whitener(self, points: int) -> tuple[Array, str] | None:
-        return (self.inverse_lower, "lower") if points > min(self.dimension, 64) else None
+        if points <= min(self.dimension, FEW_POINTS):
+            return None
+        # A large inverse takes as long to make as to use on some hundreds of points.
+        solves = self.dimension > LARGEST_INVERTED and points < 16 * self.dimension
+        return self.in_row_order(*((self.lower, "solve") if solves else (self.inverse_lower, "lower")))
+
+    def in_row_order(self, factors: Array, triangle: str) -> tuple[Array, str]:
+        """Copied once for all the blocks of points. Otherwise each entry of a row is in a cache line of its own."""
+        with self.lock:
+            if triangle not in self.whiteners:
+                self.whiteners[triangle] = self.engine.xp.reshape(self.engine.xp.reshape(factors, (-1,)), factors.shape)
+        return self.whiteners[triangle], triangle
 
     def is_far_from_singular(self) -> bool:
         self.proved_far = self.proved_far or (
@@ -300,7 +315,7 @@ class Factored(Definite):
     def worth_inverting(self, columns: Array) -> bool:
         """A product with the inverse factor is faster than substitution, once enough columns share it."""
         sharing = columns.shape[-1] * (columns.shape[0] if self.batch == 1 else 1)
-        return bool(sharing > min(self.dimension, 64))
+        return bool(sharing > min(self.dimension, FEW_POINTS))
 
     def take(self, items: Array) -> "Factored":
         engine = self.engine
@@ -342,7 +357,7 @@ class Inverse(Definite):
         return self.engine.matmul(self.of.lower.mT, columns, "upper")
 
     def whitener(self, points: int) -> tuple[Array, str] | None:
-        return self.of.lower.mT, "upper"
+        return self.of.in_row_order(self.of.lower.mT, "upper") if points > FEW_POINTS else (self.of.lower.mT, "upper")
 
     def colour_columns(self, columns: Array) -> Array:
         if self.of.worth_inverting(columns):

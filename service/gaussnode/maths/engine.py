@@ -82,7 +82,7 @@ class Engine(Protocol):
     def squared_norms(self, matrices: Array, triangle: str, centres: Array, rows: Array) -> Array:
         """|Wₖ(xₙ − cₖ)|² as (N, K), from triangular `matrices` (K, D, D), `centres` (K, D) and `rows` (N, D).
 
-        Past the range of a double it is infinite.
+        A `triangle` of "solve" makes W the inverse of a lower one. Past the range of a double a norm is infinite.
         """
 
     def points_width(self, count: int, dimension: int) -> int:

@@ -24,6 +24,7 @@ from gaussnode.engines.kernels.panels import (
     new_panel,
     put_four,
     release,
+    row_product,
     shared,
     store_lanes,
     tile_products,
@@ -47,6 +48,9 @@ from gaussnode.maths.engine import Array
 
 # The vectors of points that `centred_sums` adds up in registers before it goes back to its totals.
 RUN = 16
+# As a triangle: W is the inverse of the lower one that is given.
+SOLVE = -1
+_GROUPS = (0, 1, 2, 3)
 
 
 @inlined
@@ -73,6 +77,34 @@ def _add_squares(sums: Four, values: Four) -> Four:
     return sums[0] + a * a, sums[1] + b * b, sums[2] + c * c, sums[3] + d * d
 
 
+@inlined
+def _multiplied_norms(matrix: Panel, triangle: int, deviations: Panel, size: int) -> Four:
+    sums = zeros()
+    for row in range(0, size, TILE):
+        begin, end = row if triangle == UPPER else 0, min(row + TILE, size) if triangle == LOWER else size
+        mapped = tile_products(matrix, four_from(row, size), deviations, _GROUPS, begin, end)
+        for each in range(TILE):
+            if row + each < size:
+                sums = _add_squares(sums, mapped[each])
+    return sums
+
+
+@inlined
+def _solved_norms(lower: Panel, z: Panel, size: int) -> Four:
+    """`z` holds the deviations, and is solved for in place."""
+    sums = zeros()
+    for row in range(0, size, TILE):
+        known = tile_products(lower, four_from(row, size), z, _GROUPS, 0, row)
+        for each in range(TILE):
+            i = row + each
+            if i < size:
+                for group in range(TILE):
+                    rest = z[group, i] - known[each][group] - row_product(lower, i, z, group, row, i)
+                    z[group, i] = rest / lower[i, i]
+                sums = _add_squares(sums, (z[0, i], z[1, i], z[2, i], z[3, i]))
+    return sums
+
+
 @kernel(types.void, source(3), types.int64, source(2), source(2), target(2))
 def squared_norms(matrices: Array, triangle: int, centres: Array, points: Array, norms: Array) -> None:
     """|Wₖ(x − cₖ)|² as (K, N), from `matrices` (K, D, D) and `centres` (K, D)."""
@@ -90,13 +122,10 @@ def squared_norms(matrices: Array, triangle: int, centres: Array, points: Array,
                 centre = centres[min(item, len(centres) - 1), k]
                 for group in range(TILE):
                     deviations[group, k] = given[group, k] - centre
-            sums = zeros()
-            for row in range(0, size, TILE):
-                begin, end = row if triangle == UPPER else 0, min(row + TILE, size) if triangle == LOWER else size
-                mapped = tile_products(matrix, four_from(row, size), deviations, (0, 1, 2, 3), begin, end)
-                for each in range(TILE):
-                    if row + each < size:
-                        sums = _add_squares(sums, mapped[each])
+            if triangle == SOLVE:
+                sums = _solved_norms(matrix, deviations, size)
+            else:
+                sums = _multiplied_norms(matrix, triangle, deviations, size)
             for group in range(TILE):
                 first, total = LANES * starts[group], sums[group]
                 address = address_of(norms) + item * norms.strides[0] + 8 * first

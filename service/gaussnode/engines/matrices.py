@@ -1,0 +1,171 @@
+"""The NumPy engine's primitives on batches of matrices. Each chooses among a kernel, NumPy and LAPACK by size."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gaussnode.engines import composed, lapack
+from gaussnode.engines.batch_last import empty_batch, is_laid, lay
+from gaussnode.engines.kernels import layouts, panels, points, streams, tiles
+from gaussnode.maths.arrays import common_batch
+from gaussnode.maths.engine import Array, Engine
+
+# Up to these sizes, a batch and a lone matrix are faster in the kernels than in LAPACK.
+LARGEST_IN_LANES, LARGEST_ALONE = 176, 32
+# Up to this size, a batch is factorised with no panel.
+LARGEST_STREAMED = 10
+# Past this, LAPACK's QR is the faster.
+LARGEST_GRAM_SCHMIDT = 58
+# From this size a triangular product is faster than a full one: of a lone matrix, and in a batch.
+TRIANGULAR_PAYS, SKIPPING_PAYS = 96, 24
+# OpenBLAS has a general product for few rows that is several times as fast as its symmetric one.
+SYMMETRIC_PAYS = 20
+TRIANGLES = {"": panels.FULL, "lower": panels.LOWER, "upper": panels.UPPER, "solve": points.SOLVE}
+
+
+def is_symmetric(matrices: Array) -> bool:
+    return layouts.is_symmetric(matrices if 8 in matrices.strides[::2] else np.ascontiguousarray(matrices))
+
+
+def log_diagonal_sums(engine: Engine, matrices: Array) -> Array:
+    if not is_laid(matrices):
+        return composed.log_diagonal_sums(engine, matrices)
+    sums = np.empty(len(matrices))
+    streams.log_diagonal_sums(matrices, sums[:, None, None])
+    return sums
+
+
+def least_determinant(engine: Engine, lower: Array, matrices: Array) -> float:
+    if is_laid(lower) and is_laid(matrices):
+        return streams.least_determinant(lower, matrices)
+    return composed.least_determinant(engine, lower, matrices)
+
+
+def dot(left: Array, right: Array, triangle: str = "") -> Array:
+    if left.size < 256 or (left.strides[-1] == 8 and left.shape[-1] >= 16):
+        sums: Array = np.vecdot(left, right)
+    elif left.ndim in (2, 3) and left.shape == right.shape and left.strides[0] == right.strides[0] == 8:
+        sums = np.empty(left.shape[:-1], order="F")
+        as_matrices = np.s_[:, None] if left.ndim == 2 else np.s_[:]
+        streams.paired_products(
+            left[as_matrices], right[as_matrices], TRIANGLES[triangle], sums[as_matrices][..., None]
+        )
+    else:
+        sums = np.einsum("...i,...i", left, right)
+    return sums
+
+
+def matmul(left: Array, right: Array, triangle: str = "") -> Array:
+    count, (rows, inner), columns = common_batch(left, right), left.shape[1:], right.shape[2]
+    if count >= 8 and inner and max(rows, inner, columns) <= LARGEST_IN_LANES:
+        return _batched_products(left, right, TRIANGLES[triangle], count)
+    if inner == 1:
+        return left * right
+    if triangle and rows >= TRIANGULAR_PAYS and columns >= 8:
+        return _each(lambda a, b: lapack.multiply_triangular(a, triangle == "lower", b), right.shape, left, right)
+    if count == 1 and right.strides[1] == 8 and columns > 1:
+        # Vectors that lie along memory stay so, for the sums over them that follow.
+        return (right.mT @ left.mT).mT
+    return left @ right
+
+
+def gram(root: Array, triangle: str = "") -> Array:
+    count, rows, inner = root.shape
+    if not _suits_lanes(count, max(rows, inner)):
+        if triangle and rows >= TRIANGULAR_PAYS:
+            return _each(lambda each: lapack.triangular_gram(each, triangle == "lower"), root.shape, root)
+        return _each(_symmetric_product, (1, rows, rows), root)
+    laid, products = lay(root), empty_batch(count, rows, rows)
+    tiles.row_products(laid, laid, TRIANGLES[triangle], True, 0.0, laid, products)
+    return products
+
+
+def add_gram(engine: Engine, base: Array, sign: float, root: Array) -> Array:
+    count, (rows, inner) = common_batch(base, root), root.shape[1:]
+    if not _suits_lanes(count, max(rows, inner)):
+        return composed.add_gram(engine, base, sign, root)
+    laid, sums = lay(root), empty_batch(count, rows, rows)
+    tiles.row_products(laid, laid, panels.FULL, True, sign, lay(base), sums)
+    return sums
+
+
+def cholesky(matrices: Array) -> Array:
+    count, size, _ = matrices.shape
+    if not _suits_lanes(count, size):
+        return lapack.cholesky(matrices)
+    lower = empty_batch(count, size, size)
+    (streams if size <= LARGEST_STREAMED else tiles).cholesky(lay(matrices), lower)
+    return lower
+
+
+def invert_lower(lower: Array) -> Array:
+    count, size, _ = lower.shape
+    if not _suits_lanes(count, size):
+        return lapack.invert_lower(lower)
+    inverse = empty_batch(count, size, size)
+    tiles.invert_lower(lay(lower), inverse.mT)
+    return inverse
+
+
+def solve_lower(lower: Array, columns: Array, transposed: bool = False) -> Array:
+    count, (size, width) = common_batch(lower, columns), columns.shape[1:]
+    if not _suits_lanes(count, size if width == 1 else max(size, width)):
+        factor = lower.mT if transposed else lower
+        return _each(lambda a, b: lapack.solve_triangular(a, not transposed, b), columns.shape, factor, columns)
+    solutions = empty_batch(count, size, width)
+    factor, given, into = lay(lower), lay(columns).mT, solutions.mT
+    if transposed:
+        # With the coordinates in reverse order, an upper triangle is a lower one.
+        factor, given, into = factor.mT[:, ::-1, ::-1], given[:, :, ::-1], into[:, :, ::-1]
+    (streams if width == 1 else tiles).solve_lower(factor, given, into)
+    return solutions
+
+
+def triangularise(root: Array) -> Array:
+    count, rows, inner = root.shape
+    if not _suits_lanes(count, max(rows, inner // 4)) or rows > LARGEST_GRAM_SCHMIDT:
+        return _each(lapack.triangularise, (1, rows, rows), root)
+    lower = empty_batch(count, rows, rows)
+    tiles.triangularise(lay(root), lower)
+    return lower
+
+
+def _suits_lanes(count: int, size: int) -> bool:
+    return size <= (LARGEST_IN_LANES if count >= 4 else LARGEST_ALONE)
+
+
+def _batched_products(left: Array, right: Array, triangle: int, count: int) -> Array:
+    left, right = lay(left), lay(right)
+    products = empty_batch(count, left.shape[1], right.shape[2])
+    # With one side shared, the batch-last layout makes the whole batch a few matrix products. They skip no zeros.
+    by_blas = len(left) != len(right) and not (triangle and min(right.shape[1:]) > SKIPPING_PAYS)
+    if by_blas and len(left) == 1:
+        np.matmul(left, right.transpose(2, 1, 0), out=products.transpose(2, 1, 0))
+    elif by_blas:
+        np.matmul(right.mT, left.transpose(1, 2, 0), out=products.transpose(1, 2, 0))
+    elif right.shape[2] == 1:
+        streams.paired_products(left, right.mT, triangle, products)
+    else:
+        tiles.row_products(left, right.mT, triangle, False, 0.0, left, products)
+    return products
+
+
+def _symmetric_product(root: Array) -> Array:
+    # NumPy takes the symmetric BLAS routine only if it can use the array where it lies.
+    laid = root if root.flags.forc else root.copy(order="K")
+    if len(laid) > SYMMETRIC_PAYS:
+        return laid @ laid.T
+    product = laid @ laid.copy(order="K").T
+    result: Array = np.maximum(product, product.T)
+    return result
+
+
+def _each(routine: Callable[..., Array], shape: tuple[int, ...], *batches: Array) -> Array:
+    """Apply a routine for single matrices to each item. `shape` is the result's, but for its batch."""
+    count = common_batch(*batches)
+    if count == 1 and all(shape):
+        return routine(*(batch[0] for batch in batches))[None]
+    results = np.empty((count, *shape[1:]))
+    for item in range(count if results.size else 0):
+        results[item] = routine(*(batch[item % len(batch)] for batch in batches))
+    return results

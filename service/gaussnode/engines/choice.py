@@ -11,7 +11,7 @@ from gaussnode.maths.engine import Engine
 Preference = Literal["auto", "cpu", "gpu"]
 
 # The model behind `auto`, in seconds. The GPU's figures are nominal ones for a data-centre card.
-CPU_OPERATION = 5e-11
+CPU_OPERATION = 1.5e-11
 GPU_OPERATION = 2e-12
 GPU_REQUEST = 1e-3
 GPU_NUMBER_MOVED = 1e-9

@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 # In seconds. Less work than this is over before a helper has repaid its waking.
 SHORTEST_SHARED = 1e-3
+# The task that is timed alone meets cold caches, which flatters the threads by about this much.
+LEAST_GAIN = 1.3
 
 
 class Helpers:
@@ -29,10 +31,11 @@ class Helpers:
             yield waiting.popleft()()
             alone = time.perf_counter() - started
         if alone * len(waiting) > SHORTEST_SHARED:
-            yield from self._share_while_it_pays(waiting, alone)
+            yield from self._share_while_it_pays(waiting, alone / LEAST_GAIN)
         yield from (task() for task in waiting)
 
-    def _share_while_it_pays(self, waiting: deque[Callable[[], T]], alone: float) -> Iterator[T]:
+    def _share_while_it_pays(self, waiting: deque[Callable[[], T]], allowance: float) -> Iterator[T]:
+        """For as long as one is done in every `allowance` seconds."""
         offered: deque[_Offer[T]] = deque()
         started, finished, paying = time.perf_counter(), 0, True
         try:
@@ -45,7 +48,7 @@ class Helpers:
                     yield offered.popleft().future.result()
                     finished += 1
                     done = finished + sum(offer.future.done() for offer in offered)
-                    paying &= time.perf_counter() - started < alone * (done + self.threads / 2)
+                    paying &= time.perf_counter() - started < allowance * (done + self.threads / 2)
                 while not paying and offered and offered[-1].future.cancel():
                     waiting.appendleft(offered.pop().task)
         finally:

@@ -90,6 +90,16 @@ def test_a_long_step_from_a_vague_prior_is_right_to_the_last_digits_of_the_mean(
     close(got, rounded(precision**-1 * exact(matrix).T * exact(y)), 2e-14, 1e-9)
 
 
+@pytest.mark.parametrize("power", [0, -1])
+def test_a_far_factor_that_adds_no_precision_does_not_set_the_origin(post, power):
+    phi1, phi2 = np.array([0.3, 0.7]), np.array([[-0.65, -0.1], [-0.1, -0.45]])
+    factors = [{"phi1": phi1, "phi2": phi2}, {"mean": [1e40, 1e40 / 3], "variance": [1e90, 1e90]}]
+    close(
+        post("gaussian/product", factors=factors, powers=[1, power])["gaussian"]["mean"],
+        np.linalg.solve(-2 * phi2, phi1),
+    )
+
+
 @pytest.mark.parametrize("variance", [1e-300, 1.0, 1.5e308])
 def test_a_gaussian_times_itself_has_half_the_variance(post, variance):
     factor = {"mean": [0.0], "covariance": [[variance]]}

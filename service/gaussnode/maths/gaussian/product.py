@@ -68,15 +68,14 @@ def product(engine: Engine, given: Sequence[GivenGaussian], powers: Array, form:
 def _origin(engine: Engine, terms: list[tuple[Array, Factor]]) -> Array:
     """For each coordinate the mean of the sharpest proper factor, so that the large terms stay small."""
     xp = engine.xp
-    proper = [(power, factor) for power, factor in terms if isinstance(factor, Gaussian)]
-    origin: Array = proper[0][1].mean if proper else xp.zeros((1, terms[0][1][0].shape[-1]))
-    sharpest = None
-    for power, (mean, covariance) in proper:
-        sharpness = power * engine.diagonal(covariance.inverse.matrix())
-        if sharpest is not None:
-            origin, sharpness = xp.where(sharpness > sharpest, mean, origin), xp.maximum(sharpness, sharpest)
-        sharpest = sharpness
-    return origin
+    origin, sharpest = xp.zeros((1, terms[0][1][0].shape[-1])), xp.zeros((1, 1))
+    for power, factor in terms:
+        if isinstance(factor, Gaussian):
+            sharpness = power * engine.diagonal(factor.precision.matrix())
+            origin = xp.where(sharpness > sharpest, factor.mean, origin)
+            sharpest = xp.maximum(sharpness, sharpest)
+    result: Array = origin
+    return result
 
 
 def _by_roots(engine: Engine, terms: list[tuple[Array, Factor]]) -> Gaussian:

@@ -53,12 +53,15 @@ def squared_norms(engine: Engine, matrices: Array, triangle: str, centres: Array
 def centred_sums(engine: Engine, rows: Array, centres: Array, weights: Array | None, full: bool) -> Sums:
     xp, deviations = engine.xp, rows.mT - centres[:, :, None]
     if weights is None:
-        total, weighted = xp.full(1, float(rows.shape[1])), deviations
+        total, first = xp.full(1, float(rows.shape[1])), xp.sum(deviations, axis=-1)
+        second = engine.gram(deviations) if full else engine.dot(deviations, deviations)[:, None, :]
     else:
-        deviations = xp.where(weights[:, None, :] > 0, deviations, 0.0)
-        total, weighted = xp.sum(weights, axis=1), weights[:, None, :] * deviations
-    if not full:
-        second = engine.dot(weighted, deviations)[:, None, :]
-    else:
-        second = engine.gram(deviations) if weights is None else weighted_gram(engine, deviations, weights[:, None, :])
-    return Sums(with_batch(engine, total, second.shape[0]), xp.sum(weighted, axis=-1), second)
+        shares = weights[:, None, :]
+        deviations = xp.where(shares > 0, deviations, 0.0)
+        total, first = xp.sum(weights, axis=1), engine.dot(deviations, shares)
+        second = (
+            weighted_gram(engine, deviations, shares)
+            if full
+            else engine.dot(shares * deviations, deviations)[:, None, :]
+        )
+    return Sums(with_batch(engine, total, second.shape[0]), first, second)

@@ -302,7 +302,7 @@ class Factored(Definite):
 
     def is_far_from_singular(self) -> bool:
         self.proved_far = self.proved_far or (
-            self.least_determinant > 1 / FAR_FROM_SINGULAR or self.has_inflation_below(FAR_FROM_SINGULAR)
+            self.least_determinant > 1 / FAR_FROM_SINGULAR or super().is_far_from_singular()
         )
         return self.proved_far
 

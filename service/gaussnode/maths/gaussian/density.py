@@ -257,7 +257,7 @@ def _score_groups(
     engine: Engine, x: Array, gaussian: Gaussian, groups: list[Group], outputs: Collection[str]
 ) -> Results:
     xp, covariance, dimension = engine.xp, gaussian.covariance, x.shape[-1]
-    fast = not isinstance(covariance, Diagonal) and is_well_conditioned(engine, covariance)
+    fast = not isinstance(covariance, Diagonal) and is_well_conditioned(covariance)
 
     def of_group(rows: Array, columns: Array) -> Results:
         points = xp.take(x, rows, axis=0)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from gaussnode.maths.arrays import any_true, lazy, with_batch
+from gaussnode.maths.arrays import lazy, with_batch
 from gaussnode.maths.definite import Definite, Factored
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.rows import map_rows
@@ -129,6 +129,6 @@ class Completion:
         return summed
 
 
-def is_well_conditioned(engine: Engine, covariance: Definite) -> bool:
+def is_well_conditioned(covariance: Definite) -> bool:
     """Whether a `Completion`, which goes by way of the precision matrix, keeps eleven digits."""
-    return not any_true(engine, ~(covariance.conditioning() < 1e5))
+    return covariance.has_inflation_below(1e5)

@@ -9,7 +9,7 @@ import numpy as np
 
 from gaussnode.errors import Place, refusal
 from gaussnode.maths import checks
-from gaussnode.maths.arrays import any_true, outer, to_device, to_host
+from gaussnode.maths.arrays import all_true, any_true, outer, to_device, to_host
 from gaussnode.maths.definite import Factored
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.summary import Summary, merge, summarise
@@ -210,7 +210,7 @@ def _standardise(engine: Engine, x: Array, weights: Array | None, scaling: Scali
     total = float(x.shape[0] if weights is None else xp.sum(weights))
     variances = np.zeros(x.shape[1])
     if blurred:
-        if not any_true(engine, ~scaling.constant):
+        if all_true(engine, scaling.constant):
             raise refusal(
                 "degenerate_data", "Every row is the same, so the data has no scale. Send a `prior`.", X.pointer
             )

@@ -8,7 +8,6 @@ import numpy as np
 
 from gaussnode.errors import Place, refusal
 from gaussnode.maths import elementwise
-from gaussnode.maths.arrays import any_true
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.forms import Gaussian, write
 from gaussnode.maths.models import student
@@ -160,6 +159,6 @@ def _noise_floor(engine: Engine, y: Array) -> float:
 
 
 def _written(engine: Engine, gaussian: Gaussian, prefix: str) -> Results:
-    plain = not any_true(engine, ~(gaussian.covariance.conditioning() < PLAIN_CONDITIONING))
+    plain = gaussian.covariance.has_inflation_below(PLAIN_CONDITIONING)
     fields = write(engine, gaussian, "covariance" if plain else "covariance_cholesky", prefix)
     return {path: value[0, ...] for path, value in fields.items()}

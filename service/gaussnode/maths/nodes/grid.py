@@ -6,6 +6,7 @@ from enum import Enum
 from gaussnode.maths import elementwise
 from gaussnode.maths.arrays import weighted_gram
 from gaussnode.maths.engine import Array, Engine
+from gaussnode.maths.gaussian.summary import share_of
 
 
 class Along(Enum):
@@ -60,7 +61,7 @@ class Grid:
     def sum_about_mean(self, vectors: Array, along: Along) -> Array:
         """`sum` in two passes, for vectors so far from the origin that the rounding of one would pile up."""
         total = self.total(along)[:, None]
-        mean = self.sum(vectors, along) / self.engine.xp.where(total > 0, total, 1.0)
+        mean = share_of(self.engine, self.sum(vectors, along), total)
         result: Array = total * mean + self.sum(
             vectors - (mean[:, None, :] if along is Along.ROWS else mean[None, ...]), along
         )

@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 # --inexact keeps what another target installed, such as CuPy.
 RUN := $(UV) run --locked --inexact $(if $(EXTRA),--extra $(EXTRA))
 
-.PHONY: serve example test lint format openapi test-kernels test-processors test-gpu test-load test-page test-clients test-deploy benchmark
+.PHONY: serve example test lint format openapi test-kernels test-processors test-oldest test-gpu test-load test-page test-clients test-deploy benchmark
 
 $(UV):
 	$(PYTHON) -m venv .tools
@@ -26,8 +26,8 @@ lint: $(UV)
 	$(RUN) lint-imports --no-cache
 
 format: $(UV)
-	$(RUN) ruff check --fix .
 	$(RUN) ruff format .
+	$(RUN) ruff check --fix .
 
 openapi: $(UV)
 	$(RUN) python -m tests.support.spec
@@ -42,6 +42,13 @@ test-processors: $(UV)
 	  NUMBA_CPU_NAME=$$name NUMBA_CPU_FEATURES= $(RUN) pytest -q -n 2 tests/engines tests/maths || exit; \
 	done
 
+# The tests again, on the oldest version of each dependency that pyproject.toml allows.
+test-oldest: $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-oldest
+	$(UV) pip compile --quiet --resolution lowest-direct --no-deps -p .venv-oldest pyproject.toml > .venv-oldest/pins.txt
+	$(UV) pip install --quiet -p .venv-oldest -r .venv-oldest/pins.txt -e . --group dev
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-oldest/numba .venv-oldest/bin/pytest -q -n 2 $(ARGS)
+
 test-gpu: $(UV)
 	$(UV) run --locked --inexact --extra $(or $(EXTRA),cuda13) python -m benchmarks.gpu
 
@@ -52,7 +59,7 @@ test-load: $(UV)
 test-page: $(UV)
 	$(RUN) --group browser pytest -q -m page
 
-# Needs Node.js, Go and curl.
+# Needs Node.js, Go, Java and curl.
 test-clients: $(UV)
 	cd tests/clients/typescript && npm ci --no-audit --no-fund
 	$(RUN) pytest -q -m clients

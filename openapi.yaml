@@ -68,6 +68,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/gaussian/moments:
     post:
@@ -113,6 +114,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/gaussian/convert:
     post:
@@ -159,6 +161,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/gaussian/statistics:
     post:
@@ -203,6 +206,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/gaussian/kl:
     post:
@@ -253,6 +257,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/gaussian/marginal:
     post:
@@ -300,6 +305,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/gaussian/condition:
     post:
@@ -348,6 +354,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/gaussian/affine:
     post:
@@ -399,6 +406,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/gaussian/observe:
     post:
@@ -448,6 +456,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/gaussian/product:
     post:
@@ -497,6 +506,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/gaussian/sample:
     post:
@@ -541,6 +551,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/gaussian/fit:
     post:
@@ -588,6 +599,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/vector-node/cost:
     post:
@@ -644,6 +656,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/vector-node/messages:
     post:
@@ -692,6 +705,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/vector-node/update-mean:
     post:
@@ -744,6 +758,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/vector-node/update-precision:
     post:
@@ -798,6 +813,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/scalar-node/cost:
     post:
@@ -841,6 +857,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/scalar-node/gradients:
     post:
@@ -878,6 +895,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/scalar-node/update-mean:
     post:
@@ -921,6 +939,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/scalar-node/update-log-precision:
     post:
@@ -964,6 +983,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/mixture/fit:
     post:
@@ -1010,6 +1030,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/mixture/score:
     post:
@@ -1063,6 +1084,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/regression/fit:
     post:
@@ -1109,6 +1131,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/regression/predict:
     post:
@@ -1165,6 +1188,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/volatility/fit:
     post:
@@ -1209,6 +1233,7 @@ paths:
         '413': {$ref: '#/components/responses/Error413'}
         '415': {$ref: '#/components/responses/Error415'}
         '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
   /v1/info:
     get:
@@ -1298,12 +1323,12 @@ components:
         application/problem+json:
           schema: {$ref: '#/components/schemas/Problem'}
     Error408:
-      description: The upload stalled.
+      description: The headers or the body stalled.
       content:
         application/problem+json:
           schema: {$ref: '#/components/schemas/Problem'}
     Error413:
-      description: The body, dimension, result or work is past a limit, which `detail` names.
+      description: The body, dimension, result, work or time is past a limit, which `detail` names.
       content:
         application/problem+json:
           schema: {$ref: '#/components/schemas/Problem'}
@@ -1314,6 +1339,11 @@ components:
           schema: {$ref: '#/components/schemas/Problem'}
     Error422:
       description: The request is well formed but wrong. `pointer` says where, and `detail` how to mend it.
+      content:
+        application/problem+json:
+          schema: {$ref: '#/components/schemas/Problem'}
+    Error431:
+      description: The URL and headers are too long.
       content:
         application/problem+json:
           schema: {$ref: '#/components/schemas/Problem'}
@@ -1968,7 +1998,7 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/ScalarGaussian'}
         weights:
-          description: In the shape of the costs. They scale each item's `cost_p`.
+          description: In the shape of the costs. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -2309,7 +2339,7 @@ components:
               items: {type: number, format: double}
           - {$ref: '#/components/schemas/Gaussian'}
         weights:
-          description: In the shape of the costs, or one number. They scale each item's `cost_p`.
+          description: In the shape of the costs, or one number. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -3148,7 +3178,7 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedScalarGaussian'}
         weights:
-          description: In the shape of the costs. They scale each item's `cost_p`.
+          description: In the shape of the costs. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -3403,7 +3433,7 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedGaussian'}
         weights:
-          description: In the shape of the costs, or one number. They scale each item's `cost_p`.
+          description: In the shape of the costs, or one number. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -4131,7 +4161,7 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedScalarGaussian'}
         weights:
-          description: In the shape of the costs. They scale each item's `cost_p`.
+          description: In the shape of the costs. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -4203,7 +4233,7 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedScalarGaussian'}
         weights:
-          description: In the shape of the costs. They scale each item's `cost_p`.
+          description: In the shape of the costs. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -4412,7 +4442,7 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedScalarGaussian'}
         weights:
-          description: In the shape of the costs. They scale each item's `cost_p`.
+          description: In the shape of the costs. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -4461,7 +4491,7 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedGaussian'}
         weights:
-          description: In the shape of the costs, or one number. They scale each item's `cost_p`.
+          description: In the shape of the costs, or one number. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -4529,7 +4559,7 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedGaussian'}
         weights:
-          description: In the shape of the costs, or one number. They scale each item's `cost_p`.
+          description: In the shape of the costs, or one number. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -4594,7 +4624,7 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedGaussian'}
         weights:
-          description: In the shape of the costs, or one number. They scale each item's `cost_p`.
+          description: In the shape of the costs, or one number. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -5114,8 +5144,8 @@ components:
         pointer: {type: string, description: 'A JSON Pointer into the request, down to the batch item.'}
         code:
           enum: [malformed_body, unauthorized, not_found, method_not_allowed, not_acceptable, upload_timeout, unsupported_media_type,
-            too_large, invalid_request, shape_mismatch, not_finite, not_positive, not_symmetric, not_triangular, not_positive_definite,
-            ill_conditioned, out_of_range, degenerate_data, engine_unavailable, internal_error, overloaded]
+            too_large, headers_too_large, invalid_request, shape_mismatch, not_finite, not_positive, not_symmetric, not_triangular,
+            not_positive_definite, ill_conditioned, out_of_range, degenerate_data, engine_unavailable, internal_error, overloaded]
           type: string
           description: What kind of fault it is.
         detail: {type: string, description: 'What is wrong, and how to mend it.'}
@@ -5135,8 +5165,8 @@ components:
         pointer: {type: string, description: 'A JSON Pointer into the request, down to the batch item.'}
         code:
           enum: [malformed_body, unauthorized, not_found, method_not_allowed, not_acceptable, upload_timeout, unsupported_media_type,
-            too_large, invalid_request, shape_mismatch, not_finite, not_positive, not_symmetric, not_triangular, not_positive_definite,
-            ill_conditioned, out_of_range, degenerate_data, engine_unavailable, internal_error, overloaded]
+            too_large, headers_too_large, invalid_request, shape_mismatch, not_finite, not_positive, not_symmetric, not_triangular,
+            not_positive_definite, ill_conditioned, out_of_range, degenerate_data, engine_unavailable, internal_error, overloaded]
           type: string
           description: What kind of fault it is.
         detail: {type: string, description: 'What is wrong, and how to mend it.'}
@@ -5314,7 +5344,7 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/ScalarGaussian'}
         weights:
-          description: In the shape of the costs. They scale each item's `cost_p`.
+          description: In the shape of the costs. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -5394,7 +5424,7 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/ScalarGaussian'}
         weights:
-          description: In the shape of the costs. They scale each item's `cost_p`.
+          description: In the shape of the costs. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -5662,7 +5692,7 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/ScalarGaussian'}
         weights:
-          description: In the shape of the costs. They scale each item's `cost_p`.
+          description: In the shape of the costs. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -5722,7 +5752,7 @@ components:
               items: {type: number, format: double}
           - {$ref: '#/components/schemas/Gaussian'}
         weights:
-          description: In the shape of the costs, or one number. They scale each item's `cost_p`.
+          description: In the shape of the costs, or one number. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -5790,7 +5820,7 @@ components:
               items: {type: number, format: double}
           - {$ref: '#/components/schemas/Gaussian'}
         weights:
-          description: In the shape of the costs, or one number. They scale each item's `cost_p`.
+          description: In the shape of the costs, or one number. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -5851,7 +5881,7 @@ components:
               items: {type: number, format: double}
           - {$ref: '#/components/schemas/Gaussian'}
         weights:
-          description: In the shape of the costs, or one number. They scale each item's `cost_p`.
+          description: In the shape of the costs, or one number. How many times each item's `cost_p` counts in sums.
           anyOf:
           - {type: number, format: double}
           - type: array

@@ -5,12 +5,15 @@ import os
 import subprocess
 import sys
 
-from gaussnode.engines.choice import find_engines
+from gaussnode.engines.choice import Engines
+from gaussnode.engines.cpu import NumpyEngine
+from gaussnode.operations.rehearsal import first_difference
 
 # JAX would otherwise take most of the card's memory at its first call.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
-engines = find_engines(1)
+engines = Engines(NumpyEngine())
+engines.add_gpu(first_difference)
 if engines.gpu is None:
     sys.exit(f"There is no GPU to test: {engines.why_no_gpu}.")
 print(engines.gpu.xp.cuda.runtime.getDeviceProperties(0)["name"].decode(), flush=True)

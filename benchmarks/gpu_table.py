@@ -9,7 +9,7 @@ import torch
 from benchmarks import formulas
 from benchmarks.libraries import JAX, TORCH, in_both
 from benchmarks.timing import heading, milliseconds, require_same, row
-from gaussnode.maths.models.loop import Watch
+from gaussnode.maths.watch import Watch
 from gaussnode.operations.catalogue import OPERATIONS
 from gaussnode.settings import Limits
 from tests.support.calls import copied
@@ -110,6 +110,8 @@ def table(engines, sizes=(1000, 30_000, 1_000_000), on_gpu=True):
             gpu, cpu, *theirs = map(
                 milliseconds, (partial(run, engines.gpu), partial(run, engines.cpu), *peers.values())
             )
-            auto = gpu if engines.choose("auto", job.estimate.work, moved) is engines.gpu else cpu
+            auto = (
+                gpu if engines.choose("auto", job.estimate.work, moved, job.estimate.launches) is engines.gpu else cpu
+            )
             ratios = (min(theirs) / gpu, cpu / gpu, f"{8 * moved / bus / gpu:.0%}", auto / min(gpu, cpu))
             row(route, f"{rows:,} {label}", gpu, cpu, *theirs, *ratios, f"{job.estimate.work:.1e}")

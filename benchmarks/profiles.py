@@ -6,7 +6,7 @@ from collections import Counter
 from benchmarks.timing import heading, milliseconds, repeated, row
 from gaussnode.engines.cpu import NumpyEngine
 from gaussnode.maths.engine import Engine
-from gaussnode.maths.models.loop import Watch
+from gaussnode.maths.watch import Watch
 from gaussnode.operations.catalogue import OPERATIONS
 from tests.support.calls import LIMITS, copied
 

@@ -5,8 +5,9 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
-from gaussnode.engines.choice import find_engines
+from gaussnode.engines.choice import Engines
 from gaussnode.engines.cpu import NumpyEngine
+from gaussnode.engines.selfcheck import first_disagreement
 from gaussnode.maths.rows import compute
 
 
@@ -18,6 +19,13 @@ class SmallBlocks(NumpyEngine):
 
 
 @cache
+def found_engines():
+    engines = Engines(NumpyEngine())
+    engines.add_gpu(first_disagreement)
+    return engines
+
+
+@cache
 def engine_named(name):
     if name == "strict":
         pytest.importorskip("array_api_strict")
@@ -25,7 +33,7 @@ def engine_named(name):
 
         return StrictEngine()
     if name == "cupy":
-        return find_engines(1).gpu
+        return found_engines().gpu
     return SmallBlocks(2) if name == "blocks" else NumpyEngine()
 
 
@@ -43,7 +51,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def engine(request):
-    assert engine_named(request.param) is not None, find_engines(1).why_no_gpu
+    assert engine_named(request.param) is not None, found_engines().why_no_gpu
     return engine_named(request.param)
 
 

@@ -55,7 +55,7 @@ def _serve(settings: Settings) -> None:
             host=settings.host,
             port=settings.port,
             workers=settings.workers,
-            http="httptools",
+            http="gaussnode.api.connection:Connection",
             ws="none",
             access_log=False,
             proxy_headers=False,

@@ -12,6 +12,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from gaussnode.errors import Refusal
+from gaussnode.loopback import is_loopback
 from gaussnode.wire import packing
 from gaussnode.wire.documents import STREAM_MEDIA_TYPE, Document, even_pieces
 from gaussnode.wire.sendable import sendable
@@ -50,7 +51,10 @@ class Client:
         timeout: float = 120.0,
     ) -> None:
         headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
-        self._http = httpx.Client(base_url=url.rstrip("/") + "/v1/", headers=headers, timeout=timeout)
+        base = httpx.URL(url.rstrip("/") + "/v1/")
+        # Given a transport, httpx ignores HTTP_PROXY. A proxy cannot reach this machine, and would see the key.
+        direct = httpx.HTTPTransport() if is_loopback(base.host) or base.host in ("0.0.0.0", "::") else None
+        self._http = httpx.Client(base_url=base, headers=headers, timeout=timeout, transport=direct)
         self._retries = retries
 
     def post(

@@ -15,6 +15,7 @@ Code = Literal[
     "upload_timeout",
     "unsupported_media_type",
     "too_large",
+    "headers_too_large",
     "invalid_request",
     "shape_mismatch",
     "not_finite",

@@ -25,7 +25,9 @@ class Limits(BaseSettings):
         2e12, description="Estimated floating-point operations; a core does about 2e10 a second."
     )
     max_scratch_bytes: PositiveInt = Field(2048 * MIB, description="Estimated working memory of a request.")
-    max_fit_seconds: PositiveFloat = Field(60.0, description="Time for a fit, which then returns its state.")
+    max_fit_seconds: PositiveFloat = Field(
+        60.0, description="Time for any computation. A model's fit then returns its state."
+    )
 
 
 class Settings(Limits):
@@ -42,10 +44,10 @@ class Settings(Limits):
     memory_budget_bytes: PositiveInt = Field(
         1280 * MIB, description="Memory that the requests in one worker may hold between them."
     )
-    max_queue: int = Field(64, ge=0, description="Requests that may wait for memory or a thread.")
+    max_queue: int = Field(64, ge=0, description="Requests that may wait for each kind of memory, or for a thread.")
     queue_seconds: PositiveFloat = Field(30.0, description="Longest wait before a 503.")
     stall_seconds: PositiveFloat = Field(
-        10.0, description="Longest time that an upload or download may take over each 256 KiB."
+        10.0, description="Longest time for the headers, and for each 256 KiB of an upload or download."
     )
     shutdown_seconds: PositiveInt = Field(25, description="Time after SIGTERM for the requests in flight.")
     access_log: bool = Field(True, description="Write one JSON line for each request.")

@@ -34,7 +34,7 @@ class Failing(StrictEngine):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(choice, "GPU_REQUEST", -1.0)
+    monkeypatch.setattr(choice, "GPU_LAUNCH", -1.0)
     return Failing()
 
 
@@ -56,11 +56,19 @@ def test_the_header_says_which_engine_ran(send):
     assert engines == ["cupy", "cupy", "numpy"]
 
 
-def test_out_of_device_memory_falls_back_under_auto_alone(send, gpu):
-    gpu.error = MemoryError()
+@pytest.mark.parametrize(
+    ("error", "code"),
+    [
+        (MemoryError(), "overloaded"),
+        (RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"), "overloaded"),
+        (OSError(), "internal_error"),
+    ],
+)
+def test_any_device_error_falls_back_under_auto_alone(send, gpu, error, code):
+    gpu.error = error
     response = send("gaussian/moments")
     assert (response.status_code, response.headers["gaussnode-engine"], gpu.released) == (200, "numpy", 1)
-    assert send("gaussian/moments", params={"engine": "gpu"}).json()["code"] == "overloaded"
+    assert send("gaussian/moments", params={"engine": "gpu"}).json()["code"] == code
 
 
 def test_a_poisoned_context_fails_liveness(send, gpu):
@@ -71,7 +79,7 @@ def test_a_poisoned_context_fails_liveness(send, gpu):
 
 def test_a_bug_is_a_problem_and_its_text_stays_out_of_the_log(send, gpu, caplog):
     gpu.error = ValueError("the client's data")
-    response = send("gaussian/moments")
+    response = send("gaussian/moments", params={"engine": "gpu"})
     assert (response.status_code, response.json()["code"]) == (500, "internal_error")
     (line,) = (JsonFormatter().format(record) for record in caplog.records if record.levelno == logging.ERROR)
     assert json.loads(line)["request_id"] == response.headers["x-request-id"]

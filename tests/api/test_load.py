@@ -2,9 +2,11 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from selectors import EVENT_READ, DefaultSelector
 
 import httpx
 import numpy as np
@@ -15,7 +17,7 @@ import pytest
 from gaussnode.client import Client
 from gaussnode.wire.documents import even_pieces
 from tests.support.server import serving
-from tests.support.sockets import begun
+from tests.support.sockets import begun, connected, head
 
 pytestmark = pytest.mark.load
 ROUTE = "/v1/gaussian/log-density"
@@ -74,7 +76,7 @@ def test_32_clients_each_send_60_mb(server, row, chunked):
     print(
         f"\n{statuses.count(200)} answered, peak {peak_memory(server) / MIB:.0f} MiB, slowest probe {max(times):.3f} s"
     )
-    assert {200} <= set(statuses) <= {200, 503}
+    assert statuses == [200] * 32
     assert peak_memory(server) < 2048 * MIB
     assert max(times) < 0.5
 
@@ -154,3 +156,56 @@ def test_ten_times_the_size_costs_about_ten_times_as_much(server, random, route)
     assert larger[1] < 12 * usual[1] + 64 * MIB
     # Responsibilities for every row would be 512 MB.
     assert route != "mixture/fit" or larger[1] < 256 * MIB
+
+
+@contextmanager
+def kept_busy(server, count, request):
+    """So many connections, each sending its next request as soon as the last is answered, for at most 20 s."""
+    done, deadline = threading.Event(), time.monotonic() + 20
+
+    def run():
+        with DefaultSelector() as selector, ExitStack() as stack:
+            for _ in range(count):
+                connection = stack.enter_context(connected(server))
+                selector.register(connection, EVENT_READ)
+                connection.sendall(request)
+            while not done.is_set() and time.monotonic() < deadline:
+                for key, _ in selector.select(0.1):
+                    if key.fileobj.recv(2**20).endswith(b"}"):
+                        key.fileobj.sendall(request)
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run)
+        try:
+            time.sleep(1)
+            yield
+        finally:
+            done.set()
+            running.result()
+
+
+@pytest.mark.parametrize("rows", [1, 5000])
+def test_a_health_probe_behind_200_busy_connections_and_150_new_ones(server, rows):
+    body = json.dumps({"x": [[0.123456789]] * rows, "gaussian": UNIT}).encode()
+    request = head(ROUTE, {"content-length": len(body)}) + body
+    with kept_busy(server, 200, request), ExitStack() as stack:
+        for _ in range(150):
+            stack.enter_context(connected(server)).sendall(request)
+        seconds = httpx.get(server.url + "/health/live").raise_for_status().elapsed.total_seconds()
+    print(f"\nprobe {seconds:.3f} s")
+    assert seconds < 1
+
+
+@pytest.mark.parametrize("fits", [8, 48])
+def test_a_packed_call_beside_endless_small_fits(server, random, fits):
+    x = random.normal(size=(20, 2)).tolist()
+    body = json.dumps({"x": x, "components": 3, "tolerance": 0, "max_iterations": 100_000}).encode()
+    with (
+        kept_busy(server, fits, head("/v1/mixture/fit", {"content-length": len(body)}) + body),
+        Client(server.url) as client,
+    ):
+        for rows in (5000, 200_000):
+            started = time.monotonic()
+            client.post(ROUTE, x=np.ones((rows, 1)), gaussian=UNIT)
+            print(f"\n{rows} rows: {time.monotonic() - started:.3f} s")
+            assert time.monotonic() - started < 1

@@ -13,13 +13,14 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gaussnode.client import Client, GaussnodeError
-from tests.support.server import serving
+from tests.support.server import eventually, logged, serving
 from tests.support.sockets import answer_on, begun
 
 ROUTE = "/v1/gaussian/log-density"
 GOOD = {"x": [271828.5], "gaussian": {"mean": [0], "variance": [1]}}
 KEY = {"authorization": "Bearer second-secret"}
 MIB = 2**20
+MOST_OF_A_BODY = b" " * (MIB * 3 // 4)
 ENDLESS = {
     "x": np.random.default_rng(0).normal(size=(20_000, 4)).tolist(),
     "components": 8,
@@ -33,20 +34,6 @@ def server():
     limits = {"max_body_bytes": 4 * MIB, "memory_budget_bytes": 4 * MIB, "max_queue": 1, "stall_seconds": 1.5}
     with serving(api_keys="first-secret, second-secret", **limits) as started:
         yield started
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
-
-
-def logged(server, request_id):
-    return [
-        line for line in map(json.loads, server.log.read_text().splitlines()) if line.get("request_id") == request_id
-    ]
 
 
 @pytest.mark.parametrize("authorization", ["", "Bearer", "Bearer first-secre", "Basic first-secret", "first-secret"])
@@ -95,7 +82,7 @@ def test_a_body_cannot_both_declare_a_length_and_come_in_chunks(server):
 def test_past_the_budget_and_queue_is_503_and_a_stalled_upload_frees_its_share(server):
     body = json.dumps(GOOD).encode().ljust(MIB)
     sized = KEY | {"content-length": MIB}
-    with begun(server, ROUTE, sized, b"{") as stalled, ThreadPoolExecutor(2) as pool:
+    with begun(server, ROUTE, sized, MOST_OF_A_BODY) as stalled, ThreadPoolExecutor(2) as pool:
         time.sleep(0.2)
         rivals = [pool.submit(httpx.post, server.url + ROUTE, content=body, headers=KEY, timeout=30) for _ in range(2)]
         assert httpx.post(server.url + ROUTE, json=GOOD, headers=KEY).is_success
@@ -106,7 +93,7 @@ def test_past_the_budget_and_queue_is_503_and_a_stalled_upload_frees_its_share(s
 
 def test_the_client_sends_its_key_and_waits_out_a_503(server):
     sized, x = KEY | {"content-length": MIB}, np.zeros((100_000, 1))
-    with begun(server, ROUTE, sized, b"{"), begun(server, ROUTE, sized, b"{"):
+    with begun(server, ROUTE, sized, MOST_OF_A_BODY), begun(server, ROUTE, sized, MOST_OF_A_BODY):
         time.sleep(0.2)
         with (
             Client(server.url, "first-secret", retries=0) as impatient,

@@ -25,13 +25,16 @@ def test_a_generated_typescript_client_type_checks_and_runs(url):
 
 
 @pytest.mark.parametrize("text", blocks("console"))
-def test_curl(url, text):
+@pytest.mark.parametrize("options", ["", " --http2"])
+def test_curl(url, text, options):
     command, shown = session(text)
+    command += options
     assert holds(json.loads(output("sh", "-c", command.replace(DOCUMENTED_URL, url))), shown)
 
 
 @pytest.mark.parametrize(
-    ("language", "file", "command"), [("js", "main.mjs", ["node"]), ("go", "main.go", ["go", "run"])]
+    ("language", "file", "command"),
+    [("js", "main.mjs", ["node"]), ("go", "main.go", ["go", "run"]), ("java", "Main.java", ["java"])],
 )
 def test_a_snippet_prints_what_its_comment_says(url, tmp_path, language, file, command):
     ((text,),) = (each.values for each in blocks(language))

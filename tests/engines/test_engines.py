@@ -16,8 +16,9 @@ from tests.support.gaussians import draw, given, refused
 from tests.support.strict_engine import StrictEngine
 
 
-def test_every_engine_passes_the_self_check(engine):
-    assert first_disagreement(engine, NumpyEngine()) is None
+def test_every_engine_agrees_with_an_independent_one(engine):
+    """The stand-in is written in plain NumPy, and shares no kernel with the others."""
+    assert first_disagreement(engine, NumpyEngine() if isinstance(engine, StrictEngine) else StrictEngine()) is None
 
 
 class Careless(StrictEngine):
@@ -26,22 +27,32 @@ class Careless(StrictEngine):
     cholesky = plain.on_host(lambda matrices: np.nan_to_num(plain.cholesky(matrices), nan=1.0))
 
 
-def test_a_gpu_that_disagrees_or_fails_is_not_used(monkeypatch):
-    monkeypatch.setattr(choice, "_start_gpu", Careless)
-    engines = choice.find_engines(1)
-    assert engines.gpu is None
-    with refused("engine_unavailable", says="disagreed with the CPU on a failed cholesky"):
-        engines.choose("gpu", 1, 1)
-    monkeypatch.setattr(choice, "_start_gpu", lambda: 1 / 0)
-    assert "ZeroDivisionError" in choice.find_engines(1).why_no_gpu
+class Unsorted(StrictEngine):
+    xp = plain.Namespace()
+    xp.sort = lambda values: values
 
 
-def test_auto_chooses_by_work_for_the_bytes_moved(monkeypatch):
-    monkeypatch.setattr(choice, "_start_gpu", StrictEngine)
-    engines = choice.find_engines(1)
-    assert engines.choose("auto", 1e5, 100) is engines.choose("auto", 1e9, 10**8) is engines.cpu
-    assert engines.choose("auto", 1e11, 10**7) is engines.choose("gpu", 1, 1) is engines.gpu
-    assert engines.choose("cpu", 1e11, 1) is engines.cpu
+class Miscounting(StrictEngine):
+    xp = plain.Namespace()
+    xp.count_nonzero = lambda mask, axis=None: StrictEngine.xp.count_nonzero(mask, axis=axis and 0)
+
+
+@pytest.mark.parametrize(
+    ("start", "says"),
+    [
+        (Careless, "disagreed with the CPU on a failed cholesky"),
+        (Unsorted, "on sorting"),
+        (Miscounting, "on counting"),
+        (lambda: 1 / 0, "ZeroDivisionError"),
+    ],
+)
+def test_a_gpu_that_disagrees_or_fails_is_not_used(monkeypatch, start, says):
+    monkeypatch.setattr(choice, "_start_gpu", start)
+    engines = choice.Engines(NumpyEngine())
+    engines.add_gpu(first_disagreement)
+    assert engines.choose("auto", 1e12, 1, 1) is engines.cpu
+    with refused("engine_unavailable", says=says):
+        engines.choose("gpu", 1, 1, 1)
 
 
 def test_a_request_is_one_upload_and_one_download(random):

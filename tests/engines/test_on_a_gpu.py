@@ -34,7 +34,7 @@ def test_every_route_agrees_with_numpy(path):
 
 
 def test_running_out_of_device_memory_is_survived(monkeypatch):
-    monkeypatch.setattr(choice, "GPU_REQUEST", -1.0)
+    monkeypatch.setattr(choice, "GPU_LAUNCH", -1.0)
     transport = httpx.ASGITransport(create_app(Settings(access_log=False), choice.Engines(NumpyEngine(), GPU)))
 
     async def engine_for(count):

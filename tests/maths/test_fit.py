@@ -7,7 +7,7 @@ from sklearn.covariance import ledoit_wolf_shrinkage
 from gaussnode.errors import Place
 from gaussnode.maths.gaussian import em, fit
 from gaussnode.maths.gaussian.summary import GivenSummary, Summary
-from gaussnode.maths.models.loop import Watch
+from gaussnode.maths.watch import Watch
 from tests.support.gaussians import close, draw, refused
 
 

@@ -7,7 +7,7 @@ import pytest
 from scipy import special, stats
 
 from gaussnode.engines.cpu import NumpyEngine
-from gaussnode.maths.models.loop import Watch
+from gaussnode.maths.watch import Watch
 from gaussnode.operations.catalogue import OPERATIONS
 from tests.support.calls import LIMITS, call, copied
 from tests.support.gaussians import close, refused
@@ -176,7 +176,7 @@ def test_a_cheap_request_is_served_within_its_estimate_of_memory(path, fields):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < job.estimate.memory + 16 * 2**20
+    assert peak < job.estimate.memory(33) + 16 * 2**20
 
 
 @pytest.mark.parametrize(
@@ -193,12 +193,3 @@ def test_a_cheap_request_is_served_within_its_estimate_of_memory(path, fields):
 def test_a_small_body_that_asks_for_huge_work_is_refused(path, fields):
     with refused("too_large"):
         call(NumpyEngine(), path, **fields)
-
-
-@pytest.mark.parametrize(
-    ("watch", "code"), [(Watch(max_seconds=0), "too_large"), (Watch(interrupted=lambda: True), "overloaded")]
-)
-def test_em_that_is_cut_short_says_so(watch, code):
-    operation = OPERATIONS["gaussian/fit"]
-    with refused(code):
-        operation.run(operation.plan(copied(operation.example), LIMITS), NumpyEngine(), watch)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gaussnode.engines.cpu import NumpyEngine
-from gaussnode.maths.models.loop import Watch
+from gaussnode.maths.watch import Watch
 from gaussnode.operations.catalogue import OPERATIONS
 from gaussnode.settings import Limits
 

@@ -1,5 +1,6 @@
 """A real server process on loopback."""
 
+import json
 import os
 import socket
 import subprocess
@@ -63,3 +64,17 @@ def serving(prefix=(), **settings):
     command = [*prefix, sys.executable, "-c", "from gaussnode.cli import main; main()", "serve", "--port", str(port)]
     variables = {f"GAUSSNODE_{name.upper()}": str(value) for name, value in settings.items()}
     return running(command, port, env=os.environ | variables)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
+
+
+def logged(server, request_id):
+    return [
+        line for line in map(json.loads, server.log.read_text().splitlines()) if line.get("request_id") == request_id
+    ]

@@ -1,107 +1,116 @@
-"""Admission by memory and threads, with a bounded queue."""
+"""Admission: the memory, threads and event loop of a worker, shared so that no request starves the others."""
 
 import asyncio
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple
 
 from gaussnode.errors import Refusal, refusal
 from gaussnode.settings import Settings
 
-T = TypeVar("T")
+
+class Disconnected(Exception):
+    """The client has gone, or has stopped reading."""
 
 
 def overloaded() -> Refusal:
     return refusal("overloaded", "The service is at capacity. Try again after the time in Retry-After.")
 
 
+class _Claim(NamedTuple):
+    holder: "Shares"
+    amount: int
+    eventually: int
+    """What the holder will need before it can give anything back."""
+
+
 class Pool:
-    """Something that requests hold shares of. A share larger than the pool is granted when it is empty."""
+    """Something that requests hold shares of, with a bounded queue.
 
-    def __init__(self, admission: "Admission", capacity: int) -> None:
-        self.admission, self.capacity, self.used = admission, capacity, 0
-        self.waiting: dict[asyncio.Future[None], int] = {}
+    A share counts as at most half of the pool, and is granted only if half as much again is free. So a request of any
+    size can run, and large ones never leave a much smaller one without room.
+    """
 
-    def fits(self, amount: int, own: int = 0) -> bool:
-        return self.used == own or self.used + amount <= self.capacity
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.largest_share, self.used = capacity, (capacity + 1) // 2, 0
+        self.held: dict[Shares, int] = {}
+        self.waiting: dict[asyncio.Future[None], _Claim] = {}
 
-    async def take(self, amount: int) -> None:
-        if self.fits(amount):
-            self.used += amount
+    def try_to_grant(self, claim: _Claim) -> bool:
+        own, amount = self.held.get(claim.holder, 0), min(claim.amount, self.largest_share)
+        to_come = min(claim.eventually, self.largest_share) - own
+        # The largest holder may always grow. Otherwise partial uploads could all wait for each other.
+        if amount > own and self.used + to_come * 3 // 2 > self.capacity and own < max(self.held.values()):
+            return False
+        self.used += amount - own
+        self.held[claim.holder] = amount
+        if not amount:
+            del self.held[claim.holder]
+        if amount < own:
+            for turn, waiting in list(self.waiting.items()):
+                if self.try_to_grant(waiting):
+                    del self.waiting[turn]
+                    turn.set_result(None)
+        return True
+
+
+class Shares:
+    """What one request holds. `closed` is done once its client has gone."""
+
+    __slots__ = ("closed", "pools", "settings")
+
+    def __init__(self, settings: Settings, closed: asyncio.Future[None]) -> None:
+        self.settings, self.closed = settings, closed
+        self.pools: set[Pool] = set()
+
+    async def hold(self, pool: Pool, amount: int, eventually: int = 0) -> None:
+        """Hold `amount` in all, as soon as there is room for `eventually`."""
+        self.pools.add(pool)
+        claim = _Claim(self, amount, max(amount, eventually))
+        if pool.try_to_grant(claim):
             return
-        admission = self.admission
-        if admission.queued >= admission.settings.max_queue:
+        if len(pool.waiting) >= self.settings.max_queue:
             raise overloaded()
         turn = asyncio.get_running_loop().create_future()
-        self.waiting[turn] = amount
+        pool.waiting[turn] = claim
         try:
-            await asyncio.wait([turn], timeout=admission.settings.queue_seconds)
-        except asyncio.CancelledError:
-            if turn.done():
-                self.give_back(amount)
-            raise
+            await asyncio.wait([turn, self.closed], timeout=self.settings.queue_seconds, return_when="FIRST_COMPLETED")
         finally:
-            self.waiting.pop(turn, None)
+            pool.waiting.pop(turn, None)
+        if self.closed.done():
+            raise Disconnected
         if not turn.done():
             raise overloaded()
 
-    def give_back(self, amount: int) -> None:
-        self.used -= amount
-        for turn, wanted in list(self.waiting.items()):
-            if self.fits(wanted):
-                self.used += self.waiting.pop(turn)
-                turn.set_result(None)
+    def shrink(self, pool: Pool, amount: int = 0) -> None:
+        if pool.held.get(self, 0) > amount:
+            pool.try_to_grant(_Claim(self, amount, amount))
+
+    def release(self) -> None:
+        for pool in self.pools:
+            self.shrink(pool)
+
+
+class LoopTurns:
+    """Lets only a few requests work in each pass of the event loop.
+
+    The loop accepts one connection a pass. If a pass served every busy client, a health probe would wait for seconds.
+    """
+
+    def __init__(self) -> None:
+        self._turns = asyncio.Semaphore(2)
+
+    async def take(self) -> None:
+        await self._turns.acquire()
+        asyncio.get_running_loop().call_soon(self._turns.release)
 
 
 class Admission:
     """A request takes its shares in the order of these pools, so no two can wait on each other."""
 
     def __init__(self, settings: Settings, threads: int) -> None:
-        self.settings = settings
         quarter = settings.memory_budget_bytes // 4
-        self.bodies, self.inputs, self.work = Pool(self, quarter), Pool(self, quarter), Pool(self, 2 * quarter)
-        # More than the CPUs, so that a short job need not wait for the end of a long one.
-        self.threads = Pool(self, 2 * threads + 4)
-        self._executor = ThreadPoolExecutor(self.threads.capacity, "gaussnode-request")
-
-    @property
-    def queued(self) -> int:
-        return sum(len(pool.waiting) for pool in (self.bodies, self.inputs, self.work, self.threads))
-
-    async def in_thread(self, task: Callable[[], T]) -> T:
-        await self.threads.take(1)
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._executor, task)
-        finally:
-            self.threads.give_back(1)
-
-
-class Shares:
-    """What one request holds."""
-
-    __slots__ = ("held",)
-
-    def __init__(self) -> None:
-        self.held: dict[Pool, int] = {}
-
-    async def take(self, pool: Pool, amount: int) -> None:
-        await pool.take(amount)
-        self.held[pool] = amount
-
-    def grow(self, pool: Pool, amount: int) -> None:
-        """Hold at least `amount`, at once or not at all: waiting with a share in hand could deadlock."""
-        own = self.held.get(pool, 0)
-        if amount > own:
-            if not pool.fits(amount - own, own):
-                raise overloaded()
-            pool.used += amount - own
-            self.held[pool] = amount
-
-    def shrink(self, pool: Pool, amount: int = 0) -> None:
-        if self.held.get(pool, 0) > amount:
-            pool.give_back(self.held[pool] - amount)
-            self.held[pool] = amount
-
-    def release(self) -> None:
-        for pool in self.held:
-            self.shrink(pool)
+        self.bodies, self.inputs, self.work = Pool(quarter), Pool(quarter), Pool(2 * quarter)
+        # A task runs as a new one until it has had one turn, and then takes further turns with the other long ones.
+        self.new_tasks, self.long_tasks = Pool(4 * threads + 4), Pool(threads)
+        self.executor = ThreadPoolExecutor(5 * threads + 4 + settings.max_queue, "gaussnode-request")
+        self.loop_turns = LoopTurns()

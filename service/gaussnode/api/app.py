@@ -1,5 +1,6 @@
 """The app factory, and the routes that are not operations."""
 
+import asyncio
 import signal
 import threading
 from collections.abc import AsyncIterator
@@ -24,10 +25,13 @@ from gaussnode.api.logs import AccessLog, logger
 from gaussnode.api.metrics import Metrics
 from gaussnode.api.pipeline import Service
 from gaussnode.api.status import EngineInfo, EnginesInfo, Health, Info
-from gaussnode.engines.choice import Engines, find_engines
+from gaussnode.engines.choice import Engines
+from gaussnode.engines.cpu import NumpyEngine
 from gaussnode.engines.cpus import usable_cpus
 from gaussnode.errors import Refusal, refusal
+from gaussnode.loopback import is_loopback
 from gaussnode.operations.catalogue import OPERATIONS
+from gaussnode.operations.rehearsal import first_difference
 from gaussnode.settings import Limits, Settings
 
 PAGE = Path(__file__).with_name("page")
@@ -36,16 +40,31 @@ _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'
 
 def create_app(settings: Settings | None = None, engines: Engines | None = None) -> Gateway:
     settings = settings or Settings()
-    engines = engines or find_engines(settings.threads or max(1, usable_cpus() // settings.workers), settings.gpu)
+    threads = settings.threads or max(1, usable_cpus() // settings.workers)
+    seeks_gpu = settings.gpu and engines is None
+    no_gpu = "its start-up check is still running" if seeks_gpu else "it is turned off by GAUSSNODE_GPU"
+    engines = engines or Engines(NumpyEngine(threads), why_no_gpu=no_gpu)
     service = Service(settings, engines, Admission(settings, engines.cpu.threads))
     metrics, access_log = Metrics(), AccessLog()
 
+    def announce_engines() -> None:
+        if seeks_gpu:
+            engines.add_gpu(first_difference)
+        names = "CuPy and NumPy" if engines.gpu else f"NumPy alone, because {engines.why_no_gpu}"
+        logger.info("Computing on %s", names, extra={"fields": {"threads": engines.cpu.threads}})
+
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, float]]:
         _drain_on_signals(service)
-        engine = "CuPy and NumPy" if engines.gpu else f"NumPy alone, because {engines.why_no_gpu}"
-        logger.info("Computing on %s", engine, extra={"fields": {"threads": engines.cpu.threads}})
-        yield
+        if not (settings.api_keys or is_loopback(settings.host)):
+            logger.warning("Listening beyond loopback with no keys: set GAUSSNODE_API_KEYS, or anyone may call /v1")
+        # Compiling the GPU's kernels can take a minute, and the CPU serves meanwhile.
+        check = asyncio.create_task(asyncio.to_thread(announce_engines))
+        service.gpu_check.add(check)
+        check.add_done_callback(service.gpu_check.discard)
+        yield {"stall_seconds": settings.stall_seconds}
+        # The requests that the server has just cancelled have their 503 to send.
+        await asyncio.sleep(0.1)
         access_log.flush()
 
     site: FastAPI = FastAPIOffline(

@@ -1,5 +1,6 @@
 """What every request passes through: an id, the key check, routing, metrics and the access log."""
 
+import asyncio
 import hashlib
 import hmac
 import itertools
@@ -10,7 +11,8 @@ from time import perf_counter
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
-from gaussnode.api.exchange import Disconnected, Exchange
+from gaussnode.api.admission import Disconnected, LoopTurns, overloaded
+from gaussnode.api.exchange import Exchange
 from gaussnode.api.logs import AccessLog, internal_error
 from gaussnode.api.metrics import Metrics
 from gaussnode.api.pipeline import Service
@@ -32,6 +34,8 @@ class Gateway:
         self.routes = {*self.operations, *(getattr(route, "path", "") for route in site.routes)}
         self.key_digests = [_digest(key.get_secret_value().encode()) for key in service.settings.api_keys]
         self.id_prefix, self.id_counter = secrets.token_hex(6).encode(), itertools.count(1)
+        # Apart from the operations' turns, so that a health probe does not queue behind them.
+        self.loop_turns = LoopTurns()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -59,6 +63,7 @@ class Gateway:
             if self.key_digests and scope["path"].startswith("/v1"):
                 self.require_key(exchange.headers.get(b"authorization", b""))
             if operation is None:
+                await self.loop_turns.take()
                 return await self.site(scope, exchange.receive, exchange.forward)
             if scope["method"] == "POST":
                 return await self.service.serve(operation, exchange)
@@ -68,9 +73,15 @@ class Gateway:
             refused = Refusal(error.offenders)
         except Disconnected:
             raise
+        except MemoryError:
+            refused = overloaded()
+        except asyncio.CancelledError:
+            # The server cancels what is left at the end of the time for shutting down.
+            refused, exchange.unread = refusal("overloaded", "This process is shutting down. Try again."), False
         except Exception as error:
             refused = internal_error(error, exchange.id)
-        if not exchange.status:
+        if exchange.streaming or not exchange.status:
+            await self.loop_turns.take()
             allowed = [(b"allow", b"POST" if operation else b"GET")]
             await exchange.refuse(refused, allowed if refused.code == "method_not_allowed" else ())
         return None

@@ -1,6 +1,6 @@
 """What a request's headers and query ask for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple, cast, get_args
 from urllib.parse import parse_qsl
@@ -19,13 +19,13 @@ class Reading(NamedTuple):
     decode: Callable[[Body, Limits], Any]
     growth: int
     """The most bytes of arrays that a byte of the body can become."""
-    inline_bytes: int
-    """A body up to this size is decoded on the event loop."""
 
 
 class Writing(NamedTuple):
     media_type: bytes
-    encode: Callable[[Document], list[Chunk]]
+    encode: Callable[[Document], Iterable[Chunk]]
+    bytes_per_number: int
+    """What a number of the result takes at most, as a double and encoded."""
     streams: bool = False
 
 
@@ -33,14 +33,23 @@ def _unpack(body: Body, limits: Limits) -> Any:
     return packing.decode(body, limits.max_structure_bytes, limits.max_nesting, limits.max_input_numbers)
 
 
+def progress_line(iteration: int, cost: float) -> bytes:
+    return b"".join([*json_codec.encode({"iteration": iteration, "cost": cost}), b"\n"])
+
+
+def _result_line(document: Document) -> Iterator[Chunk]:
+    yield from json_codec.encode({"result": document})
+    yield b"\n"
+
+
 _READINGS = {
-    JSON: Reading(json_codec.decode, 4, 2**18),
-    **dict.fromkeys(PACKED, Reading(_unpack, 2, 2**15)),
+    JSON: Reading(json_codec.decode, 4),
+    **dict.fromkeys(PACKED, Reading(_unpack, 2)),
 }
 _WRITINGS = {
-    JSON: Writing(JSON.encode(), json_codec.encode),
-    **{name: Writing(name.encode(), packing.encode) for name in PACKED},
-    NDJSON: Writing(NDJSON.encode(), json_codec.encode, streams=True),
+    JSON: Writing(JSON.encode(), json_codec.encode, 33),
+    **{name: Writing(name.encode(), packing.encode, 16) for name in PACKED},
+    NDJSON: Writing(NDJSON.encode(), _result_line, 33, streams=True),
 }
 
 

@@ -46,10 +46,11 @@ _ERRORS = {
     "400": "The body is not JSON or MessagePack.",
     "401": "Keys are on, and no valid one was sent.",
     "406": "The route cannot answer in any type that `Accept` names.",
-    "408": "The upload stalled.",
-    "413": "The body, dimension, result or work is past a limit, which `detail` names.",
+    "408": "The headers or the body stalled.",
+    "413": "The body, dimension, result, work or time is past a limit, which `detail` names.",
     "415": "The body's type is not JSON or MessagePack.",
     "422": "The request is well formed but wrong. `pointer` says where, and `detail` how to mend it.",
+    "431": "The URL and headers are too long.",
     "503": "The service is at capacity. Wait for the time in `Retry-After`.",
 }
 _DESCRIPTION = """\

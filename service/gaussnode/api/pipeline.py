@@ -1,31 +1,42 @@
 """The way of every operation's request: bytes, arrays, validated model, engine, formula, arrays, bytes."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from time import perf_counter
 from typing import NamedTuple
 
-from gaussnode.api import negotiation, problems
-from gaussnode.api.admission import Admission, Shares, overloaded
-from gaussnode.api.exchange import FREE_BYTES, Disconnected, Exchange
-from gaussnode.api.logs import internal_error
-from gaussnode.api.negotiation import Writing
-from gaussnode.engines.choice import Engines, Preference
+from gaussnode.api import negotiation
+from gaussnode.api.admission import Admission, Disconnected, Shares, overloaded
+from gaussnode.api.exchange import FREE_BYTES, PROGRESS_BYTES, Exchange, Headers
+from gaussnode.api.logs import logger
+from gaussnode.api.threads import RequestThread
+from gaussnode.engines.choice import Engines
 from gaussnode.errors import Refusal
 from gaussnode.maths.engine import Engine
-from gaussnode.maths.models.loop import Watch
+from gaussnode.maths.watch import Watch
 from gaussnode.operations.operation import Job, Operation
-from gaussnode.settings import Settings
-from gaussnode.wire.documents import Chunk, Document
+from gaussnode.settings import Limits, Settings
+from gaussnode.wire.documents import Body, Chunk, Document, too_large
 
 # A job this small takes about a millisecond, and runs on the event loop: a thread would only slow it.
 INLINE_WORK, INLINE_RESULTS = 2e7, 2**14
+# Estimates go by shapes, and some values take far longer. Such a job starts again in a thread.
+INLINE_SECONDS = 0.01
+# Decoding is slow only outside the arrays. A body with more there is decoded in a thread.
+INLINE_STRUCTURE_BYTES = 2**13
+LARGE_WORK = 1e9
+
+
+class _TooSlowForTheLoop(Exception):
+    pass
 
 
 class Answer(NamedTuple):
-    chunks: list[Chunk]
-    engine: str
+    chunks: deque[Chunk]
     compute_seconds: float
     encode_seconds: float
 
@@ -38,9 +49,16 @@ class Service:
     engines: Engines
     admission: Admission
     draining: bool = False
+    gpu_check: set[asyncio.Future[None]] = field(default_factory=set)
+    """The start-up check of the GPU, while it runs."""
+
+    @cached_property
+    def inline_limits(self) -> Limits:
+        smaller = min(self.settings.max_structure_bytes, INLINE_STRUCTURE_BYTES)
+        return self.settings.model_copy(update={"max_structure_bytes": smaller})
 
     async def serve(self, operation: Operation, exchange: Exchange) -> None:
-        shares = Shares()
+        shares = Shares(self.settings, exchange.closed)
         try:
             await _Call(self, operation, exchange, shares).run()
         finally:
@@ -52,129 +70,160 @@ class _Call:
         self.service, self.operation, self.exchange, self.shares = service, operation, exchange, shares
         headers = exchange.headers
         self.reading = negotiation.reading_for(headers.get(b"content-type", b""), headers.get(b"content-encoding", b""))
-        self.writing: Writing = negotiation.writing_for(headers.get(b"accept", b""), operation.streams)
-        self.preference: Preference = negotiation.preference_in(exchange.scope["query_string"])
-        self.decode_seconds, self.abandoned = 0.0, False
+        self.writing = negotiation.writing_for(headers.get(b"accept", b""), operation.streams)
+        self.preference = negotiation.preference_in(exchange.scope["query_string"])
+        self.decode_seconds = 0.0
 
     async def run(self) -> None:
-        service, exchange = self.service, self.exchange
-        job = await self.read()
-        estimate = job.estimate
-        engine = service.engines.choose(self.preference, estimate.work, estimate.inputs + estimate.results)
-        engine = service.engines.cpu if job.cpu_only else engine
-        exchange.engine = engine.name
-        small = estimate.work <= INLINE_WORK and estimate.results <= INLINE_RESULTS
-        if small and not job.watched and engine is service.engines.cpu:
-            answer = self.compute(job, engine, None)
-        else:
-            if estimate.memory > FREE_BYTES:
-                await self.shares.take(service.admission.work, estimate.memory)
-            if self.writing.streams:
-                return await self.stream(job, engine)
-            answer = await self.compute_in_thread(job, engine, None)
-            self.shares.shrink(service.admission.inputs)
-        del job
-        exchange.engine = answer.engine
-        times = (1e3 * self.decode_seconds, 1e3 * answer.compute_seconds, 1e3 * answer.encode_seconds)
-        timing = (b"server-timing", b"decode;dur=%.3f, compute;dur=%.3f, encode;dur=%.3f" % times)
-        return await exchange.respond([*self.headers(), timing], answer.chunks)
+        answer = await self.answer(await self.read())
+        size, exchange = sum(map(len, answer.chunks)), self.exchange
+        if not exchange.streaming:
+            times = (1e3 * self.decode_seconds, 1e3 * answer.compute_seconds, 1e3 * answer.encode_seconds)
+            timing = (b"server-timing", b"decode;dur=%.3f, compute;dur=%.3f, encode;dur=%.3f" % times)
+            await exchange.start(200, [*self.headers(), timing, (b"content-length", b"%d" % size)])
+        if size > PROGRESS_BYTES:
+            await exchange.write(self.freed_as_sent(answer.chunks, size))
+        await exchange.end(b"".join(answer.chunks))
 
-    def headers(self) -> list[tuple[bytes, bytes]]:
+    def headers(self) -> Headers:
         return [(b"content-type", self.writing.media_type), (b"gaussnode-engine", self.exchange.engine.encode())]
 
+    def freed_as_sent(self, chunks: deque[Chunk], size: int) -> Iterator[Chunk]:
+        while chunks:
+            self.shares.shrink(self.service.admission.work, size)
+            size -= len(chunks[0])
+            yield chunks.popleft()
+
     async def read(self) -> Job:
-        admission, settings = self.service.admission, self.service.settings
+        service, admission = self.service, self.service.admission
         body = await self.exchange.read_body(self.shares, admission.bodies)
-
-        def plan() -> Job:
-            started = perf_counter()
-            job = self.operation.plan(self.reading.decode(body, settings), settings)
-            self.decode_seconds = perf_counter() - started
-            return job
-
-        if len(body) <= self.reading.inline_bytes:
-            return plan()
-        if len(body) > FREE_BYTES:
-            await self.shares.take(admission.inputs, self.reading.growth * len(body))
-        job = await admission.in_thread(plan)
+        if len(body) <= FREE_BYTES:
+            await admission.loop_turns.take()
+            if len(body) <= INLINE_STRUCTURE_BYTES // 8:
+                return self.plan(body, service.settings)
+            # Whatever is refused under the tighter limit gets its verdict from the thread.
+            with suppress(Refusal):
+                return self.plan(body, service.inline_limits)
+        else:
+            await self.shares.hold(admission.inputs, self.reading.growth * len(body))
+        thread = RequestThread(admission, self.shares)
+        job = await thread.run(lambda: self.plan(body, service.settings), len(body) > FREE_BYTES)
         body = b""
         self.shares.shrink(admission.bodies)
         self.shares.shrink(admission.inputs, 8 * job.estimate.inputs)
         return job
 
-    def compute(self, job: Job, engine: Engine, report: Callable[[int, float], None] | None) -> Answer:
-        service, started = self.service, perf_counter()
-        watch = Watch(service.settings.max_fit_seconds, self.is_interrupted, report) if job.watched else None
-        try:
-            document = self.operation.run(job, engine, watch)
-        except MemoryError:
-            if engine is service.engines.cpu or service.engines.gpu is None:
-                raise overloaded() from None
-            document = None
-        if document is None:
-            # Out of the handler, where the traceback no longer holds the device's arrays.
-            assert service.engines.gpu is not None
-            service.engines.gpu.release_memory()
-            if self.preference == "gpu":
+    def plan(self, body: Body, limits: Limits) -> Job:
+        started = perf_counter()
+        job = self.operation.plan(self.reading.decode(body, limits), limits)
+        self.decode_seconds = perf_counter() - started
+        return job
+
+    async def answer(self, job: Job) -> Answer:
+        service, estimate, engines = self.service, job.estimate, self.service.engines
+        if self.preference == "gpu" and service.gpu_check:
+            _, unfinished = await asyncio.wait(service.gpu_check, timeout=service.settings.queue_seconds)
+            if unfinished:
                 raise overloaded()
-            engine = service.engines.cpu
-            document = self.operation.run(job, engine, watch)
-        computed = perf_counter()
-        chunks = self.writing.encode({"result": document} if self.writing.streams else document)
-        return Answer(chunks, engine.name, computed - started, perf_counter() - computed)
-
-    def is_interrupted(self) -> bool:
-        return self.abandoned or self.service.draining
-
-    async def compute_in_thread(self, job: Job, engine: Engine, report: Callable[[int, float], None] | None) -> Answer:
-        def task() -> Answer:
-            if self.abandoned:
-                raise Disconnected
-            return self.compute(job, engine, report)
-
-        listener = asyncio.create_task(self.notice_departure())
-        try:
-            answer = await self.service.admission.in_thread(task)
-        finally:
-            listener.cancel()
-        if self.abandoned:
-            raise Disconnected
+        engine = engines.choose(self.preference, estimate.work, estimate.inputs + estimate.results, estimate.launches)
+        engine = engines.cpu if job.cpu_only else engine
+        is_small = estimate.work <= INLINE_WORK and estimate.results <= INLINE_RESULTS
+        if is_small and engine is engines.cpu and not self.operation.streams:
+            with suppress(_TooSlowForTheLoop):
+                return self.compute(job, engine, Watch(partial(_stop_after, perf_counter() + INLINE_SECONDS)))
+        memory = estimate.memory(self.writing.bytes_per_number)
+        if memory > FREE_BYTES:
+            await self.shares.hold(service.admission.work, memory)
+        answer = await (self.stream(job, engine) if self.writing.streams else self.compute_in_thread(job, engine))
+        self.shares.shrink(service.admission.inputs)
         return answer
 
-    async def notice_departure(self) -> None:
-        # The body has been read, so the only message left is the client's leaving.
-        await self.exchange.receive()
-        self.abandoned = True
+    async def compute_in_thread(
+        self, job: Job, engine: Engine, report: Callable[[int, float], None] | None = None
+    ) -> Answer:
+        service, limit = self.service, self.service.settings.max_fit_seconds
+        thread = RequestThread(service.admission, self.shares)
 
-    async def stream(self, job: Job, engine: Engine) -> None:
-        """Progress lines, then the result. A refusal before the first line is an ordinary problem."""
+        def task() -> Answer:
+            deadline = perf_counter() + limit
+
+            def checkpoint() -> None:
+                thread.checkpoint()
+                # A model's fit has a state to return instead.
+                if perf_counter() > deadline and not self.operation.streams:
+                    slow = too_large("The work was stopped for its time in seconds", limit, "max_fit_seconds")
+                    raise overloaded() if thread.has_waited else slow
+
+            watch = Watch(checkpoint, lambda: perf_counter() < deadline and not service.draining, report)
+            return self.compute(job, engine, watch)
+
+        return await thread.run(task, job.estimate.work > LARGE_WORK)
+
+    def compute(self, job: Job, engine: Engine, watch: Watch) -> Answer:
+        started, cpu = perf_counter(), self.service.engines.cpu
+        self.exchange.engine = engine.name
+        document = None if engine is cpu else self.try_gpu(job, watch)
+        if document is None:
+            self.exchange.engine = cpu.name
+            document = self.operation.run(job, cpu, watch)
+        computed, chunks = perf_counter(), deque[Chunk]()
+        for index, chunk in enumerate(self.writing.encode(document)):
+            chunks.append(chunk)
+            if index > 1 and len(chunk) > FREE_BYTES:
+                watch.checkpoint()
+        return Answer(chunks, computed - started, perf_counter() - computed)
+
+    def try_gpu(self, job: Job, watch: Watch) -> Document | None:
+        """None if the CPU should do the job instead."""
+        gpu = self.service.engines.gpu
+        assert gpu is not None
+        try:
+            return self.operation.run(job, gpu, watch)
+        except (Refusal, Disconnected):
+            raise
+        except Exception as error:
+            # A full card gives a MemoryError from CuPy's pool, and a RuntimeError from any CUDA library.
+            if self.preference == "gpu" and not isinstance(error, MemoryError | RuntimeError):
+                raise
+            logger.warning(
+                "the GPU failed", exc_info=error, extra={"fields": {"request_id": self.exchange.id.decode()}}
+            )
+        # Out of the handler, where the traceback no longer holds the device's arrays.
+        with suppress(RuntimeError):
+            gpu.release_memory()
+        if self.preference == "gpu":
+            raise overloaded()
+        return None
+
+    async def stream(self, job: Job, engine: Engine) -> Answer:
+        """Send a line for each sweep. A refusal before the first line is an ordinary problem."""
         loop, exchange = asyncio.get_running_loop(), self.exchange
-        lines: asyncio.Queue[Document | None] = asyncio.Queue()
+        lines: asyncio.Queue[bytes | None] = asyncio.Queue()
 
         def report(iteration: int, cost: float) -> None:
-            loop.call_soon_threadsafe(lines.put_nowait, {"iteration": iteration, "cost": cost})
+            loop.call_soon_threadsafe(lines.put_nowait, negotiation.progress_line(iteration, cost))
 
         work = asyncio.create_task(self.compute_in_thread(job, engine, report))
         work.add_done_callback(lambda _: lines.put_nowait(None))
         try:
-            line = await lines.get()
-            if line is None:
-                work.result()
-            await exchange.start(200, [*self.headers(), (b"x-accel-buffering", b"no")])
-            while line is not None:
-                await exchange.write([*self.writing.encode(line), b"\n"])
-                line = await lines.get()
-        except BaseException:
-            self.abandoned = True
+            while line := await lines.get():
+                if not exchange.streaming:
+                    await exchange.start(200, [*self.headers(), (b"x-accel-buffering", b"no")])
+                    exchange.streaming = True
+                await exchange.write([line])
+        except BaseException as error:
+            # After a disconnection the thread stops by itself, and its memory is in use until it has.
+            if not isinstance(error, Disconnected):
+                work.cancel()
             await asyncio.gather(work, return_exceptions=True)
             raise
-        try:
-            last = work.result().chunks
-        except Disconnected:
-            raise
-        except Exception as error:
-            refused = error if isinstance(error, Refusal) else internal_error(error, exchange.id)
-            exchange.code = refused.code
-            last = [problems.encode({"error": problems.document_of(refused)})]
-        await exchange.write([*last, b"\n"])
-        await exchange.end()
+        else:
+            return work.result()
+        finally:
+            # Its error would otherwise keep this frame, and the request's arrays, alive.
+            del work
+
+
+def _stop_after(deadline: float) -> None:
+    if perf_counter() > deadline:
+        raise _TooSlowForTheLoop

@@ -20,6 +20,7 @@ _STATUSES: dict[Code, int] = {
     "upload_timeout": 408,
     "too_large": 413,
     "unsupported_media_type": 415,
+    "headers_too_large": 431,
     "internal_error": 500,
     "overloaded": 503,
 }

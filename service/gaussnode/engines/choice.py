@@ -1,10 +1,10 @@
 """Finding the engines at start-up, and choosing between them for each request."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from gaussnode.engines.cpu import NumpyEngine
-from gaussnode.engines.selfcheck import first_disagreement
 from gaussnode.errors import refusal
 from gaussnode.maths.engine import Engine
 
@@ -12,9 +12,11 @@ Preference = Literal["auto", "cpu", "gpu"]
 
 # The model behind `auto`, in seconds. The GPU's figures are nominal ones for a data-centre card.
 CPU_OPERATION = 1.5e-11
-GPU_OPERATION = 2e-12
-GPU_REQUEST = 1e-3
+GPU_OPERATION = 4e-13
+GPU_LAUNCH = 1e-5
 GPU_NUMBER_MOVED = 1e-9
+# Threads share memory and the GIL, so n of them are about n to this power times as fast as one.
+THREAD_SCALING = 0.65
 
 
 class DeviceEngine(Engine, Protocol):
@@ -23,14 +25,14 @@ class DeviceEngine(Engine, Protocol):
     def release_memory(self) -> None: ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class Engines:
     cpu: NumpyEngine
     gpu: DeviceEngine | None = None
     why_no_gpu: str | None = None
 
-    def choose(self, preference: Preference, work: float, numbers_moved: int) -> Engine:
-        """`work` is in floating-point operations; `numbers_moved` counts inputs and results."""
+    def choose(self, preference: Preference, work: float, numbers_moved: int, launches: int) -> Engine:
+        """`work` is in floating-point operations, `numbers_moved` counts inputs and results, and `launches` kernels."""
         if preference == "gpu":
             if self.gpu is None:
                 reason = f"There is no GPU engine: {self.why_no_gpu}. Leave out `engine`, or ask for `cpu`."
@@ -38,26 +40,23 @@ class Engines:
             return self.gpu
         if preference == "cpu" or self.gpu is None:
             return self.cpu
-        on_gpu = GPU_REQUEST + GPU_NUMBER_MOVED * numbers_moved + GPU_OPERATION * work
-        return self.gpu if on_gpu < CPU_OPERATION * work / self.cpu.threads else self.cpu
+        on_gpu = GPU_LAUNCH * launches + GPU_NUMBER_MOVED * numbers_moved + GPU_OPERATION * work
+        return self.gpu if on_gpu < CPU_OPERATION * work / self.cpu.threads**THREAD_SCALING else self.cpu
 
-
-def find_engines(threads: int, use_gpu: bool = True) -> Engines:
-    cpu = NumpyEngine(threads)
-    if not use_gpu:
-        return Engines(cpu, why_no_gpu="it is turned off by GAUSSNODE_GPU")
-    try:
-        gpu = _start_gpu()
-        primitive = first_disagreement(gpu, cpu)
-    except ModuleNotFoundError as error:
-        return Engines(cpu, why_no_gpu=f"{error.name} is not installed (the extras cuda12 and cuda13 bring CuPy)")
-    # A missing driver, library or cache folder each has its own exception, and none may stop the service.
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        return Engines(cpu, why_no_gpu=f"CuPy could not start ({type(error).__name__}: {cause})")
-    if primitive is not None:
-        return Engines(cpu, why_no_gpu=f"the GPU disagreed with the CPU on {primitive} in the start-up check")
-    return Engines(cpu, gpu)
+    def add_gpu(self, first_difference: Callable[[Engine, Engine], str | None]) -> None:
+        """Start CuPy, and use it from now on unless the check finds something on which it differs from the CPU."""
+        try:
+            gpu = _start_gpu()
+            difference = first_difference(gpu, self.cpu)
+        except ModuleNotFoundError as error:
+            self.why_no_gpu = f"{error.name} is not installed (the extras cuda12 and cuda13 bring CuPy)"
+        # A missing driver, library or cache folder each has its own exception, and none may stop the service.
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            self.why_no_gpu = f"CuPy could not start ({type(error).__name__}: {cause})"
+        else:
+            self.gpu = None if difference else gpu
+            self.why_no_gpu = difference and f"the GPU disagreed with the CPU on {difference} in the start-up check"
 
 
 def _start_gpu() -> DeviceEngine:

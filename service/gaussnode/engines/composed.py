@@ -52,13 +52,14 @@ def squared_norms(engine: Engine, matrices: Array, triangle: str, centres: Array
 
 def centred_sums(engine: Engine, rows: Array, centres: Array, weights: Array | None, full: bool) -> Sums:
     xp, deviations = engine.xp, rows.mT - centres[:, :, None]
+    ones = xp.ones(rows.shape[1])
     if weights is None:
-        total, first = xp.full(1, float(rows.shape[1])), xp.sum(deviations, axis=-1)
+        total, first = xp.full(1, float(rows.shape[1])), engine.dot(deviations, ones)
         second = engine.gram(deviations) if full else engine.dot(deviations, deviations)[:, None, :]
     else:
         shares = weights[:, None, :]
         deviations = xp.where(shares > 0, deviations, 0.0)
-        total, first = xp.sum(weights, axis=1), engine.dot(deviations, shares)
+        total, first = engine.dot(weights, ones), engine.dot(deviations, shares)
         second = (
             weighted_gram(engine, deviations, shares)
             if full

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import cupy
 import cupyx.scipy.linalg
 import cupyx.scipy.special
 import numpy as np
+import scipy.special
 
 from gaussnode.engines import composed, lapack
 from gaussnode.engines.kernels import draws
@@ -23,6 +25,12 @@ BLOCK_NUMBERS = 2**26
 SMALL_TRANSFER = 2**16
 # CuPy's batched QR is a loop over the batch, so a batch larger than this takes Gram-Schmidt in step.
 QR_LOOP_LIMIT = 4
+# CuPy's batched `eigh` is Jacobi's method, which suits only small matrices. A vast batch overflows its workspace.
+LARGEST_JACOBI, JACOBI_BATCH = 32, 2**18
+# CuPy gives each sum of a reduction one block of threads, so a few sums longer than this go by a matrix product.
+LONG_SUM = 2**14
+# CuPy's `betainc` loses digits in proportion to its shapes: it keeps nine at a million.
+LARGEST_BETA_SHAPE = 1e3
 
 
 @cache
@@ -34,13 +42,26 @@ def fused(formula: Callable[..., T]) -> Callable[..., T]:
     return compiled
 
 
+def _to_device(array: Array) -> Array:
+    """`cupy.asarray` would copy it through pinned memory, rounded up to a power of two and never given back."""
+    copy = cupy.empty(array.shape, array.dtype)
+    copy.set(array)
+    return copy  # type: ignore[no-any-return]
+
+
+def _betainc(a: Array | float, b: Array | float, x: Array) -> Array:
+    if not cupy.any(cupy.maximum(a, b) > LARGEST_BETA_SHAPE):
+        return cupyx.scipy.special.betainc(a, b, x)  # type: ignore[no-any-return]
+    return _to_device(scipy.special.betainc(*map(cupy.asnumpy, (a, b, x))))
+
+
 class CupyEngine:
     name = "cupy"
     xp = cupy
-    special = cupyx.scipy.special
+    special = SimpleNamespace(**vars(cupyx.scipy.special) | {"betainc": _betainc})
 
     def upload(self, arrays: Sequence[Array]) -> list[Array]:
-        return _transfer(arrays, np, cupy.asarray)
+        return _transfer(arrays, np, _to_device)
 
     def download(self, arrays: Sequence[Array]) -> list[Array]:
         return _transfer(arrays, cupy, cupy.asnumpy)
@@ -71,7 +92,9 @@ class CupyEngine:
         return matrices.diagonal(0, -2, -1)
 
     def dot(self, left: Array, right: Array, triangle: str = "") -> Array:
-        sums: Array = (left * right).sum(axis=-1)
+        products = left * right
+        length = products.shape[-1]
+        sums: Array = products @ cupy.ones(length) if length > LONG_SUM else products.sum(axis=-1)
         return sums
 
     def matmul(self, left: Array, right: Array, triangle: str = "") -> Array:
@@ -105,7 +128,7 @@ class CupyEngine:
         sound = (self.diagonal(lower) > 0) & (abs(self.dot(lower, lower) - diagonal) <= rounding)
         failed = cupy.flatnonzero(~sound.all(axis=-1))
         if failed.size:
-            lower[failed] = cupy.asarray(lapack.cholesky(cupy.asnumpy(matrices[failed])))
+            lower[failed] = _to_device(lapack.cholesky(cupy.asnumpy(matrices[failed])))
         return lower
 
     def invert_lower(self, lower: Array) -> Array:
@@ -148,7 +171,11 @@ class CupyEngine:
         return lower
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
-        values, vectors = cupy.linalg.eigh(matrices)
+        count, size, _ = matrices.shape
+        values, vectors = cupy.empty((count, size)), cupy.empty(matrices.shape)
+        batches = [slice(start, start + JACOBI_BATCH) for start in range(0, count, JACOBI_BATCH)]
+        for part in batches if size <= LARGEST_JACOBI else range(count):
+            values[part], vectors[part] = cupy.linalg.eigh(matrices[part])
         return values, vectors
 
     def quadratic_features(self, columns: Array) -> Array:
@@ -157,23 +184,33 @@ class CupyEngine:
         return features
 
     def standard_normal(self, seed: int, count: int) -> Array:
-        drawn: Array = cupy.asarray(draws.standard_normal(seed, count))
-        return drawn
+        return _to_device(draws.standard_normal(seed, count))
 
     def sum_by_index(self, indices: Array, values: Array, length: int) -> Array:
-        sums: Array = cupy.bincount(indices, values, length)
+        """`bincount` adds in whatever order its threads arrive, so its last bits differ from run to run."""
+        order = cupy.argsort(indices)
+        indices, values, reach = indices[order], values[order], 1
+        # Each pass doubles the number of earlier values with its index that an entry has added up.
+        while reach < len(values):
+            values[reach:] += cupy.where(indices[reach:] == indices[:-reach], values[:-reach], 0.0)
+            reach *= 2
+        is_last = indices != cupy.concatenate([indices[1:], cupy.full(1, length)])
+        sums: Array = cupy.zeros(length)
+        sums[indices[is_last]] = values[is_last]
         return sums
 
     def is_healthy(self) -> bool:
         """False once an illegal access has poisoned the context, which only a new process mends."""
         try:
-            cupy.cuda.get_current_stream().synchronize()
+            # Unlike `synchronize`, this does not wait for the running kernels.
+            _ = cupy.cuda.get_current_stream().done
         except cupy.cuda.runtime.CUDARuntimeError:
             return False
         return True
 
     def release_memory(self) -> None:
         cupy.get_default_memory_pool().free_all_blocks()
+        cupy.get_default_pinned_memory_pool().free_all_blocks()
 
 
 def _transfer(arrays: Sequence[Array], source: Any, move: Callable[[Array], Array]) -> list[Array]:

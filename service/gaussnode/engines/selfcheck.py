@@ -69,6 +69,24 @@ def _rebuilt(engine: Engine, matrices: Array) -> Array:
     return engine.matmul(vectors * values[:, None, :], vectors.mT)
 
 
+def _sorted(engine: Engine, values: Array) -> tuple[Array, ...]:
+    xp = engine.xp
+    return xp.sort(values), xp.take(values, xp.argsort(values)), xp.sort(xp.unique_values(values)), xp.argmax(values)
+
+
+def _masked(engine: Engine, values: Array) -> tuple[Array, ...]:
+    xp, mask = engine.xp, engine.xp.isnan(values)
+    filled = xp.where(mask, 0.0, values)
+    filled[mask] = xp.arange(int(xp.count_nonzero(mask)), dtype=xp.float64)
+    return filled, values[~mask], values[~xp.any(mask, axis=1)], *xp.nonzero(mask)
+
+
+def _counted(engine: Engine, values: Array) -> tuple[Array, ...]:
+    xp, mask = engine.xp, engine.xp.isnan(values)
+    total = xp.asarray(xp.count_nonzero(mask))
+    return total, xp.count_nonzero(mask, axis=1), xp.any(mask, axis=0), xp.all(~mask, axis=1)
+
+
 def _cases() -> Iterator[Case]:
     random = np.random.default_rng(0)
     for count, size in ((1, 3), (20, 5), (2, 70), (0, 4)):
@@ -103,6 +121,11 @@ def _cases() -> Iterator[Case]:
         if count:
             yield "eigh", _rebuilt, [matrices]
     a, b, c, d = random.uniform(0.1, 9.0, size=(4, 50))
+    gappy = np.where(random.uniform(size=(700, 5)) < 0.2, np.nan, random.normal(size=(700, 5)))
+    yield "sorting", _sorted, [random.normal(size=3000).round(2)]
+    yield "masks", _masked, [gappy]
+    yield "counting", _counted, [gappy]
+    yield "a long dot", lambda engine, x: engine.dot(x, x), [random.normal(size=(2, 20_000))]
     yield "quadratic_features", lambda engine, x: engine.quadratic_features(x), [np.stack([a, b, c])]
     yield "standard_normal", lambda engine: engine.standard_normal(3, 5000), []
     yield "sum_by_index", lambda engine, i, v: engine.sum_by_index(i, v, 12), [a.astype(np.int64), b]

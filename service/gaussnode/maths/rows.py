@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,8 @@ from gaussnode.maths.engine import Array, Engine, Results
 # Sums are grouped by stripe and not by thread, so the thread count cannot change a result.
 STRIPES = 48
 _SHARED = (1,)
+# What to call between the blocks of the job that this thread is running.
+CHECKPOINT: ContextVar[Callable[[], None]] = ContextVar("checkpoint", default=lambda: None)
 
 
 def arrays_in(tree: Any) -> list[Array]:
@@ -151,7 +154,7 @@ class _BlockRun:
         self.varying = [batch_length(given) != 1 for given in inputs]
         self.joined: Results = {}
         self.names: list[str] = []
-        self.refused = False
+        self.refused, self.checkpoint = False, CHECKPOINT.get()
         self.unproved: set[str] = set()
 
     def block(self, start: int, stop: int) -> Results:
@@ -186,9 +189,13 @@ class _BlockRun:
         offenders: list[Offender] = []
         for start in starts:
             stop = min(start + step, self.count)
+            CHECKPOINT.set(self.checkpoint)
+            self.checkpoint()
             try:
                 results = self.block(start, stop)
             except Refusal as refused:
+                if refused.code in ("too_large", "overloaded"):
+                    raise
                 self.refused = True
                 offenders += [offender.shifted(start) for offender in refused.offenders]
                 if len(offenders) >= MAX_OFFENDERS:

@@ -11,6 +11,7 @@ from gaussnode.maths.engine import Array, Results
 from gaussnode.maths.gaussian import algebra, observation, product
 from gaussnode.operations.gaussians import (
     EXAMPLE,
+    LIST_ENTRY_LAUNCHES,
     Form,
     Gaussian,
     GaussianOut,
@@ -22,7 +23,7 @@ from gaussnode.operations.gaussians import (
     reading_scratch,
     reading_work,
 )
-from gaussnode.operations.operation import PASS, Estimate, Job, Operation
+from gaussnode.operations.operation import LAUNCHES, PASS, Estimate, Job, Operation
 from gaussnode.operations.schema import OUTPUTS, WHOLE, Input, LogOut, Out, Schema, Seed, by_default, values_of
 from gaussnode.operations.shapes import Shapes
 from gaussnode.wire.fields import Numbers, Result, Tensor
@@ -178,7 +179,9 @@ def prepare_product(request: ProductRequest) -> Job:
     powers = np.ones((1, count)) if request.powers is None else request.powers.values.reshape(-1, count)
     estimate = gaussian_estimate(shapes, shapes["D"], shapes["D"], shapes.items * count)
     estimate = estimate._replace(
-        work=estimate.work + list_work(count, shapes.items, shapes["D"]), scratch=count * matrix_scratch(shapes["D"])
+        work=estimate.work + list_work(count, shapes.items, shapes["D"]),
+        scratch=count * matrix_scratch(shapes["D"]),
+        launches=LAUNCHES + LIST_ENTRY_LAUNCHES * count,
     )
     factors = tuple(factor.given() for factor in request.factors)
     return Job(estimate, product.product, (factors, powers, request.form), shapes.finish)
@@ -205,7 +208,7 @@ def prepare_sample(request: SampleRequest) -> Job:
     shapes = Shapes(request)
     given, dimension = request.gaussian.given(), shapes["D"]
     seed = secrets.randbits(53) if request.seed is None else request.seed
-    numbers = max(shapes.items, 1) * min(request.count, 2**64) * dimension
+    numbers = shapes.items * min(request.count, 2**64) * dimension
     work = 2 * reading_work(given) + numbers * (8 * PASS + dimension * (given.form != "variance"))
 
     def finish(results: Results) -> Results:

@@ -17,7 +17,7 @@ from gaussnode.operations.gaussians import (
     reading_scratch,
     reading_work,
 )
-from gaussnode.operations.operation import PASS, Estimate, Job, Operation
+from gaussnode.operations.operation import LAUNCHES, PASS, Estimate, Job, Operation
 from gaussnode.operations.schema import (
     OUTPUTS,
     Input,
@@ -75,6 +75,11 @@ def missing_work(x: Tensor, items: int, grouped: bool) -> int:
     return items * matrix_work(x.values.shape[-1]) // (16 if grouped else 1)
 
 
+def scoring_launches(x: Tensor, gaussians: int) -> int:
+    """Rows with nulls meet each Gaussian in turn, in a group for each count of nulls."""
+    return LAUNCHES * (1 + x.has_missing * gaussians * min(x.values.shape[-1], 10) // 3)
+
+
 def prepare_log_density(request: LogDensityRequest) -> Job:
     all_pairs, x, outputs = request.pairing == "all", request.x, request.outputs
     shapes = Shapes(request, ["x"], all_pairs)
@@ -95,8 +100,9 @@ def prepare_log_density(request: LogDensityRequest) -> Job:
             results["total"] = total[0, ...] if all_pairs and not shapes.columns.present else total
         return results
 
+    launches = scoring_launches(x, shapes.columns.length if all_pairs else 1)
     arguments = (x.values, given, fitted and fitted.given(), all_pairs, x.has_missing, outputs)
-    estimate = Estimate(dimension, shapes.numbers, results + shapes.columns.length, work, scratch)
+    estimate = Estimate(dimension, shapes.numbers, results + shapes.columns.length, work, scratch, launches)
     return Job(estimate, density.log_density, arguments, finish)
 
 

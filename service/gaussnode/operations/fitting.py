@@ -8,10 +8,17 @@ from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
 from gaussnode.errors import Place, refusal
 from gaussnode.maths.engine import Array
-from gaussnode.maths.gaussian import fit, summary
-from gaussnode.maths.models.loop import Watch
-from gaussnode.operations.gaussians import Form, GaussianOut, gaussian_estimate, list_work, matrix_scratch
-from gaussnode.operations.operation import PASS, Job, Operation
+from gaussnode.maths.gaussian import em, fit, summary
+from gaussnode.maths.watch import Watch
+from gaussnode.operations.gaussians import (
+    LIST_ENTRY_LAUNCHES,
+    Form,
+    GaussianOut,
+    gaussian_estimate,
+    list_work,
+    matrix_scratch,
+)
+from gaussnode.operations.operation import LAUNCHES, PASS, Job, Operation
 from gaussnode.operations.schema import (
     OUTPUTS,
     Input,
@@ -140,7 +147,11 @@ def prepare_fit(request: FitRequest) -> Job:
     if any(listed) or request.x is not None:
         request = request.model_copy(update={"summaries": listed})
     shapes, x = Shapes(request, apart=["variance_floor"]), request.x
-    dimension, rows, has_missing = shapes["D"], shapes.lengths.get("N", 0), bool(x and x.has_missing and shapes.items)
+    dimension, rows, has_missing = (
+        shapes["D"],
+        shapes.lengths.get("N", 0),
+        bool(x and x.has_missing and shapes.rows.length),
+    )
     shrinkage = np.zeros(1) if request.shrinkage is None else getattr(request.shrinkage, "values", None)
     ddof = np.zeros(1) if request.ddof is None else request.ddof.values
     options = fit.Options(ddof, shrinkage, _floor(request.variance_floor, dimension))
@@ -149,14 +160,19 @@ def prepare_fit(request: FitRequest) -> Job:
     estimate = gaussian_estimate(shapes, dimension, dimension, shapes.items * parts)
     step = shapes.items * rows * dimension * (dimension + 4 * PASS)
     work = TYPICAL_EM_STEPS * (4 * step + estimate.work) if has_missing else step + estimate.work
+    # A large fit goes through its rows in a group for each count of nulls, and a batch of them one at a time.
+    em_launches = (
+        TYPICAL_EM_STEPS * LAUNCHES * (1 if em.is_small(rows, dimension) else shapes.items * min(dimension, 10))
+    )
     estimate = estimate._replace(
         results=estimate.results * (1 + ("summary" in request.outputs)),
         work=work + list_work(parts, shapes.items, dimension),
         scratch=estimate.scratch + parts * matrix_scratch(dimension) // 3 + rows * (1 + 4 * dimension * has_missing),
+        launches=LAUNCHES + LIST_ENTRY_LAUNCHES * parts + has_missing * em_launches,
     )
     place = Place("/summaries") if x is None else x.place
     summaries = tuple(each.given() for each in request.summaries if each)
-    data = x and (x.values if shapes.items else x.values[:0])
+    data = x and (x.values if shapes.rows.length else x.values[:0])
     arguments = (data, values_of(request.weights), summaries, options, place, has_missing, request.form)
     # Only EM iterates.
     formula = fit.fit if has_missing else partial(fit.fit, watch=Watch())

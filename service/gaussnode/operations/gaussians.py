@@ -29,7 +29,7 @@ from gaussnode.wire.fields import Tensor
 Form = Annotated[forms.Form, Field(description="The form in which the Gaussian is returned.")]
 _FORM_FIELDS = tuple(dict.fromkeys(name for pair in FIELDS.values() for name in pair))
 _FORMS = {pair[1]: form for form, pair in FIELDS.items()}
-LIST_ENTRY_WORK = 2_000_000
+LIST_ENTRY_WORK, LIST_ENTRY_LAUNCHES = 2_000_000, 50
 
 EXAMPLE = {"mean": [1.0, -2.0], "covariance": [[2.0, 0.6], [0.6, 1.0]]}
 

@@ -1,19 +1,23 @@
 """What the fits of all models have in common."""
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from time import monotonic
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator, WithJsonSchema
 
 from gaussnode.maths.engine import Engine, Results
-from gaussnode.maths.models.loop import Schedule, Watch
+from gaussnode.maths.models.loop import Schedule
+from gaussnode.maths.watch import Watch
 from gaussnode.operations.schema import WHOLE, Input, LogOut, Out, Schema
 from gaussnode.wire.fields import Result, invalid
 
 MODEL_VERSION = 1
 # The work of a fit is estimated as so many sweeps. Its deadline bounds the rest.
 TYPICAL_SWEEPS = 20
+# The array operations of a mixture's sweep. A regression's, with its two rival fits, has about three times as many.
+SWEEP_LAUNCHES = 330
 Progress = Literal["cost", "cost_trace", "iterations", "converged"]
 
 
@@ -46,7 +50,8 @@ class FitRequest(Input):
 
         def formula(engine: Engine, *arguments: Any) -> Results:
             watch: Watch = arguments[-1]
-            watch = replace(watch, max_seconds=min(watch.max_seconds, self.max_seconds or watch.max_seconds))
+            deadline, has_time = monotonic() + (self.max_seconds or math.inf), watch.has_time
+            watch = watch._replace(has_time=lambda: has_time() and monotonic() < deadline)
             return fit(engine, *arguments[:-1], Schedule(self.max_iterations, self.tolerance), watch)
 
         return formula

@@ -10,7 +10,7 @@ from gaussnode.maths.engine import Results
 from gaussnode.maths.models import kmeans, mixture, mixture_score
 from gaussnode.maths.models.components import DEFAULT_CONCENTRATION
 from gaussnode.maths.rows import selected
-from gaussnode.operations.densities import PartialVector, missing_work
+from gaussnode.operations.densities import PartialVector, missing_work, scoring_launches
 from gaussnode.operations.gaussians import (
     Gaussian,
     given_wishart,
@@ -21,6 +21,7 @@ from gaussnode.operations.gaussians import (
 )
 from gaussnode.operations.iterative import (
     MODEL_VERSION,
+    SWEEP_LAUNCHES,
     FitProgress,
     FitRequest,
     Progress,
@@ -133,7 +134,7 @@ def prepare_fit(request: MixtureFitRequest) -> Job:
         return selected({"model/version": np.array(MODEL_VERSION)} | results, request.outputs)
 
     arguments = (request.x.values[0], weights, request.components, given, starts, request.seed)
-    estimate = Estimate(dimension, shapes.numbers, results, work, scratch)
+    estimate = Estimate(dimension, shapes.numbers, results, work, scratch, starts * request.sweeps * SWEEP_LAUNCHES)
     return Job(estimate, request.scheduled(mixture.fit), arguments, finish, watched=True)
 
 
@@ -206,6 +207,7 @@ def prepare_score(request: ScoreRequest) -> Job:
         results,
         work,
         reading_scratch(given, whole=True) + 4 * count * dimension + 3 * x.values.size * x.has_missing,
+        scoring_launches(x, count),
     )
     return Job(
         estimate, mixture_score.score, (x.values, weights, given, posterior, x.has_missing, request.outputs), finish

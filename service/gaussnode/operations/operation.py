@@ -11,8 +11,8 @@ from pydantic import BaseModel, ValidationError
 from gaussnode.errors import refusal
 from gaussnode.maths.arrays import is_marked_finite
 from gaussnode.maths.engine import Array, Engine, Results
-from gaussnode.maths.models.loop import Watch
-from gaussnode.maths.rows import compute
+from gaussnode.maths.rows import CHECKPOINT, compute
+from gaussnode.maths.watch import Watch
 from gaussnode.operations.validation import refusal_from
 from gaussnode.settings import Limits
 from gaussnode.wire.documents import Document, too_large
@@ -20,6 +20,8 @@ from gaussnode.wire.fields import Result, is_finite
 
 # What an elementwise pass over one number costs, in the floating-point operations of a matrix product.
 PASS = 20
+# The array operations of a typical job that does not iterate.
+LAUNCHES = 150
 
 
 class Estimate(NamedTuple):
@@ -31,11 +33,11 @@ class Estimate(NamedTuple):
     work: float
     scratch: int = 0
     """Numbers held at once beside the inputs and results, apart from cache-sized blocks."""
+    launches: int = LAUNCHES
+    """About how many kernels a GPU would run. Each costs microseconds, however little it does."""
 
-    @property
-    def memory(self) -> int:
-        """Bytes. A number of the result is held as a double, and as up to 25 characters of JSON."""
-        return 8 * self.scratch + 33 * self.results
+    def memory(self, bytes_per_result: int) -> int:
+        return 8 * self.scratch + bytes_per_result * self.results
 
     def enforce(self, limits: Limits) -> None:
         if self.dimension > limits.max_dimension:
@@ -88,7 +90,8 @@ class Operation:
         job.estimate.enforce(limits)
         return job
 
-    def run(self, job: Job, engine: Engine, watch: Watch | None) -> Document:
+    def run(self, job: Job, engine: Engine, watch: Watch) -> Document:
+        CHECKPOINT.set(watch.checkpoint)
         arguments = (*job.arguments, watch) if job.watched else job.arguments
         results = job.finish(compute(engine, job.formula, arguments))
         document: Document = {}

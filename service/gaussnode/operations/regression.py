@@ -13,6 +13,7 @@ from gaussnode.maths.rows import selected
 from gaussnode.operations.gaussians import Gaussian, GaussianOut, matrix_scratch, matrix_work
 from gaussnode.operations.iterative import (
     MODEL_VERSION,
+    SWEEP_LAUNCHES,
     FitProgress,
     FitRequest,
     HeavyTails,
@@ -76,7 +77,9 @@ def prepare_fit(request: RegressionFitRequest) -> Job:
         )
 
     arguments = (request.x.values[0], request.y.values[0], z and z.values[0], request.heavy_tails)
-    estimate = Estimate(max(sizes), shapes.numbers, results, request.sweeps * sweep, scratch)
+    estimate = Estimate(
+        max(sizes), shapes.numbers, results, request.sweeps * sweep, scratch, 3 * request.sweeps * SWEEP_LAUNCHES
+    )
     return Job(estimate, request.scheduled(regression.fit), arguments, finish, watched=True)
 
 

@@ -79,7 +79,7 @@ class NodeRequest(Input):
     x: Annotated[Tensor | ScalarGaussian, NumbersOr(Numbers(), ScalarGaussian)]
     """A number, if observed; or a Gaussian."""
     weights: NotNegative | None = None
-    """In the shape of the costs. They scale each item's `cost_p`."""
+    """In the shape of the costs. How many times each item's `cost_p` counts in sums."""
 
 
 def _job(

@@ -65,7 +65,8 @@ class Shapes:
 
     @property
     def items(self) -> int:
-        return self.rows.length * self.columns.length if self.all_pairs else self.rows.length
+        """What to estimate by. An empty batch counts as one item, since the other side of it is still gone through."""
+        return max(self.rows.length, 1) * max(self.columns.length if self.all_pairs else 1, 1)
 
     def _visit(self, value: object, pointer: str, batch: Batch) -> None:
         if type(value) is Tensor:

@@ -103,7 +103,7 @@ class NodeRequest(Input):
     x: Belief
     """(D), if observed; or a Gaussian."""
     weights: Annotated[Tensor, Numbers(batch_axes=2, sign="not_negative")] | None = None
-    """In the shape of the costs, or one number. They scale each item's `cost_p`."""
+    """In the shape of the costs, or one number. How many times each item's `cost_p` counts in sums."""
     pairing: Pairing = "elementwise"
 
     def node(self) -> tuple[vector.Node, Shapes]:

@@ -78,7 +78,7 @@ class VolatilityResult(FitProgress):
 
 def prepare_fit(request: VolatilityRequest) -> Job:
     shapes, y = Shapes(request), request.y
-    if not shapes.items:
+    if not shapes.rows.length:
         raise refusal("degenerate_data", "There is no series to fit. Send at least one.", "/y")
     steps = shapes.items * shapes["T"]
     results = 5 * steps + shapes.items * (min(request.horizon, 2**64) + request.max_iterations)

@@ -1,10 +1,12 @@
 """JSON bodies to documents, and back."""
 
 import json
+import math
 import re
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ import orjson
 from gaussnode.errors import refusal
 from gaussnode.maths.engine import Array
 from gaussnode.settings import Limits
-from gaussnode.wire.documents import Body, Chunk, Document, Unreadable, object_from, too_deep, too_large
+from gaussnode.wire.documents import Body, Chunk, Unreadable, object_from, too_deep, too_large
 from gaussnode.wire.json_arrays import bare_constant, read_array
 
 # A field whose value is a list that runs on for a while with no object in it. Shorter ones read faster as lists.
@@ -88,15 +90,18 @@ def _require_shallow(structure: bytes, limit: int) -> None:
         raise too_deep(limit)
 
 
-def encode(document: Document) -> list[Chunk]:
-    """NaN is written as null, and an infinity as the largest double."""
-    if _numbers_in(document) <= SLICE_NUMBERS:
-        return [orjson.dumps(_ready(document), option=orjson.OPT_SERIALIZE_NUMPY)]
-    return list(_pieces(document))
-
-
 def _numbers_in(value: Any) -> int:
-    return sum(map(_numbers_in, value.values())) if type(value) is dict else getattr(value, "size", 1)
+    """An empty list takes as much room as a number."""
+    if type(value) is dict:
+        return sum(map(_numbers_in, value.values()))
+    return getattr(value, "size", 1) or math.prod(takewhile(bool, value.shape))
+
+
+def _text(value: Any, numbers: int) -> bytes:
+    ready = _ready(value)
+    # orjson crashes the process if it cannot allocate. This raises MemoryError first.
+    np.empty(64 * numbers + 4096)
+    return orjson.dumps(ready, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def _ready(value: Any) -> Any:
@@ -112,21 +117,21 @@ def _ready(value: Any) -> Any:
     return np.ascontiguousarray(value) if value.size else value.tolist()
 
 
-def _pieces(value: Any) -> Iterator[Chunk]:
-    if type(value) is dict:
+def encode(value: Any) -> Iterator[Chunk]:
+    """A document in pieces. NaN is written as null, and an infinity as the largest double."""
+    if (numbers := _numbers_in(value)) <= SLICE_NUMBERS:
+        yield _text(value, numbers)
+    elif type(value) is dict:
         for index, (name, each) in enumerate(value.items()):
             yield (b"," if index else b"{") + orjson.dumps(name) + b":"
-            yield from _pieces(each)
-        yield b"}" if value else b"{}"
-    elif _numbers_in(value) <= SLICE_NUMBERS:
-        yield orjson.dumps(_ready(value), option=orjson.OPT_SERIALIZE_NUMPY)
+            yield from encode(each)
+        yield b"}"
     else:
-        step = SLICE_NUMBERS * len(value) // value.size
+        step = SLICE_NUMBERS * len(value) // numbers
         for start in range(0, len(value), step or 1):
             yield b"," if start else b"["
             if step:
-                text = orjson.dumps(_ready(value[start : start + step]), option=orjson.OPT_SERIALIZE_NUMPY)
-                yield text[1:-1]
+                yield _text(value[start : start + step], SLICE_NUMBERS)[1:-1]
             else:
-                yield from _pieces(value[start])
+                yield from encode(value[start])
         yield b"]"

@@ -100,7 +100,9 @@ class _Reader:
         if not (sizes and type(dtype) is str and dtype in _DTYPES and memoryview(fields["data"])[0] in b"\xc4\xc5\xc6"):
             reason = 'A packed array is {"shape": a list of sizes, "dtype": "float64" or "float32", "data": bin}.'
             return Unreadable("invalid_request", reason)
-        # An empty axis takes no bytes, however long the others claim to be.
+        if 0 in shape:
+            # It takes no bytes, however long its other axes claim to be. So it costs what its lists would.
+            self.charge(_BYTES_CHARGED_PER_VALUE * (math.prod(shape[: shape.index(0)]) + sum(shape)))
         self.numbers += math.prod(size or 1 for size in shape)
         if self.numbers > self.max_numbers:
             raise too_large("The packed shapes claim too many numbers", self.max_numbers, "max_input_numbers")

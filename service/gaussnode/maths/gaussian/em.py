@@ -20,7 +20,7 @@ from gaussnode.maths.gaussian.divergence import divergence
 from gaussnode.maths.gaussian.forms import Gaussian
 from gaussnode.maths.gaussian.missing import Completion, Group, group_rows, map_groups
 from gaussnode.maths.gaussian.summary import Summary, merge, recentred, share_of, summarise
-from gaussnode.maths.models.loop import Watch
+from gaussnode.maths.watch import Watch
 
 # As a KL between successive estimates: the first is about nine digits, and the second five.
 SETTLED, NEARLY_SETTLED = 1e-19, 1e-11
@@ -118,7 +118,7 @@ def summarise_incomplete(
         change = divergence(engine, twice, once) - rounding
         if not any_true(engine, change > SETTLED):
             break
-        watch.require_time()
+        watch.checkpoint()
         # An extrapolation can land off the slow direction, and one more step brings it back.
         estimate = step(_extrapolated(engine, estimate, once, twice, 2.0 ** min(cycle, 10)))[1]
     reason = (

@@ -14,8 +14,8 @@ from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian import em
 from gaussnode.maths.gaussian.forms import Form, Gaussian, write
 from gaussnode.maths.gaussian.summary import GivenSummary, Summary, ledoit_wolf, merge, regularised, summarise
-from gaussnode.maths.models.loop import Watch
 from gaussnode.maths.rows import batch_length, map_rows
+from gaussnode.maths.watch import Watch
 
 # Sums over many rows round more than a matrix that is given, so collinear columns need more room.
 SUMMING_MARGIN = 32.0

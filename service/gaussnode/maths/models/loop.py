@@ -1,15 +1,12 @@
 """The one convergence loop: it owns the trace, tolerance, deadline, progress and cancellation."""
 
-import math
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gaussnode.errors import refusal
 from gaussnode.maths.engine import Array, Engine, Results
+from gaussnode.maths.watch import Watch
 
 # A damped step tries these lengths until the cost falls, or rises by no more than ROUNDING an observation.
 HALVINGS = [0.5**power for power in range(30)]
@@ -17,29 +14,6 @@ ROUNDING = 1e-12
 # A pattern search goes on by these multiples of the last two sweeps' change, while the cost falls.
 LEAP_LENGTHS = [2.0**power for power in range(12)]
 LEAP_PERIOD = 4
-
-
-@dataclass
-class Watch:
-    """How the outside follows a long computation, and ends it early."""
-
-    max_seconds: float = math.inf
-    interrupted: Callable[[], bool] = bool
-    report: Callable[[int, float], None] | None = None
-    started: float = field(default_factory=time.monotonic)
-
-    def keep_going(self) -> bool:
-        return time.monotonic() - self.started < self.max_seconds and not self.interrupted()
-
-    def require_time(self) -> None:
-        """For a computation that has no state worth returning early."""
-        if self.interrupted():
-            raise refusal("overloaded", "This process is shutting down. Try again.")
-        if not self.keep_going():
-            reason = (
-                f"The fit passed the limit (GAUSSNODE_MAX_FIT_SECONDS) of {self.max_seconds:g} s. Fit it in shards."
-            )
-            raise refusal("too_large", reason)
 
 
 class Schedule(NamedTuple):

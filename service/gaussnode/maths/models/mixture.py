@@ -16,10 +16,11 @@ from gaussnode.maths.gaussian.summary import Summary, merge, summarise
 from gaussnode.maths.models import kmeans
 from gaussnode.maths.models.assignment import assign
 from gaussnode.maths.models.components import DEFAULT_MEAN_WEIGHT, Components, Prior, diagonal_prior
-from gaussnode.maths.models.loop import Schedule, Watch, converge
+from gaussnode.maths.models.loop import Schedule, converge
 from gaussnode.maths.models.scaling import Scaling, grain_of, scaling_of
 from gaussnode.maths.nodes.precision import GivenWishart, Wishart
 from gaussnode.maths.rows import map_arrays, map_rows
+from gaussnode.maths.watch import Watch
 
 X = Place("/x")
 # The least variance of a row, as a share of its column's.

@@ -12,8 +12,9 @@ from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.gaussian.forms import Gaussian, write
 from gaussnode.maths.models import student
 from gaussnode.maths.models.coefficients import Coefficients
-from gaussnode.maths.models.loop import HALVINGS, LEAP_LENGTHS, LEAP_PERIOD, ROUNDING, Schedule, Watch, converge
+from gaussnode.maths.models.loop import HALVINGS, LEAP_LENGTHS, LEAP_PERIOD, ROUNDING, Schedule, converge
 from gaussnode.maths.models.scaling import Scaling, grain_of, scaling_of
+from gaussnode.maths.watch import Watch
 
 # Added to each squared residual, as a share of the variance of y: an exact fit has no noise to settle on.
 LEAST_NOISE = 1e-18

@@ -9,9 +9,10 @@ from gaussnode.errors import MAX_OFFENDERS, Offender, Place, Refusal
 from gaussnode.maths.engine import Array, Engine, Results
 from gaussnode.maths.models import student
 from gaussnode.maths.models import volatility_sweep as steps
-from gaussnode.maths.models.loop import LEAP_PERIOD, Schedule, Watch, converge
+from gaussnode.maths.models.loop import LEAP_PERIOD, Schedule, converge
 from gaussnode.maths.models.series import Series, prepare
 from gaussnode.maths.models.volatility_sweep import State, replaced, some
+from gaussnode.maths.watch import Watch
 
 
 class _Block:

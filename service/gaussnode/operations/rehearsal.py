@@ -1,0 +1,34 @@
+"""Holding the GPU to the CPU before it takes requests. This also compiles its kernels."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from gaussnode.engines.selfcheck import first_disagreement
+from gaussnode.maths.engine import Engine
+from gaussnode.maths.watch import Watch
+from gaussnode.operations.catalogue import OPERATIONS
+from gaussnode.settings import Limits
+
+# Rounding can move the sweep at which a fit stops, so both engines run the same few.
+_FEW_SWEEPS = {"max_iterations": 5, "tolerance": 0}
+
+
+def first_difference(engine: Engine, reference: Engine) -> str | None:
+    """The first primitive, or else the first route's example, on which the two engines differ."""
+    if primitive := first_disagreement(engine, reference):
+        return primitive
+    # The defaults, since the service's own limits may be too low for an example.
+    limits = Limits.model_construct()
+    for operation in OPERATIONS.values():
+        job = operation.plan(copy.deepcopy(operation.example) | (_FEW_SWEEPS if operation.streams else {}), limits)
+        if not (job.cpu_only or _agree(*(operation.run(job, each, Watch()) for each in (engine, reference)))):
+            return str(operation.path)
+    return None
+
+
+def _agree(got: Any, expected: Any) -> bool:
+    if isinstance(expected, dict):
+        return got.keys() == expected.keys() and all(_agree(got[name], expected[name]) for name in expected)
+    return got.shape == expected.shape and np.allclose(got, expected, rtol=1e-7, atol=1e-10, equal_nan=True)

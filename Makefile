@@ -39,7 +39,7 @@ test-kernels: $(UV)
 # The CPU kernels as they are built for x86-64 processors with no AVX, and with AVX2 alone.
 test-processors: $(UV)
 	for name in x86-64 haswell; do \
-	  NUMBA_CPU_NAME=$$name NUMBA_CPU_FEATURES= $(RUN) pytest -q -n 2 tests/engines tests/maths || exit; \
+	  NUMBA_CPU_NAME=$$name NUMBA_CPU_FEATURES= $(RUN) pytest -q -n 2 tests/engines tests/formulas || exit; \
 	done
 
 # The tests again, on the oldest version of each dependency that pyproject.toml allows.

@@ -8,7 +8,9 @@ info: {title: gaussnode, version: 0.1.0, description: 'Gaussian inference over H
 
     up are equal, or 1. A result has a batch axis if an input had one: its schema is then the `Batch` one, or
 
-    the `Pairs` one for `"pairing": "all"` with a batch on both sides.
+    the `Pairs` one for `"pairing": "all"` with a batch on both sides. With `"on_error": "skip"` it is the
+
+    `Skipped` one, in which any item may be null.
 
 
     In MessagePack any array may be packed, and every float array of a result is.
@@ -55,12 +57,14 @@ paths:
                 - {$ref: '#/components/schemas/LogDensityResultSingle'}
                 - {$ref: '#/components/schemas/LogDensityResultBatch'}
                 - {$ref: '#/components/schemas/LogDensityResultPairs'}
+                - {$ref: '#/components/schemas/LogDensityResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/PackedLogDensityResultSingle'}
                 - {$ref: '#/components/schemas/PackedLogDensityResultBatch'}
                 - {$ref: '#/components/schemas/PackedLogDensityResultPairs'}
+                - {$ref: '#/components/schemas/PackedLogDensityResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -102,11 +106,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/MomentsResultSingle'}
                 - {$ref: '#/components/schemas/MomentsResultBatch'}
+                - {$ref: '#/components/schemas/MomentsResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/PackedMomentsResultSingle'}
                 - {$ref: '#/components/schemas/PackedMomentsResultBatch'}
+                - {$ref: '#/components/schemas/PackedMomentsResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -149,11 +155,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/GaussianResultSingle'}
                 - {$ref: '#/components/schemas/GaussianResultBatch'}
+                - {$ref: '#/components/schemas/GaussianResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/PackedGaussianResultSingle'}
                 - {$ref: '#/components/schemas/PackedGaussianResultBatch'}
+                - {$ref: '#/components/schemas/PackedGaussianResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -194,11 +202,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/StatisticsResultSingle'}
                 - {$ref: '#/components/schemas/StatisticsResultBatch'}
+                - {$ref: '#/components/schemas/StatisticsResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/PackedStatisticsResultSingle'}
                 - {$ref: '#/components/schemas/PackedStatisticsResultBatch'}
+                - {$ref: '#/components/schemas/PackedStatisticsResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -244,12 +254,14 @@ paths:
                 - {$ref: '#/components/schemas/KlResultSingle'}
                 - {$ref: '#/components/schemas/KlResultBatch'}
                 - {$ref: '#/components/schemas/KlResultPairs'}
+                - {$ref: '#/components/schemas/KlResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/KlResultSingle'}
                 - {$ref: '#/components/schemas/PackedKlResultBatch'}
                 - {$ref: '#/components/schemas/PackedKlResultPairs'}
+                - {$ref: '#/components/schemas/PackedKlResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -293,11 +305,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/GaussianResultSingle'}
                 - {$ref: '#/components/schemas/GaussianResultBatch'}
+                - {$ref: '#/components/schemas/GaussianResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/PackedGaussianResultSingle'}
                 - {$ref: '#/components/schemas/PackedGaussianResultBatch'}
+                - {$ref: '#/components/schemas/PackedGaussianResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -342,11 +356,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/PosteriorResultSingle'}
                 - {$ref: '#/components/schemas/PosteriorResultBatch'}
+                - {$ref: '#/components/schemas/PosteriorResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/PackedPosteriorResultSingle'}
                 - {$ref: '#/components/schemas/PackedPosteriorResultBatch'}
+                - {$ref: '#/components/schemas/PackedPosteriorResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -394,11 +410,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/GaussianResultSingle'}
                 - {$ref: '#/components/schemas/GaussianResultBatch'}
+                - {$ref: '#/components/schemas/GaussianResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/PackedGaussianResultSingle'}
                 - {$ref: '#/components/schemas/PackedGaussianResultBatch'}
+                - {$ref: '#/components/schemas/PackedGaussianResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -444,11 +462,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/PosteriorResultSingle'}
                 - {$ref: '#/components/schemas/PosteriorResultBatch'}
+                - {$ref: '#/components/schemas/PosteriorResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/PackedPosteriorResultSingle'}
                 - {$ref: '#/components/schemas/PackedPosteriorResultBatch'}
+                - {$ref: '#/components/schemas/PackedPosteriorResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -494,11 +514,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/GaussianResultSingle'}
                 - {$ref: '#/components/schemas/GaussianResultBatch'}
+                - {$ref: '#/components/schemas/GaussianResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/PackedGaussianResultSingle'}
                 - {$ref: '#/components/schemas/PackedGaussianResultBatch'}
+                - {$ref: '#/components/schemas/PackedGaussianResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -542,6 +564,7 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/SampleResultSingle'}
                 - {$ref: '#/components/schemas/SampleResultBatch'}
+                - {$ref: '#/components/schemas/SampleResultSkipped'}
             application/vnd.msgpack:
               schema: {$ref: '#/components/schemas/PackedSampleResult'}
         '400': {$ref: '#/components/responses/Error400'}
@@ -587,11 +610,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/FitResultSingle'}
                 - {$ref: '#/components/schemas/FitResultBatch'}
+                - {$ref: '#/components/schemas/FitResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/PackedFitResultSingle'}
                 - {$ref: '#/components/schemas/PackedFitResultBatch'}
+                - {$ref: '#/components/schemas/PackedFitResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -643,12 +668,14 @@ paths:
                 - {$ref: '#/components/schemas/CostResultSingle'}
                 - {$ref: '#/components/schemas/CostResultBatch'}
                 - {$ref: '#/components/schemas/CostResultPairs'}
+                - {$ref: '#/components/schemas/CostResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/CostResultSingle'}
                 - {$ref: '#/components/schemas/PackedCostResultBatch'}
                 - {$ref: '#/components/schemas/PackedCostResultPairs'}
+                - {$ref: '#/components/schemas/PackedCostResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -695,9 +722,15 @@ paths:
             Server-Timing: {$ref: '#/components/headers/Server-Timing'}
           content:
             application/json:
-              schema: {$ref: '#/components/schemas/MessagesResult'}
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/MessagesResult'}
+                - {$ref: '#/components/schemas/MessagesResultSkipped'}
             application/vnd.msgpack:
-              schema: {$ref: '#/components/schemas/PackedMessagesResult'}
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/PackedMessagesResult'}
+                - {$ref: '#/components/schemas/PackedMessagesResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -746,11 +779,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/VectorUpdateMeanResultSingle'}
                 - {$ref: '#/components/schemas/VectorUpdateMeanResultBatch'}
+                - {$ref: '#/components/schemas/VectorUpdateMeanResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/PackedVectorUpdateMeanResultSingle'}
                 - {$ref: '#/components/schemas/PackedVectorUpdateMeanResultBatch'}
+                - {$ref: '#/components/schemas/PackedVectorUpdateMeanResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -801,11 +836,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/UpdatePrecisionResultSingle'}
                 - {$ref: '#/components/schemas/UpdatePrecisionResultBatch'}
+                - {$ref: '#/components/schemas/UpdatePrecisionResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/PackedUpdatePrecisionResultSingle'}
                 - {$ref: '#/components/schemas/PackedUpdatePrecisionResultBatch'}
+                - {$ref: '#/components/schemas/PackedUpdatePrecisionResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -845,11 +882,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/CostResultSingle'}
                 - {$ref: '#/components/schemas/CostResultBatch'}
+                - {$ref: '#/components/schemas/CostResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/CostResultSingle'}
                 - {$ref: '#/components/schemas/PackedCostResultBatch'}
+                - {$ref: '#/components/schemas/PackedCostResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -885,9 +924,15 @@ paths:
             Server-Timing: {$ref: '#/components/headers/Server-Timing'}
           content:
             application/json:
-              schema: {$ref: '#/components/schemas/GradientsResult'}
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/GradientsResult'}
+                - {$ref: '#/components/schemas/GradientsResultSkipped'}
             application/vnd.msgpack:
-              schema: {$ref: '#/components/schemas/PackedGradientsResult'}
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/PackedGradientsResult'}
+                - {$ref: '#/components/schemas/PackedGradientsResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -927,11 +972,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/ScalarUpdateMeanResultSingle'}
                 - {$ref: '#/components/schemas/ScalarUpdateMeanResultBatch'}
+                - {$ref: '#/components/schemas/ScalarUpdateMeanResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/ScalarUpdateMeanResultSingle'}
                 - {$ref: '#/components/schemas/PackedScalarUpdateMeanResultBatch'}
+                - {$ref: '#/components/schemas/PackedScalarUpdateMeanResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -971,11 +1018,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/UpdateLogPrecisionResultSingle'}
                 - {$ref: '#/components/schemas/UpdateLogPrecisionResultBatch'}
+                - {$ref: '#/components/schemas/UpdateLogPrecisionResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/UpdateLogPrecisionResultSingle'}
                 - {$ref: '#/components/schemas/PackedUpdateLogPrecisionResultBatch'}
+                - {$ref: '#/components/schemas/PackedUpdateLogPrecisionResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -1072,11 +1121,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/ScoreResultSingle'}
                 - {$ref: '#/components/schemas/ScoreResultBatch'}
+                - {$ref: '#/components/schemas/ScoreResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/PackedScoreResultSingle'}
                 - {$ref: '#/components/schemas/PackedScoreResultBatch'}
+                - {$ref: '#/components/schemas/PackedScoreResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -1176,11 +1227,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/PredictResultSingle'}
                 - {$ref: '#/components/schemas/PredictResultBatch'}
+                - {$ref: '#/components/schemas/PredictResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/PredictResultSingle'}
                 - {$ref: '#/components/schemas/PackedPredictResultBatch'}
+                - {$ref: '#/components/schemas/PackedPredictResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -1219,11 +1272,13 @@ paths:
                 anyOf:
                 - {$ref: '#/components/schemas/VolatilityResultSingle'}
                 - {$ref: '#/components/schemas/VolatilityResultBatch'}
+                - {$ref: '#/components/schemas/VolatilityResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
                 - {$ref: '#/components/schemas/PackedVolatilityResultSingle'}
                 - {$ref: '#/components/schemas/PackedVolatilityResultBatch'}
+                - {$ref: '#/components/schemas/PackedVolatilityResultSkipped'}
             application/x-ndjson:
               schema: {type: string, description: 'Lines of {"iteration", "cost"}, and then one of {"result"} or {"error"}.'}
         '400': {$ref: '#/components/responses/Error400'}
@@ -1356,6 +1411,11 @@ components:
     AffineRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         gaussian: {$ref: '#/components/schemas/Gaussian', description: The distribution of x.}
         matrix:
           description: '(M, D): A in Ax + b + noise.'
@@ -1399,14 +1459,17 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items: {const: gaussian, type: string}
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
+          anyOf:
+          - type: array
+            items: {const: gaussian, type: string}
+            minItems: 1
+          - {type: 'null'}
       required: [gaussian, matrix]
       additionalProperties: false
     BeliefGradient:
       type: object
+      description: The derivatives by the fields of a belief, each in the shape sent.
       properties:
         mean:
           description: By `mean`.
@@ -1427,10 +1490,43 @@ components:
           - type: array
             items: {type: number, format: double}
       required: [mean]
+      additionalProperties: false
+    BeliefGradientSkipped:
+      type: object
       description: The derivatives by the fields of a belief, each in the shape sent.
+      properties:
+        mean:
+          description: By `mean`.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+        variance:
+          description: By `variance`.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+        mean_exp:
+          description: By `mean_exp`.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+      required: [mean]
       additionalProperties: false
     ComponentsOutSingle:
       type: object
+      description: A batch of K Gaussians, valid wherever a Gaussian is.
       properties:
         mean:
           description: (K, D).
@@ -1447,11 +1543,15 @@ components:
               type: array
               items: {type: number, format: double}
       required: [mean, covariance]
-      description: A batch of K Gaussians, valid wherever a Gaussian is.
       additionalProperties: false
     ConditionRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         gaussian: {$ref: '#/components/schemas/Gaussian', description: The joint distribution.}
         indices:
           description: '(M): the coordinates that are known, 0-based and distinct. At least one other must be left.'
@@ -1471,31 +1571,41 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items:
-            enum: [gaussian, log_evidence]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian", "log_evidence"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [gaussian, log_evidence]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [gaussian, indices, values]
       additionalProperties: false
     ConvertRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         gaussian: {$ref: '#/components/schemas/Gaussian', description: 'The distribution, in any form.'}
         form:
           enum: [covariance, precision, natural, second_moment, covariance_cholesky, precision_cholesky]
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items: {const: gaussian, type: string}
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
+          anyOf:
+          - type: array
+            items: {const: gaussian, type: string}
+            minItems: 1
+          - {type: 'null'}
       required: [gaussian]
       additionalProperties: false
     CostResultBatch:
       type: object
+      description: Minus the evidence lower bound, in nats, with every constant kept.
       properties:
         cost_p:
           description: −⟨ln p(x | parents)⟩ of each item.
@@ -1510,10 +1620,18 @@ components:
           type: array
           items: {type: number, format: double}
         total: {description: 'The weighted sum of `cost_p`, plus `cost_q` once for each belief about x.', type: number, format: double}
-      description: Minus the evidence lower bound, in nats, with every constant kept.
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     CostResultPairs:
       type: object
+      description: Minus the evidence lower bound, in nats, with every constant kept.
       properties:
         cost_p:
           description: −⟨ln p(x | parents)⟩ of each item.
@@ -1534,16 +1652,63 @@ components:
             type: array
             items: {type: number, format: double}
         total: {description: 'The weighted sum of `cost_p`, plus `cost_q` once for each belief about x.', type: number, format: double}
-      description: Minus the evidence lower bound, in nats, with every constant kept.
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     CostResultSingle:
       type: object
+      description: Minus the evidence lower bound, in nats, with every constant kept.
       properties:
         cost_p: {description: −⟨ln p(x | parents)⟩ of each item., type: number, format: double}
         cost_q: {description: ⟨ln q(x)⟩ of each item; 0 if x is observed., type: number, format: double}
         cost: {description: 'The sum of those two, unweighted.', type: number, format: double}
         total: {description: 'The weighted sum of `cost_p`, plus `cost_q` once for each belief about x.', type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    CostResultSkipped:
+      type: object
       description: Minus the evidence lower bound, in nats, with every constant kept.
+      properties:
+        cost_p:
+          description: −⟨ln p(x | parents)⟩ of each item.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        cost_q:
+          description: ⟨ln q(x)⟩ of each item; 0 if x is observed.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        cost:
+          description: The sum of those two, unweighted.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        total: {description: 'The weighted sum of `cost_p`, plus `cost_q` once for each belief about x.', type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     EngineInfo:
       type: object
@@ -1566,6 +1731,11 @@ components:
     FitRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         x:
           description: '(N, D): the rows. A null is a missing coordinate, which EM marginalises out.'
           anyOf:
@@ -1626,34 +1796,78 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items:
-            enum: [gaussian, count, summary, shrinkage]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian", "count"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [gaussian, count, summary, shrinkage]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       additionalProperties: false
     FitResultBatch:
       type: object
       properties:
-        gaussian: {description: 'The estimate, with `fitted`.', $ref: '#/components/schemas/GaussianOutBatch'}
+        gaussian: {$ref: '#/components/schemas/GaussianOutBatch', description: 'The estimate, with `fitted`.'}
         count:
           description: The sum of the weights, summaries included.
           type: array
           items: {type: number, format: double}
-        summary: {description: What a later fit needs of this data., $ref: '#/components/schemas/SummaryOutBatch'}
+        summary: {$ref: '#/components/schemas/SummaryOutBatch', description: What a later fit needs of this data.}
         shrinkage:
           description: The shrinkage that was used.
           type: array
           items: {type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     FitResultSingle:
       type: object
       properties:
-        gaussian: {description: 'The estimate, with `fitted`.', $ref: '#/components/schemas/GaussianOutSingle'}
+        gaussian: {$ref: '#/components/schemas/GaussianOutSingle', description: 'The estimate, with `fitted`.'}
         count: {description: 'The sum of the weights, summaries included.', type: number, format: double}
-        summary: {description: What a later fit needs of this data., $ref: '#/components/schemas/SummaryOutSingle'}
+        summary: {$ref: '#/components/schemas/SummaryOutSingle', description: What a later fit needs of this data.}
         shrinkage: {description: The shrinkage that was used., type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    FitResultSkipped:
+      type: object
+      properties:
+        gaussian: {$ref: '#/components/schemas/GaussianOutSkipped', description: 'The estimate, with `fitted`.'}
+        count:
+          description: The sum of the weights, summaries included.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        summary: {$ref: '#/components/schemas/SummaryOutSkipped', description: What a later fit needs of this data.}
+        shrinkage:
+          description: The shrinkage that was used.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     Fitted:
       type: object
@@ -1682,6 +1896,7 @@ components:
       additionalProperties: false
     FittedOutBatch:
       type: object
+      description: How a Gaussian was estimated.
       properties:
         count:
           description: The rows behind the estimate.
@@ -1696,16 +1911,39 @@ components:
           type: array
           items: {type: number, format: double}
       required: [count, ddof]
-      description: How a Gaussian was estimated.
       additionalProperties: false
     FittedOutSingle:
       type: object
+      description: How a Gaussian was estimated.
       properties:
         count: {description: The rows behind the estimate., type: number, format: double}
         ddof: {description: The divisor of the scatter was the count less this., type: number, format: double}
         effective_count: {description: 'What the rows are worth, if some had nulls.', type: number, format: double}
       required: [count, ddof]
+      additionalProperties: false
+    FittedOutSkipped:
+      type: object
       description: How a Gaussian was estimated.
+      properties:
+        count:
+          description: The rows behind the estimate.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        ddof:
+          description: The divisor of the scatter was the count less this.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        effective_count:
+          description: What the rows are worth, if some had nulls.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+      required: [count, ddof]
       additionalProperties: false
     Gaussian:
       type: object
@@ -1833,6 +2071,7 @@ components:
       additionalProperties: false
     GaussianMessage:
       type: object
+      description: Natural parameters, with the batch axis of the belief that they go to.
       properties:
         phi1:
           description: (D).
@@ -1857,10 +2096,46 @@ components:
                 type: array
                 items: {type: number, format: double}
       required: [phi1, phi2]
+      additionalProperties: false
+    GaussianMessageSkipped:
+      type: object
       description: Natural parameters, with the batch axis of the belief that they go to.
+      properties:
+        phi1:
+          description: (D).
+          anyOf:
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        phi2:
+          description: (D, D).
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+      required: [phi1, phi2]
       additionalProperties: false
     GaussianOutBatch:
       type: object
+      description: The two fields of the form that was asked for. It is valid input as it stands.
       properties:
         mean:
           description: (D).
@@ -1922,11 +2197,11 @@ components:
             items:
               type: array
               items: {type: number, format: double}
-        fitted: {description: Present if it came from `fit`., $ref: '#/components/schemas/FittedOutBatch'}
-      description: The two fields of the form that was asked for. It is valid input as it stands.
+        fitted: {$ref: '#/components/schemas/FittedOutBatch', description: Present if it came from `fit`.}
       additionalProperties: false
     GaussianOutSingle:
       type: object
+      description: The two fields of the form that was asked for. It is valid input as it stands.
       properties:
         mean:
           description: (D).
@@ -1972,24 +2247,140 @@ components:
           items:
             type: array
             items: {type: number, format: double}
-        fitted: {description: Present if it came from `fit`., $ref: '#/components/schemas/FittedOutSingle'}
+        fitted: {$ref: '#/components/schemas/FittedOutSingle', description: Present if it came from `fit`.}
+      additionalProperties: false
+    GaussianOutSkipped:
+      type: object
       description: The two fields of the form that was asked for. It is valid input as it stands.
+      properties:
+        mean:
+          description: (D).
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        covariance:
+          description: (D, D).
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        precision:
+          description: (D, D).
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        phi1:
+          description: (D).
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        phi2:
+          description: (D, D).
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        second_moment:
+          description: (D, D).
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        covariance_cholesky:
+          description: (D, D), lower triangular.
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        precision_cholesky:
+          description: (D, D), lower triangular.
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        fitted: {$ref: '#/components/schemas/FittedOutSkipped', description: Present if it came from `fit`.}
       additionalProperties: false
     GaussianResultBatch:
       type: object
       properties:
         gaussian: {$ref: '#/components/schemas/GaussianOutBatch', description: In the form that was asked for.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       required: [gaussian]
       additionalProperties: false
     GaussianResultSingle:
       type: object
       properties:
         gaussian: {$ref: '#/components/schemas/GaussianOutSingle', description: In the form that was asked for.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      required: [gaussian]
+      additionalProperties: false
+    GaussianResultSkipped:
+      type: object
+      properties:
+        gaussian: {$ref: '#/components/schemas/GaussianOutSkipped', description: In the form that was asked for.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       required: [gaussian]
       additionalProperties: false
     GradientsRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         x:
           description: A number, if observed; or a Gaussian.
           anyOf:
@@ -2019,16 +2410,19 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/LogPrecisionBelief'}
         outputs:
-          type: array
-          items:
-            enum: [x, mean, log_precision]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["x", "mean", "log_precision"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [x, mean, log_precision]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x, mean, log_precision]
       additionalProperties: false
     GradientsResult:
       type: object
+      description: The derivative of `total` by every number sent, in the structure and shape sent.
       properties:
         x:
           description: By `x`.
@@ -2051,7 +2445,57 @@ components:
           - type: array
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/BeliefGradient'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    GradientsResultSkipped:
+      type: object
       description: The derivative of `total` by every number sent, in the structure and shape sent.
+      properties:
+        x:
+          description: By `x`.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - {$ref: '#/components/schemas/BeliefGradientSkipped'}
+        mean:
+          description: By `mean`.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - {$ref: '#/components/schemas/BeliefGradientSkipped'}
+        log_precision:
+          description: By `log_precision`.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - {$ref: '#/components/schemas/BeliefGradientSkipped'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     Health:
       type: object
@@ -2077,17 +2521,24 @@ components:
     KlRequest:
       type: object
       properties:
-        p: {$ref: '#/components/schemas/Gaussian', description: The distribution that the expectation is under.}
-        q: {$ref: '#/components/schemas/Gaussian', description: The reference.}
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         pairing:
           enum: [elementwise, all]
           type: string
           description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
+        p: {$ref: '#/components/schemas/Gaussian', description: The distribution that the expectation is under.}
+        q: {$ref: '#/components/schemas/Gaussian', description: The reference.}
         outputs:
-          type: array
-          items: {const: kl, type: string}
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["kl"]`.'
+          anyOf:
+          - type: array
+            items: {const: kl, type: string}
+            minItems: 1
+          - {type: 'null'}
       required: [p, q]
       additionalProperties: false
     KlResultBatch:
@@ -2097,6 +2548,14 @@ components:
           description: 'KL(p‖q) in nats: never negative, and with its leading digits when p ≈ q.'
           type: array
           items: {type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       required: [kl]
       additionalProperties: false
     KlResultPairs:
@@ -2108,17 +2567,61 @@ components:
           items:
             type: array
             items: {type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       required: [kl]
       additionalProperties: false
     KlResultSingle:
       type: object
       properties:
         kl: {description: 'KL(p‖q) in nats: never negative, and with its leading digits when p ≈ q.', type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      required: [kl]
+      additionalProperties: false
+    KlResultSkipped:
+      type: object
+      properties:
+        kl:
+          description: 'KL(p‖q) in nats: never negative, and with its leading digits when p ≈ q.'
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       required: [kl]
       additionalProperties: false
     LogDensityRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        pairing:
+          enum: [elementwise, all]
+          type: string
+          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         x:
           description: '(D): the points. A null is a missing coordinate, and is marginalised out.'
           anyOf:
@@ -2133,17 +2636,15 @@ components:
                 type: [number, 'null']
                 format: double
         gaussian: {$ref: '#/components/schemas/Gaussian', description: The distribution.}
-        pairing:
-          enum: [elementwise, all]
-          type: string
-          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         outputs:
-          type: array
-          items:
-            enum: [log_density, total, mahalanobis_squared, log_tail_probability, observed_count, z_scores, imputed]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["log_density"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [log_density, total, mahalanobis_squared, log_tail_probability, observed_count, z_scores, imputed]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x, gaussian]
       additionalProperties: false
     LogDensityResultBatch:
@@ -2185,6 +2686,14 @@ components:
           items:
             type: array
             items: {type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     LogDensityResultPairs:
       type: object
@@ -2237,6 +2746,14 @@ components:
             items:
               type: array
               items: {type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     LogDensityResultSingle:
       type: object
@@ -2261,6 +2778,75 @@ components:
           description: '(D): `x` with each null replaced by its conditional mean.'
           type: array
           items: {type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    LogDensityResultSkipped:
+      type: object
+      properties:
+        log_density:
+          description: In nats, over the coordinates seen.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        total:
+          description: 'The log-densities summed over `x`: a number, or (K) for all pairs with a batch of Gaussians.'
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+        mahalanobis_squared:
+          description: The squared distance from the mean, in sds.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        log_tail_probability:
+          description: The log of the chance that a normal point lies farther out.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        observed_count:
+          description: The coordinates that are not null.
+          type: array
+          items:
+            type: [integer, 'null']
+            format: int64
+        z_scores:
+          description: '(D): each coordinate''s distance in sds from what the others predict; null where it is missing.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        imputed:
+          description: '(D): `x` with each null replaced by its conditional mean.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     LogPrecisionBelief:
       type: object
@@ -2291,6 +2877,11 @@ components:
     MarginalRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         gaussian: {$ref: '#/components/schemas/Gaussian', description: The joint distribution.}
         indices:
           description: '(M): the coordinates to keep, 0-based and distinct, in the order wanted.'
@@ -2301,10 +2892,12 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items: {const: gaussian, type: string}
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
+          anyOf:
+          - type: array
+            items: {const: gaussian, type: string}
+            minItems: 1
+          - {type: 'null'}
       required: [gaussian, indices]
       additionalProperties: false
     MeanBelief:
@@ -2328,6 +2921,15 @@ components:
     MessagesRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        pairing:
+          enum: [elementwise, all]
+          type: string
+          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         x:
           description: (D), if observed; or a Gaussian.
           anyOf:
@@ -2349,10 +2951,6 @@ components:
               type: array
               items: {type: number, format: double}
           - {type: 'null'}
-        pairing:
-          enum: [elementwise, all]
-          type: string
-          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         mean:
           description: (D), if known; or a Gaussian.
           anyOf:
@@ -2378,20 +2976,46 @@ components:
                 items: {type: number, format: double}
           - {$ref: '#/components/schemas/PrecisionBelief'}
         outputs:
-          type: array
-          items:
-            enum: [to_mean, to_precision, to_x]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["to_mean", "to_precision"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [to_mean, to_precision, to_x]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x, mean, precision]
       additionalProperties: false
     MessagesResult:
       type: object
       properties:
-        to_mean: {description: Summed over the items that share a mean., $ref: '#/components/schemas/GaussianMessage'}
-        to_precision: {description: Summed over the items that share a precision., $ref: '#/components/schemas/PrecisionMessage'}
-        to_x: {description: Summed over the items that share an x., $ref: '#/components/schemas/GaussianMessage'}
+        to_mean: {$ref: '#/components/schemas/GaussianMessage', description: Summed over the items that share a mean.}
+        to_precision: {$ref: '#/components/schemas/PrecisionMessage', description: Summed over the items that share a precision.}
+        to_x: {$ref: '#/components/schemas/GaussianMessage', description: Summed over the items that share an x.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    MessagesResultSkipped:
+      type: object
+      properties:
+        to_mean: {$ref: '#/components/schemas/GaussianMessageSkipped', description: Summed over the items that share a mean.}
+        to_precision: {$ref: '#/components/schemas/PrecisionMessageSkipped', description: Summed over the items that share
+            a precision.}
+        to_x: {$ref: '#/components/schemas/GaussianMessageSkipped', description: Summed over the items that share an x.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     MixtureFitRequest:
       type: object
@@ -2428,7 +3052,8 @@ components:
         seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
             `0`.'}
         outputs:
-          description: The result fields wanted. Only these are computed.
+          description: 'The result fields wanted. Only these are computed. Default: `["model", "cost", "cost_trace", "iterations",
+            "converged"]`.'
           anyOf:
           - type: array
             items:
@@ -2441,6 +3066,7 @@ components:
     MixtureFitResultSingle:
       type: object
       properties:
+        model: {$ref: '#/components/schemas/MixtureModelOutSingle', description: 'Valid input for `score`, unchanged.'}
         cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
         cost_trace:
           description: The cost after each sweep. It never rises.
@@ -2448,7 +3074,6 @@ components:
           items: {type: number, format: double}
         iterations: {description: The sweeps that were run., type: integer, format: int64}
         converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
-        model: {description: 'Valid input for `score`, unchanged.', $ref: '#/components/schemas/MixtureModelOutSingle'}
       additionalProperties: false
     MixtureModel:
       type: object
@@ -2477,6 +3102,7 @@ components:
       additionalProperties: false
     MixtureModelOutSingle:
       type: object
+      description: Heaviest component first.
       properties:
         version: {description: 'The format of the model: 1.', type: integer, format: int64}
         weights:
@@ -2490,7 +3116,6 @@ components:
           type: array
           items: {type: number, format: double}
       required: [version, weights, gaussians, posterior, point_variance]
-      description: Heaviest component first.
       additionalProperties: false
     MixturePosterior:
       type: object
@@ -2519,6 +3144,7 @@ components:
       additionalProperties: false
     MixturePosteriorOutSingle:
       type: object
+      description: 'With `gaussians`, the whole posterior: each Wishart''s inverse scale is `dof` times the covariance.'
       properties:
         concentration:
           description: '(K): the Dirichlet''s. It is about the rows in each component.'
@@ -2533,7 +3159,6 @@ components:
           type: array
           items: {type: number, format: double}
       required: [concentration, mean_weight, dof]
-      description: 'With `gaussians`, the whole posterior: each Wishart''s inverse scale is `dof` times the covariance.'
       additionalProperties: false
     MixturePrior:
       type: object
@@ -2558,15 +3183,22 @@ components:
     MomentsRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         gaussian: {$ref: '#/components/schemas/Gaussian', description: The distribution.}
         outputs:
-          type: array
-          items:
-            enum: [mean, covariance, second_moment, g, entropy]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["mean", "covariance", "second_moment",
             "g", "entropy"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [mean, covariance, second_moment, g, entropy]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [gaussian]
       additionalProperties: false
     MomentsResultBatch:
@@ -2602,6 +3234,14 @@ components:
           description: In nats.
           type: array
           items: {type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     MomentsResultSingle:
       type: object
@@ -2624,10 +3264,75 @@ components:
             items: {type: number, format: double}
         g: {description: '−μᵀΛμ/2 + ln|Λ|/2: minus the log-partition.', type: number, format: double}
         entropy: {description: In nats., type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    MomentsResultSkipped:
+      type: object
+      properties:
+        mean:
+          description: (D).
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        covariance:
+          description: (D, D).
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        second_moment:
+          description: '(D, D): E[xxᵀ].'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        g:
+          description: '−μᵀΛμ/2 + ln|Λ|/2: minus the log-partition.'
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        entropy:
+          description: In nats.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     ObserveRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         gaussian: {$ref: '#/components/schemas/Gaussian', description: The prior on x.}
         matrix:
           description: '(M, D): A in y = Ax + noise.'
@@ -2684,17 +3389,24 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items:
-            enum: [gaussian, log_evidence]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian", "log_evidence"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [gaussian, log_evidence]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [gaussian, matrix, y]
       additionalProperties: false
     PackedAffineRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The distribution of x.}
         matrix:
           description: '(M, D): A in Ax + b + noise.'
@@ -2741,10 +3453,12 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items: {const: gaussian, type: string}
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
+          anyOf:
+          - type: array
+            items: {const: gaussian, type: string}
+            minItems: 1
+          - {type: 'null'}
       required: [gaussian, matrix]
       additionalProperties: false
     PackedArray:
@@ -2764,6 +3478,7 @@ components:
         data: {type: string, format: binary, description: 'A bin: little-endian, row-major.'}
     PackedBeliefGradient:
       type: object
+      description: The derivatives by the fields of a belief, each in the shape sent.
       properties:
         mean:
           description: By `mean`.
@@ -2781,19 +3496,47 @@ components:
           - {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
       required: [mean]
+      additionalProperties: false
+    PackedBeliefGradientSkipped:
+      type: object
       description: The derivatives by the fields of a belief, each in the shape sent.
+      properties:
+        mean:
+          description: By `mean`.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+        variance:
+          description: By `variance`.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+        mean_exp:
+          description: By `mean_exp`.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+      required: [mean]
       additionalProperties: false
     PackedComponentsOut:
       type: object
+      description: A batch of K Gaussians, valid wherever a Gaussian is.
       properties:
         mean: {description: '(K, D).', $ref: '#/components/schemas/PackedArray'}
         covariance: {description: '(K, D, D): the inverse of each expected precision.', $ref: '#/components/schemas/PackedArray'}
       required: [mean, covariance]
-      description: A batch of K Gaussians, valid wherever a Gaussian is.
       additionalProperties: false
     PackedConditionRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The joint distribution.}
         indices:
           description: '(M): the coordinates that are known, 0-based and distinct. At least one other must be left.'
@@ -2816,50 +3559,97 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items:
-            enum: [gaussian, log_evidence]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian", "log_evidence"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [gaussian, log_evidence]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [gaussian, indices, values]
       additionalProperties: false
     PackedConvertRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: 'The distribution, in any form.'}
         form:
           enum: [covariance, precision, natural, second_moment, covariance_cholesky, precision_cholesky]
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items: {const: gaussian, type: string}
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
+          anyOf:
+          - type: array
+            items: {const: gaussian, type: string}
+            minItems: 1
+          - {type: 'null'}
       required: [gaussian]
       additionalProperties: false
     PackedCostResultBatch:
       type: object
+      description: Minus the evidence lower bound, in nats, with every constant kept.
       properties:
         cost_p: {description: −⟨ln p(x | parents)⟩ of each item., $ref: '#/components/schemas/PackedArray'}
         cost_q: {description: ⟨ln q(x)⟩ of each item; 0 if x is observed., $ref: '#/components/schemas/PackedArray'}
         cost: {description: 'The sum of those two, unweighted.', $ref: '#/components/schemas/PackedArray'}
         total: {description: 'The weighted sum of `cost_p`, plus `cost_q` once for each belief about x.', type: number, format: double}
-      description: Minus the evidence lower bound, in nats, with every constant kept.
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedCostResultPairs:
       type: object
+      description: Minus the evidence lower bound, in nats, with every constant kept.
       properties:
         cost_p: {description: −⟨ln p(x | parents)⟩ of each item., $ref: '#/components/schemas/PackedArray'}
         cost_q: {description: ⟨ln q(x)⟩ of each item; 0 if x is observed., $ref: '#/components/schemas/PackedArray'}
         cost: {description: 'The sum of those two, unweighted.', $ref: '#/components/schemas/PackedArray'}
         total: {description: 'The weighted sum of `cost_p`, plus `cost_q` once for each belief about x.', type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedCostResultSkipped:
+      type: object
       description: Minus the evidence lower bound, in nats, with every constant kept.
+      properties:
+        cost_p: {description: −⟨ln p(x | parents)⟩ of each item., $ref: '#/components/schemas/PackedArray'}
+        cost_q: {description: ⟨ln q(x)⟩ of each item; 0 if x is observed., $ref: '#/components/schemas/PackedArray'}
+        cost: {description: 'The sum of those two, unweighted.', $ref: '#/components/schemas/PackedArray'}
+        total: {description: 'The weighted sum of `cost_p`, plus `cost_q` once for each belief about x.', type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedFitRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         x:
           description: '(N, D): the rows. A null is a missing coordinate, which EM marginalises out.'
           anyOf:
@@ -2925,28 +3715,62 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items:
-            enum: [gaussian, count, summary, shrinkage]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian", "count"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [gaussian, count, summary, shrinkage]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       additionalProperties: false
     PackedFitResultBatch:
       type: object
       properties:
-        gaussian: {description: 'The estimate, with `fitted`.', $ref: '#/components/schemas/PackedGaussianOutBatch'}
+        gaussian: {$ref: '#/components/schemas/PackedGaussianOutBatch', description: 'The estimate, with `fitted`.'}
         count: {description: 'The sum of the weights, summaries included.', $ref: '#/components/schemas/PackedArray'}
-        summary: {description: What a later fit needs of this data., $ref: '#/components/schemas/PackedSummaryOutBatch'}
+        summary: {$ref: '#/components/schemas/PackedSummaryOutBatch', description: What a later fit needs of this data.}
         shrinkage: {description: The shrinkage that was used., $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedFitResultSingle:
       type: object
       properties:
-        gaussian: {description: 'The estimate, with `fitted`.', $ref: '#/components/schemas/PackedGaussianOutSingle'}
+        gaussian: {$ref: '#/components/schemas/PackedGaussianOutSingle', description: 'The estimate, with `fitted`.'}
         count: {description: 'The sum of the weights, summaries included.', type: number, format: double}
-        summary: {description: What a later fit needs of this data., $ref: '#/components/schemas/PackedSummaryOutSingle'}
+        summary: {$ref: '#/components/schemas/PackedSummaryOutSingle', description: What a later fit needs of this data.}
         shrinkage: {description: The shrinkage that was used., type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedFitResultSkipped:
+      type: object
+      properties:
+        gaussian: {$ref: '#/components/schemas/PackedGaussianOutSkipped', description: 'The estimate, with `fitted`.'}
+        count: {description: 'The sum of the weights, summaries included.', $ref: '#/components/schemas/PackedArray'}
+        summary: {$ref: '#/components/schemas/PackedSummaryOutSkipped', description: What a later fit needs of this data.}
+        shrinkage: {description: The shrinkage that was used., $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedFitted:
       type: object
@@ -2978,12 +3802,21 @@ components:
       additionalProperties: false
     PackedFittedOutBatch:
       type: object
+      description: How a Gaussian was estimated.
       properties:
         count: {description: The rows behind the estimate., $ref: '#/components/schemas/PackedArray'}
         ddof: {description: The divisor of the scatter was the count less this., $ref: '#/components/schemas/PackedArray'}
         effective_count: {description: 'What the rows are worth, if some had nulls.', $ref: '#/components/schemas/PackedArray'}
       required: [count, ddof]
+      additionalProperties: false
+    PackedFittedOutSkipped:
+      type: object
       description: How a Gaussian was estimated.
+      properties:
+        count: {description: The rows behind the estimate., $ref: '#/components/schemas/PackedArray'}
+        ddof: {description: The divisor of the scatter was the count less this., $ref: '#/components/schemas/PackedArray'}
+        effective_count: {description: 'What the rows are worth, if some had nulls.', $ref: '#/components/schemas/PackedArray'}
+      required: [count, ddof]
       additionalProperties: false
     PackedGaussian:
       type: object
@@ -3120,14 +3953,15 @@ components:
       additionalProperties: false
     PackedGaussianMessage:
       type: object
+      description: Natural parameters, with the batch axis of the belief that they go to.
       properties:
         phi1: {description: (D)., $ref: '#/components/schemas/PackedArray'}
         phi2: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
       required: [phi1, phi2]
-      description: Natural parameters, with the batch axis of the belief that they go to.
       additionalProperties: false
     PackedGaussianOutBatch:
       type: object
+      description: The two fields of the form that was asked for. It is valid input as it stands.
       properties:
         mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
         covariance: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
@@ -3137,11 +3971,11 @@ components:
         second_moment: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
         covariance_cholesky: {description: '(D, D), lower triangular.', $ref: '#/components/schemas/PackedArray'}
         precision_cholesky: {description: '(D, D), lower triangular.', $ref: '#/components/schemas/PackedArray'}
-        fitted: {description: Present if it came from `fit`., $ref: '#/components/schemas/PackedFittedOutBatch'}
-      description: The two fields of the form that was asked for. It is valid input as it stands.
+        fitted: {$ref: '#/components/schemas/PackedFittedOutBatch', description: Present if it came from `fit`.}
       additionalProperties: false
     PackedGaussianOutSingle:
       type: object
+      description: The two fields of the form that was asked for. It is valid input as it stands.
       properties:
         mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
         covariance: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
@@ -3151,24 +3985,72 @@ components:
         second_moment: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
         covariance_cholesky: {description: '(D, D), lower triangular.', $ref: '#/components/schemas/PackedArray'}
         precision_cholesky: {description: '(D, D), lower triangular.', $ref: '#/components/schemas/PackedArray'}
-        fitted: {description: Present if it came from `fit`., $ref: '#/components/schemas/FittedOutSingle'}
+        fitted: {$ref: '#/components/schemas/FittedOutSingle', description: Present if it came from `fit`.}
+      additionalProperties: false
+    PackedGaussianOutSkipped:
+      type: object
       description: The two fields of the form that was asked for. It is valid input as it stands.
+      properties:
+        mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
+        covariance: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
+        precision: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
+        phi1: {description: (D)., $ref: '#/components/schemas/PackedArray'}
+        phi2: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
+        second_moment: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
+        covariance_cholesky: {description: '(D, D), lower triangular.', $ref: '#/components/schemas/PackedArray'}
+        precision_cholesky: {description: '(D, D), lower triangular.', $ref: '#/components/schemas/PackedArray'}
+        fitted: {$ref: '#/components/schemas/PackedFittedOutSkipped', description: Present if it came from `fit`.}
       additionalProperties: false
     PackedGaussianResultBatch:
       type: object
       properties:
         gaussian: {$ref: '#/components/schemas/PackedGaussianOutBatch', description: In the form that was asked for.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       required: [gaussian]
       additionalProperties: false
     PackedGaussianResultSingle:
       type: object
       properties:
         gaussian: {$ref: '#/components/schemas/PackedGaussianOutSingle', description: In the form that was asked for.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      required: [gaussian]
+      additionalProperties: false
+    PackedGaussianResultSkipped:
+      type: object
+      properties:
+        gaussian: {$ref: '#/components/schemas/PackedGaussianOutSkipped', description: In the form that was asked for.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       required: [gaussian]
       additionalProperties: false
     PackedGradientsRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         x:
           description: A number, if observed; or a Gaussian.
           anyOf:
@@ -3202,16 +4084,19 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedLogPrecisionBelief'}
         outputs:
-          type: array
-          items:
-            enum: [x, mean, log_precision]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["x", "mean", "log_precision"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [x, mean, log_precision]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x, mean, log_precision]
       additionalProperties: false
     PackedGradientsResult:
       type: object
+      description: The derivative of `total` by every number sent, in the structure and shape sent.
       properties:
         x:
           description: By `x`.
@@ -3231,39 +4116,126 @@ components:
           - {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedBeliefGradient'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedGradientsResultSkipped:
+      type: object
       description: The derivative of `total` by every number sent, in the structure and shape sent.
+      properties:
+        x:
+          description: By `x`.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {$ref: '#/components/schemas/PackedBeliefGradientSkipped'}
+        mean:
+          description: By `mean`.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {$ref: '#/components/schemas/PackedBeliefGradientSkipped'}
+        log_precision:
+          description: By `log_precision`.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {$ref: '#/components/schemas/PackedBeliefGradientSkipped'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedKlRequest:
       type: object
       properties:
-        p: {$ref: '#/components/schemas/PackedGaussian', description: The distribution that the expectation is under.}
-        q: {$ref: '#/components/schemas/PackedGaussian', description: The reference.}
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         pairing:
           enum: [elementwise, all]
           type: string
           description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
+        p: {$ref: '#/components/schemas/PackedGaussian', description: The distribution that the expectation is under.}
+        q: {$ref: '#/components/schemas/PackedGaussian', description: The reference.}
         outputs:
-          type: array
-          items: {const: kl, type: string}
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["kl"]`.'
+          anyOf:
+          - type: array
+            items: {const: kl, type: string}
+            minItems: 1
+          - {type: 'null'}
       required: [p, q]
       additionalProperties: false
     PackedKlResultBatch:
       type: object
       properties:
         kl: {description: 'KL(p‖q) in nats: never negative, and with its leading digits when p ≈ q.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       required: [kl]
       additionalProperties: false
     PackedKlResultPairs:
       type: object
       properties:
         kl: {description: 'KL(p‖q) in nats: never negative, and with its leading digits when p ≈ q.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      required: [kl]
+      additionalProperties: false
+    PackedKlResultSkipped:
+      type: object
+      properties:
+        kl: {description: 'KL(p‖q) in nats: never negative, and with its leading digits when p ≈ q.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       required: [kl]
       additionalProperties: false
     PackedLogDensityRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        pairing:
+          enum: [elementwise, all]
+          type: string
+          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         x:
           description: '(D): the points. A null is a missing coordinate, and is marginalised out.'
           anyOf:
@@ -3279,17 +4251,15 @@ components:
                 format: double
           - {$ref: '#/components/schemas/PackedArray'}
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The distribution.}
-        pairing:
-          enum: [elementwise, all]
-          type: string
-          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         outputs:
-          type: array
-          items:
-            enum: [log_density, total, mahalanobis_squared, log_tail_probability, observed_count, z_scores, imputed]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["log_density"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [log_density, total, mahalanobis_squared, log_tail_probability, observed_count, z_scores, imputed]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x, gaussian]
       additionalProperties: false
     PackedLogDensityResultBatch:
@@ -3310,6 +4280,14 @@ components:
         z_scores: {description: '(D): each coordinate''s distance in sds from what the others predict; null where it is missing.',
           $ref: '#/components/schemas/PackedArray'}
         imputed: {description: '(D): `x` with each null replaced by its conditional mean.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedLogDensityResultPairs:
       type: object
@@ -3331,6 +4309,14 @@ components:
         z_scores: {description: '(D): each coordinate''s distance in sds from what the others predict; null where it is missing.',
           $ref: '#/components/schemas/PackedArray'}
         imputed: {description: '(D): `x` with each null replaced by its conditional mean.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedLogDensityResultSingle:
       type: object
@@ -3347,6 +4333,44 @@ components:
         z_scores: {description: '(D): each coordinate''s distance in sds from what the others predict; null where it is missing.',
           $ref: '#/components/schemas/PackedArray'}
         imputed: {description: '(D): `x` with each null replaced by its conditional mean.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedLogDensityResultSkipped:
+      type: object
+      properties:
+        log_density: {description: 'In nats, over the coordinates seen.', $ref: '#/components/schemas/PackedArray'}
+        total:
+          description: 'The log-densities summed over `x`: a number, or (K) for all pairs with a batch of Gaussians.'
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+        mahalanobis_squared: {description: 'The squared distance from the mean, in sds.', $ref: '#/components/schemas/PackedArray'}
+        log_tail_probability: {description: The log of the chance that a normal point lies farther out., $ref: '#/components/schemas/PackedArray'}
+        observed_count:
+          description: The coordinates that are not null.
+          type: array
+          items:
+            type: [integer, 'null']
+            format: int64
+        z_scores: {description: '(D): each coordinate''s distance in sds from what the others predict; null where it is missing.',
+          $ref: '#/components/schemas/PackedArray'}
+        imputed: {description: '(D): `x` with each null replaced by its conditional mean.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedLogPrecisionBelief:
       type: object
@@ -3380,6 +4404,11 @@ components:
     PackedMarginalRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The joint distribution.}
         indices:
           description: '(M): the coordinates to keep, 0-based and distinct, in the order wanted.'
@@ -3392,10 +4421,12 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items: {const: gaussian, type: string}
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
+          anyOf:
+          - type: array
+            items: {const: gaussian, type: string}
+            minItems: 1
+          - {type: 'null'}
       required: [gaussian, indices]
       additionalProperties: false
     PackedMeanBelief:
@@ -3421,6 +4452,15 @@ components:
     PackedMessagesRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        pairing:
+          enum: [elementwise, all]
+          type: string
+          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         x:
           description: (D), if observed; or a Gaussian.
           anyOf:
@@ -3444,10 +4484,6 @@ components:
               items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
-        pairing:
-          enum: [elementwise, all]
-          type: string
-          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         mean:
           description: (D), if known; or a Gaussian.
           anyOf:
@@ -3475,20 +4511,47 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedPrecisionBelief'}
         outputs:
-          type: array
-          items:
-            enum: [to_mean, to_precision, to_x]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["to_mean", "to_precision"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [to_mean, to_precision, to_x]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x, mean, precision]
       additionalProperties: false
     PackedMessagesResult:
       type: object
       properties:
-        to_mean: {description: Summed over the items that share a mean., $ref: '#/components/schemas/PackedGaussianMessage'}
-        to_precision: {description: Summed over the items that share a precision., $ref: '#/components/schemas/PackedPrecisionMessage'}
-        to_x: {description: Summed over the items that share an x., $ref: '#/components/schemas/PackedGaussianMessage'}
+        to_mean: {$ref: '#/components/schemas/PackedGaussianMessage', description: Summed over the items that share a mean.}
+        to_precision: {$ref: '#/components/schemas/PackedPrecisionMessage', description: Summed over the items that share
+            a precision.}
+        to_x: {$ref: '#/components/schemas/PackedGaussianMessage', description: Summed over the items that share an x.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedMessagesResultSkipped:
+      type: object
+      properties:
+        to_mean: {$ref: '#/components/schemas/PackedGaussianMessage', description: Summed over the items that share a mean.}
+        to_precision: {$ref: '#/components/schemas/PackedPrecisionMessageSkipped', description: Summed over the items that
+            share a precision.}
+        to_x: {$ref: '#/components/schemas/PackedGaussianMessage', description: Summed over the items that share an x.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedMixtureFitRequest:
       type: object
@@ -3528,7 +4591,8 @@ components:
         seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
             `0`.'}
         outputs:
-          description: The result fields wanted. Only these are computed.
+          description: 'The result fields wanted. Only these are computed. Default: `["model", "cost", "cost_trace", "iterations",
+            "converged"]`.'
           anyOf:
           - type: array
             items:
@@ -3541,11 +4605,11 @@ components:
     PackedMixtureFitResultSingle:
       type: object
       properties:
+        model: {$ref: '#/components/schemas/PackedMixtureModelOut', description: 'Valid input for `score`, unchanged.'}
         cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
         cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
         iterations: {description: The sweeps that were run., type: integer, format: int64}
         converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
-        model: {description: 'Valid input for `score`, unchanged.', $ref: '#/components/schemas/PackedMixtureModelOut'}
       additionalProperties: false
     PackedMixtureModel:
       type: object
@@ -3576,6 +4640,7 @@ components:
       additionalProperties: false
     PackedMixtureModelOut:
       type: object
+      description: Heaviest component first.
       properties:
         version: {description: 'The format of the model: 1.', type: integer, format: int64}
         weights: {description: '(K): they add up to 1.', $ref: '#/components/schemas/PackedArray'}
@@ -3584,7 +4649,6 @@ components:
         point_variance: {description: '(D): what each row was taken to be uncertain by, as from rounding. The covariances
             include it.', $ref: '#/components/schemas/PackedArray'}
       required: [version, weights, gaussians, posterior, point_variance]
-      description: Heaviest component first.
       additionalProperties: false
     PackedMixturePosterior:
       type: object
@@ -3616,12 +4680,12 @@ components:
       additionalProperties: false
     PackedMixturePosteriorOut:
       type: object
+      description: 'With `gaussians`, the whole posterior: each Wishart''s inverse scale is `dof` times the covariance.'
       properties:
         concentration: {description: '(K): the Dirichlet''s. It is about the rows in each component.', $ref: '#/components/schemas/PackedArray'}
         mean_weight: {description: '(K): β.', $ref: '#/components/schemas/PackedArray'}
         dof: {description: '(K): ν.', $ref: '#/components/schemas/PackedArray'}
       required: [concentration, mean_weight, dof]
-      description: 'With `gaussians`, the whole posterior: each Wishart''s inverse scale is `dof` times the covariance.'
       additionalProperties: false
     PackedMixturePrior:
       type: object
@@ -3658,15 +4722,22 @@ components:
     PackedMomentsRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The distribution.}
         outputs:
-          type: array
-          items:
-            enum: [mean, covariance, second_moment, g, entropy]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["mean", "covariance", "second_moment",
             "g", "entropy"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [mean, covariance, second_moment, g, entropy]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [gaussian]
       additionalProperties: false
     PackedMomentsResultBatch:
@@ -3677,6 +4748,14 @@ components:
         second_moment: {description: '(D, D): E[xxᵀ].', $ref: '#/components/schemas/PackedArray'}
         g: {description: '−μᵀΛμ/2 + ln|Λ|/2: minus the log-partition.', $ref: '#/components/schemas/PackedArray'}
         entropy: {description: In nats., $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedMomentsResultSingle:
       type: object
@@ -3686,10 +4765,40 @@ components:
         second_moment: {description: '(D, D): E[xxᵀ].', $ref: '#/components/schemas/PackedArray'}
         g: {description: '−μᵀΛμ/2 + ln|Λ|/2: minus the log-partition.', type: number, format: double}
         entropy: {description: In nats., type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedMomentsResultSkipped:
+      type: object
+      properties:
+        mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
+        covariance: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
+        second_moment: {description: '(D, D): E[xxᵀ].', $ref: '#/components/schemas/PackedArray'}
+        g: {description: '−μᵀΛμ/2 + ln|Λ|/2: minus the log-partition.', $ref: '#/components/schemas/PackedArray'}
+        entropy: {description: In nats., $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedObserveRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The prior on x.}
         matrix:
           description: '(M, D): A in y = Ax + noise.'
@@ -3750,34 +4859,66 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items:
-            enum: [gaussian, log_evidence]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian", "log_evidence"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [gaussian, log_evidence]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [gaussian, matrix, y]
       additionalProperties: false
     PackedPathOut:
       type: object
+      description: 'The marginals of the chain u. It is a smoother: each step has seen the whole series.'
       properties:
         mean: {description: (T)., $ref: '#/components/schemas/PackedArray'}
         variance: {description: (T)., $ref: '#/components/schemas/PackedArray'}
       required: [mean, variance]
-      description: 'The marginals of the chain u. It is a smoother: each step has seen the whole series.'
       additionalProperties: false
     PackedPosteriorResultBatch:
       type: object
       properties:
-        gaussian: {description: In the form that was asked for., $ref: '#/components/schemas/PackedGaussianOutBatch'}
+        gaussian: {$ref: '#/components/schemas/PackedGaussianOutBatch', description: In the form that was asked for.}
         log_evidence: {description: 'The log-density of what was observed, under the Gaussian that was sent.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedPosteriorResultSingle:
       type: object
       properties:
-        gaussian: {description: In the form that was asked for., $ref: '#/components/schemas/PackedGaussianOutSingle'}
+        gaussian: {$ref: '#/components/schemas/PackedGaussianOutSingle', description: In the form that was asked for.}
         log_evidence: {description: 'The log-density of what was observed, under the Gaussian that was sent.', type: number,
           format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedPosteriorResultSkipped:
+      type: object
+      properties:
+        gaussian: {$ref: '#/components/schemas/PackedGaussianOutSkipped', description: In the form that was asked for.}
+        log_evidence: {description: 'The log-density of what was observed, under the Gaussian that was sent.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedPrecisionBelief:
       type: object
@@ -3854,6 +4995,7 @@ components:
       additionalProperties: false
     PackedPrecisionMessage:
       type: object
+      description: Natural parameters, with the batch axis of the precision.
       properties:
         phi1: {description: '(D, D), paired with Λ.', $ref: '#/components/schemas/PackedArray'}
         phi2:
@@ -3862,41 +5004,70 @@ components:
           - {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
       required: [phi1, phi2]
+      additionalProperties: false
+    PackedPrecisionMessageSkipped:
+      type: object
       description: Natural parameters, with the batch axis of the precision.
+      properties:
+        phi1: {description: '(D, D), paired with Λ.', $ref: '#/components/schemas/PackedArray'}
+        phi2:
+          description: Paired with ln|Λ|.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+      required: [phi1, phi2]
       additionalProperties: false
     PackedPrecisionMomentsBatch:
       type: object
+      description: All that the node needs of a precision.
       properties:
         mean: {description: '(D, D): ⟨Λ⟩.', $ref: '#/components/schemas/PackedArray'}
         mean_log_det: {description: ⟨ln|Λ|⟩., $ref: '#/components/schemas/PackedArray'}
       required: [mean, mean_log_det]
-      description: All that the node needs of a precision.
       additionalProperties: false
     PackedPrecisionMomentsSingle:
       type: object
+      description: All that the node needs of a precision.
       properties:
         mean: {description: '(D, D): ⟨Λ⟩.', $ref: '#/components/schemas/PackedArray'}
         mean_log_det: {description: ⟨ln|Λ|⟩., type: number, format: double}
       required: [mean, mean_log_det]
+      additionalProperties: false
+    PackedPrecisionMomentsSkipped:
+      type: object
       description: All that the node needs of a precision.
+      properties:
+        mean: {description: '(D, D): ⟨Λ⟩.', $ref: '#/components/schemas/PackedArray'}
+        mean_log_det: {description: ⟨ln|Λ|⟩., $ref: '#/components/schemas/PackedArray'}
+      required: [mean, mean_log_det]
       additionalProperties: false
     PackedPrecisionPosteriorBatch:
       type: object
+      description: In the family of the prior.
       properties:
         dof: {description: Wishart., $ref: '#/components/schemas/PackedArray'}
         inverse_scale: {description: 'Wishart, (D, D).', $ref: '#/components/schemas/PackedArray'}
         concentration: {description: 'Gammas, (D).', $ref: '#/components/schemas/PackedArray'}
         rate: {description: 'Gammas, (D).', $ref: '#/components/schemas/PackedArray'}
-      description: In the family of the prior.
       additionalProperties: false
     PackedPrecisionPosteriorSingle:
       type: object
+      description: In the family of the prior.
       properties:
         dof: {description: Wishart., type: number, format: double}
         inverse_scale: {description: 'Wishart, (D, D).', $ref: '#/components/schemas/PackedArray'}
         concentration: {description: 'Gammas, (D).', $ref: '#/components/schemas/PackedArray'}
         rate: {description: 'Gammas, (D).', $ref: '#/components/schemas/PackedArray'}
+      additionalProperties: false
+    PackedPrecisionPosteriorSkipped:
+      type: object
       description: In the family of the prior.
+      properties:
+        dof: {description: Wishart., $ref: '#/components/schemas/PackedArray'}
+        inverse_scale: {description: 'Wishart, (D, D).', $ref: '#/components/schemas/PackedArray'}
+        concentration: {description: 'Gammas, (D).', $ref: '#/components/schemas/PackedArray'}
+        rate: {description: 'Gammas, (D).', $ref: '#/components/schemas/PackedArray'}
       additionalProperties: false
     PackedPrecisionPrior:
       type: object
@@ -3951,6 +5122,11 @@ components:
     PackedPredictRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         model: {$ref: '#/components/schemas/PackedRegressionModel', description: The fitted model.}
         x:
           description: '(P): the inputs.'
@@ -3984,7 +5160,8 @@ components:
         level: {type: number, exclusiveMaximum: 1, exclusiveMinimum: 0, description: 'The chance that a new y lies between
             `lower` and `upper`. Default: `0.95`.'}
         outputs:
-          description: The result fields wanted. Only these are computed.
+          description: 'The result fields wanted. Only these are computed. Default: `["mean", "variance", "lower", "upper",
+            "log_density"]`.'
           anyOf:
           - type: array
             items:
@@ -3996,17 +5173,48 @@ components:
       additionalProperties: false
     PackedPredictResultBatch:
       type: object
+      description: Of a new y, allowing for the noise and for the uncertainty of both sets of weights.
       properties:
         mean: {description: Its expectation., $ref: '#/components/schemas/PackedArray'}
         variance: {description: Its variance., $ref: '#/components/schemas/PackedArray'}
         lower: {description: The lower end of the central interval., $ref: '#/components/schemas/PackedArray'}
         upper: {description: The upper end., $ref: '#/components/schemas/PackedArray'}
         log_density: {description: 'That of `y`, if it was sent.', $ref: '#/components/schemas/PackedArray'}
-      description: Of a new y, allowing for the noise and for the doubt about both sets of weights.
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedPredictResultSkipped:
+      type: object
+      description: Of a new y, allowing for the noise and for the uncertainty of both sets of weights.
+      properties:
+        mean: {description: Its expectation., $ref: '#/components/schemas/PackedArray'}
+        variance: {description: Its variance., $ref: '#/components/schemas/PackedArray'}
+        lower: {description: The lower end of the central interval., $ref: '#/components/schemas/PackedArray'}
+        upper: {description: The upper end., $ref: '#/components/schemas/PackedArray'}
+        log_density: {description: 'That of `y`, if it was sent.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedProductRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         factors:
           type: array
           items: {$ref: '#/components/schemas/PackedGaussian'}
@@ -4028,10 +5236,12 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items: {const: gaussian, type: string}
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
+          anyOf:
+          - type: array
+            items: {const: gaussian, type: string}
+            minItems: 1
+          - {type: 'null'}
       required: [factors]
       additionalProperties: false
     PackedRegressionFitRequest:
@@ -4075,7 +5285,8 @@ components:
           - type: string
             enum: [auto]
         outputs:
-          description: The result fields wanted. Only these are computed.
+          description: 'The result fields wanted. Only these are computed. Default: `["model", "cost", "cost_trace", "iterations",
+            "converged"]`.'
           anyOf:
           - type: array
             items:
@@ -4088,11 +5299,11 @@ components:
     PackedRegressionFitResultSingle:
       type: object
       properties:
+        model: {$ref: '#/components/schemas/PackedRegressionModelOutSingle', description: 'Valid input for `predict`, unchanged.'}
         cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
         cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
         iterations: {description: The sweeps that were run., type: integer, format: int64}
         converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
-        model: {description: 'Valid input for `predict`, unchanged.', $ref: '#/components/schemas/PackedRegressionModelOutSingle'}
       additionalProperties: false
     PackedRegressionModel:
       type: object
@@ -4111,6 +5322,8 @@ components:
       additionalProperties: false
     PackedRegressionModelOutSingle:
       type: object
+      description: y ~ N((1, x)·weights, exp(−(1, z)·noise_weights)), in the data's units. A Gaussian has `covariance`, or
+        `covariance_cholesky` if columns far from their origin need the digits.
       properties:
         version: {description: 'The format of the model: 1.', type: integer, format: int64}
         weights: {$ref: '#/components/schemas/PackedGaussianOutSingle', description: '(P + 1), intercept first.'}
@@ -4119,14 +5332,15 @@ components:
         has_z: {description: Whether the fit had a `z` of its own., type: boolean}
         tail_dof: {description: 'The degrees of freedom of the noise, if it has heavy tails.', type: number, format: double}
       required: [version, weights, noise_weights, has_z]
-      description: 'y ~ N((1, x)·weights, exp(−(1, z)·noise_weights)), in the data''s units.
-
-
-        A Gaussian has `covariance`, or `covariance_cholesky` if columns far from their origin need the digits.'
       additionalProperties: false
     PackedSampleRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The distribution.}
         count: {type: integer, minimum: 0, description: The draws from each Gaussian.}
         seed:
@@ -4135,12 +5349,14 @@ components:
           - {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992}
           - {type: 'null'}
         outputs:
-          type: array
-          items:
-            enum: [x, seed]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["x", "seed"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [x, seed]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [gaussian, count]
       additionalProperties: false
     PackedSampleResult:
@@ -4148,10 +5364,23 @@ components:
       properties:
         x: {description: '(count, D).', $ref: '#/components/schemas/PackedArray'}
         seed: {description: The seed that gives these draws., type: integer, format: int64}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedScalarCostRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         x:
           description: A number, if observed; or a Gaussian.
           anyOf:
@@ -4185,12 +5414,14 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedLogPrecisionBelief'}
         outputs:
-          type: array
-          items:
-            enum: [cost_p, cost_q, cost, total]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["cost_p", "cost_q", "cost", "total"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [cost_p, cost_q, cost, total]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x, mean, log_precision]
       additionalProperties: false
     PackedScalarGaussian:
@@ -4215,15 +5446,28 @@ components:
       additionalProperties: false
     PackedScalarPosteriorBatch:
       type: object
+      description: A Gaussian over one number.
       properties:
         mean: {description: Its mean., $ref: '#/components/schemas/PackedArray'}
         variance: {description: Its variance., $ref: '#/components/schemas/PackedArray'}
       required: [mean, variance]
+      additionalProperties: false
+    PackedScalarPosteriorSkipped:
+      type: object
       description: A Gaussian over one number.
+      properties:
+        mean: {description: Its mean., $ref: '#/components/schemas/PackedArray'}
+        variance: {description: Its variance., $ref: '#/components/schemas/PackedArray'}
+      required: [mean, variance]
       additionalProperties: false
     PackedScalarUpdateMeanRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         x:
           description: A number, if observed; or a Gaussian.
           anyOf:
@@ -4240,6 +5484,8 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
+        prior: {$ref: '#/components/schemas/PackedScalarGaussian', description: The prior on what is updated. Each of a batch
+            gets its own item.}
         log_precision:
           description: 'Minus the log of the variance of x: a number, if known; or a belief.'
           anyOf:
@@ -4248,27 +5494,55 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedLogPrecisionBelief'}
-        prior: {$ref: '#/components/schemas/PackedScalarGaussian', description: The prior on the mean. Each of a batch gets
-            its own item.}
         outputs:
-          type: array
-          items:
-            enum: [posterior, kl]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
-      required: [x, log_precision, prior]
+          anyOf:
+          - type: array
+            items:
+              enum: [posterior, kl]
+              type: string
+            minItems: 1
+          - {type: 'null'}
+      required: [x, prior, log_precision]
       additionalProperties: false
     PackedScalarUpdateMeanResultBatch:
       type: object
-      properties:
-        posterior: {description: The updated belief., $ref: '#/components/schemas/PackedScalarPosteriorBatch'}
-        kl: {description: 'KL(posterior‖prior): this parent''s share of a model''s cost.', $ref: '#/components/schemas/PackedArray'}
       description: With the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/PackedScalarPosteriorBatch', description: The updated belief.}
+        kl: {description: 'KL(posterior‖prior): this parent''s share of a model''s cost.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedScalarUpdateMeanResultSkipped:
+      type: object
+      description: With the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/PackedScalarPosteriorSkipped', description: The updated belief.}
+        kl: {description: 'KL(posterior‖prior): this parent''s share of a model''s cost.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedScoreRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         model: {$ref: '#/components/schemas/PackedMixtureModel', description: The mixture.}
         x:
           description: '(D): the points. A null is a missing coordinate, and is marginalised out.'
@@ -4285,12 +5559,14 @@ components:
                 format: double
           - {$ref: '#/components/schemas/PackedArray'}
         outputs:
-          type: array
-          items:
-            enum: [log_density, responsibilities, component]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["log_density"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [log_density, responsibilities, component]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [model, x]
       additionalProperties: false
     PackedScoreResultBatch:
@@ -4302,6 +5578,14 @@ components:
           description: The likeliest of them.
           type: array
           items: {type: integer, format: int64}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedScoreResultSingle:
       type: object
@@ -4309,10 +5593,43 @@ components:
         log_density: {description: 'The predictive density, which integrates to 1.', type: number, format: double}
         responsibilities: {description: '(K): the chance that the point came from each component.', $ref: '#/components/schemas/PackedArray'}
         component: {description: The likeliest of them., type: integer, format: int64}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedScoreResultSkipped:
+      type: object
+      properties:
+        log_density: {description: 'The predictive density, which integrates to 1.', $ref: '#/components/schemas/PackedArray'}
+        responsibilities: {description: '(K): the chance that the point came from each component.', $ref: '#/components/schemas/PackedArray'}
+        component:
+          description: The likeliest of them.
+          type: array
+          items:
+            type: [integer, 'null']
+            format: int64
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedStatisticsRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         x:
           description: '(D): the points.'
           anyOf:
@@ -4333,29 +5650,63 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
         outputs:
-          type: array
-          items:
-            enum: [u1, u2, f]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["u1", "u2", "f"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [u1, u2, f]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x]
       additionalProperties: false
     PackedStatisticsResultBatch:
       type: object
+      description: With `sum`, no field has a batch axis.
       properties:
         u1: {description: '(D): x.', $ref: '#/components/schemas/PackedArray'}
         u2: {description: '(D, D): xxᵀ.', $ref: '#/components/schemas/PackedArray'}
         f: {description: −(D/2) ln 2π., $ref: '#/components/schemas/PackedArray'}
-      description: With `sum`, no field has a batch axis.
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedStatisticsResultSingle:
       type: object
+      description: With `sum`, no field has a batch axis.
       properties:
         u1: {description: '(D): x.', $ref: '#/components/schemas/PackedArray'}
         u2: {description: '(D, D): xxᵀ.', $ref: '#/components/schemas/PackedArray'}
         f: {description: −(D/2) ln 2π., type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedStatisticsResultSkipped:
+      type: object
       description: With `sum`, no field has a batch axis.
+      properties:
+        u1: {description: '(D): x.', $ref: '#/components/schemas/PackedArray'}
+        u2: {description: '(D, D): xxᵀ.', $ref: '#/components/schemas/PackedArray'}
+        f: {description: −(D/2) ln 2π., $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedSummary:
       type: object
@@ -4412,27 +5763,42 @@ components:
       additionalProperties: false
     PackedSummaryOutBatch:
       type: object
+      description: The data before shrinkage and floor. A list of these in `summaries` merges them.
       properties:
         count: {description: The sum of the weights., $ref: '#/components/schemas/PackedArray'}
         mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
         scatter: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
         effective_count: {description: 'What the rows are worth, if some had nulls.', $ref: '#/components/schemas/PackedArray'}
       required: [count, mean, scatter]
-      description: The data before shrinkage and floor. A list of these in `summaries` merges them.
       additionalProperties: false
     PackedSummaryOutSingle:
       type: object
+      description: The data before shrinkage and floor. A list of these in `summaries` merges them.
       properties:
         count: {description: The sum of the weights., type: number, format: double}
         mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
         scatter: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
         effective_count: {description: 'What the rows are worth, if some had nulls.', type: number, format: double}
       required: [count, mean, scatter]
+      additionalProperties: false
+    PackedSummaryOutSkipped:
+      type: object
       description: The data before shrinkage and floor. A list of these in `summaries` merges them.
+      properties:
+        count: {description: The sum of the weights., $ref: '#/components/schemas/PackedArray'}
+        mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
+        scatter: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
+        effective_count: {description: 'What the rows are worth, if some had nulls.', $ref: '#/components/schemas/PackedArray'}
+      required: [count, mean, scatter]
       additionalProperties: false
     PackedUpdateLogPrecisionRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         x:
           description: A number, if observed; or a Gaussian.
           anyOf:
@@ -4449,6 +5815,8 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
+        prior: {$ref: '#/components/schemas/PackedScalarGaussian', description: The prior on what is updated. Each of a batch
+            gets its own item.}
         mean:
           description: A number, if known; or a belief.
           anyOf:
@@ -4457,28 +5825,61 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedMeanBelief'}
-        prior: {$ref: '#/components/schemas/PackedScalarGaussian', description: The prior on the log-precision. Each of a
-            batch gets its own item.}
         outputs:
-          type: array
-          items:
-            enum: [posterior, kl, mean_exp]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
-      required: [x, mean, prior]
+          anyOf:
+          - type: array
+            items:
+              enum: [posterior, kl, mean_exp]
+              type: string
+            minItems: 1
+          - {type: 'null'}
+      required: [x, prior, mean]
       additionalProperties: false
     PackedUpdateLogPrecisionResultBatch:
       type: object
+      description: The Gaussian that minimises `total` + `kl`, with the batch axis of the prior.
       properties:
-        posterior: {description: The updated belief., $ref: '#/components/schemas/PackedScalarPosteriorBatch'}
+        posterior: {$ref: '#/components/schemas/PackedScalarPosteriorBatch', description: The updated belief.}
         kl: {description: 'KL(posterior‖prior): this parent''s share of a model''s cost.', $ref: '#/components/schemas/PackedArray'}
         mean_exp: {description: '⟨exp v⟩ under the posterior: the expected precision.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedUpdateLogPrecisionResultSkipped:
+      type: object
       description: The Gaussian that minimises `total` + `kl`, with the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/PackedScalarPosteriorSkipped', description: The updated belief.}
+        kl: {description: 'KL(posterior‖prior): this parent''s share of a model''s cost.', $ref: '#/components/schemas/PackedArray'}
+        mean_exp: {description: '⟨exp v⟩ under the posterior: the expected precision.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedUpdatePrecisionRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        pairing:
+          enum: [elementwise, all]
+          type: string
+          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         x:
           description: (D), if observed; or a Gaussian.
           anyOf:
@@ -4502,10 +5903,6 @@ components:
               items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
-        pairing:
-          enum: [elementwise, all]
-          type: string
-          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         mean:
           description: (D), if known; or a Gaussian.
           anyOf:
@@ -4520,33 +5917,76 @@ components:
         prior: {$ref: '#/components/schemas/PackedPrecisionPrior', description: The prior on the precision. Each of a batch
             gets the items that it pairs with.}
         outputs:
-          type: array
-          items:
-            enum: [posterior, kl, moments]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [posterior, kl, moments]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x, mean, prior]
       additionalProperties: false
     PackedUpdatePrecisionResultBatch:
       type: object
-      properties:
-        posterior: {description: The belief about the precision., $ref: '#/components/schemas/PackedPrecisionPosteriorBatch'}
-        kl: {description: 'KL(posterior‖prior): the precision''s share of a model''s cost.', $ref: '#/components/schemas/PackedArray'}
-        moments: {description: Those of the posterior., $ref: '#/components/schemas/PackedPrecisionMomentsBatch'}
       description: With the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/PackedPrecisionPosteriorBatch', description: The belief about the precision.}
+        kl: {description: 'KL(posterior‖prior): the precision''s share of a model''s cost.', $ref: '#/components/schemas/PackedArray'}
+        moments: {$ref: '#/components/schemas/PackedPrecisionMomentsBatch', description: Those of the posterior.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedUpdatePrecisionResultSingle:
       type: object
-      properties:
-        posterior: {description: The belief about the precision., $ref: '#/components/schemas/PackedPrecisionPosteriorSingle'}
-        kl: {description: 'KL(posterior‖prior): the precision''s share of a model''s cost.', type: number, format: double}
-        moments: {description: Those of the posterior., $ref: '#/components/schemas/PackedPrecisionMomentsSingle'}
       description: With the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/PackedPrecisionPosteriorSingle', description: The belief about the precision.}
+        kl: {description: 'KL(posterior‖prior): the precision''s share of a model''s cost.', type: number, format: double}
+        moments: {$ref: '#/components/schemas/PackedPrecisionMomentsSingle', description: Those of the posterior.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedUpdatePrecisionResultSkipped:
+      type: object
+      description: With the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/PackedPrecisionPosteriorSkipped', description: The belief about the precision.}
+        kl: {description: 'KL(posterior‖prior): the precision''s share of a model''s cost.', $ref: '#/components/schemas/PackedArray'}
+        moments: {$ref: '#/components/schemas/PackedPrecisionMomentsSkipped', description: Those of the posterior.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedVectorCostRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        pairing:
+          enum: [elementwise, all]
+          type: string
+          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         x:
           description: (D), if observed; or a Gaussian.
           anyOf:
@@ -4570,10 +6010,6 @@ components:
               items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
-        pairing:
-          enum: [elementwise, all]
-          type: string
-          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         mean:
           description: (D), if known; or a Gaussian.
           anyOf:
@@ -4601,17 +6037,28 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedPrecisionBelief'}
         outputs:
-          type: array
-          items:
-            enum: [cost_p, cost_q, cost, total]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["cost_p", "cost_q", "cost", "total"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [cost_p, cost_q, cost, total]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x, mean, precision]
       additionalProperties: false
     PackedVectorUpdateMeanRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        pairing:
+          enum: [elementwise, all]
+          type: string
+          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         x:
           description: (D), if observed; or a Gaussian.
           anyOf:
@@ -4635,10 +6082,6 @@ components:
               items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
-        pairing:
-          enum: [elementwise, all]
-          type: string
-          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         precision:
           description: (D, D), if known; or a belief about it.
           anyOf:
@@ -4661,31 +6104,69 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items:
-            enum: [posterior, kl]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [posterior, kl]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x, precision, prior]
       additionalProperties: false
     PackedVectorUpdateMeanResultBatch:
       type: object
-      properties:
-        posterior: {description: The belief about the mean., $ref: '#/components/schemas/PackedGaussianOutBatch'}
-        kl: {description: 'KL(posterior‖prior): the mean''s share of a model''s cost.', $ref: '#/components/schemas/PackedArray'}
       description: With the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/PackedGaussianOutBatch', description: The belief about the mean.}
+        kl: {description: 'KL(posterior‖prior): the mean''s share of a model''s cost.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedVectorUpdateMeanResultSingle:
       type: object
-      properties:
-        posterior: {description: The belief about the mean., $ref: '#/components/schemas/PackedGaussianOutSingle'}
-        kl: {description: 'KL(posterior‖prior): the mean''s share of a model''s cost.', type: number, format: double}
       description: With the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/PackedGaussianOutSingle', description: The belief about the mean.}
+        kl: {description: 'KL(posterior‖prior): the mean''s share of a model''s cost.', type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedVectorUpdateMeanResultSkipped:
+      type: object
+      description: With the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/PackedGaussianOutSkipped', description: The belief about the mean.}
+        kl: {description: 'KL(posterior‖prior): the mean''s share of a model''s cost.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedVolatilityRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         max_iterations: {type: integer, maximum: 100000, minimum: 1, description: 'The most sweeps. Default: `1000`.'}
         tolerance: {type: number, minimum: 0, description: 'The fall of the cost, per observation and sweep, at which the
             fit has converged. 0 runs every sweep. Default: `1e-06`.'}
@@ -4722,7 +6203,8 @@ components:
           - {type: integer, minimum: 2}
           - {type: 'null'}
         outputs:
-          description: The result fields wanted. Only these are computed.
+          description: 'The result fields wanted. Only these are computed. Default: `["log_precision", "std", "mean", "persistence",
+            "innovation_std", "forecast_std", "tail_dof", "outlier", "ignored", "cost", "cost_trace", "iterations", "converged"]`.'
           anyOf:
           - type: array
             items:
@@ -4735,18 +6217,9 @@ components:
       additionalProperties: false
     PackedVolatilityResultBatch:
       type: object
+      description: yₜ ~ N(mean, exp(−uₜ)), with u an AR(1) chain. In a batch, a finished trace repeats its last cost.
       properties:
-        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', $ref: '#/components/schemas/PackedArray'}
-        cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
-        iterations:
-          description: The sweeps that were run.
-          type: array
-          items: {type: integer, format: int64}
-        converged:
-          description: False if the fit ran out of sweeps or time first.
-          type: array
-          items: {type: boolean}
-        log_precision: {description: The chain u., $ref: '#/components/schemas/PackedPathOut'}
+        log_precision: {$ref: '#/components/schemas/PackedPathOut', description: The chain u.}
         std: {description: '(T): the sd of y given the fit, tails included.', $ref: '#/components/schemas/PackedArray'}
         mean: {description: The mean of y., $ref: '#/components/schemas/PackedArray'}
         persistence: {description: 'The chain''s AR(1) coefficient, between 0 and 1.', $ref: '#/components/schemas/PackedArray'}
@@ -4765,16 +6238,30 @@ components:
           items:
             type: array
             items: {type: boolean}
-      description: yₜ ~ N(mean, exp(−uₜ)), with u an AR(1) chain. In a batch, a finished trace repeats its last cost.
+        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', $ref: '#/components/schemas/PackedArray'}
+        cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
+        iterations:
+          description: The sweeps that were run.
+          type: array
+          items: {type: integer, format: int64}
+        converged:
+          description: False if the fit ran out of sweeps or time first.
+          type: array
+          items: {type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedVolatilityResultSingle:
       type: object
+      description: yₜ ~ N(mean, exp(−uₜ)), with u an AR(1) chain. In a batch, a finished trace repeats its last cost.
       properties:
-        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
-        cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
-        iterations: {description: The sweeps that were run., type: integer, format: int64}
-        converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
-        log_precision: {description: The chain u., $ref: '#/components/schemas/PackedPathOut'}
+        log_precision: {$ref: '#/components/schemas/PackedPathOut', description: The chain u.}
         std: {description: '(T): the sd of y given the fit, tails included.', $ref: '#/components/schemas/PackedArray'}
         mean: {description: The mean of y., type: number, format: double}
         persistence: {description: 'The chain''s AR(1) coefficient, between 0 and 1.', type: number, format: double}
@@ -4792,10 +6279,69 @@ components:
           description: '(T): true where a value was taken as a gap.'
           type: array
           items: {type: boolean}
+        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
+        cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
+        iterations: {description: The sweeps that were run., type: integer, format: int64}
+        converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedVolatilityResultSkipped:
+      type: object
       description: yₜ ~ N(mean, exp(−uₜ)), with u an AR(1) chain. In a batch, a finished trace repeats its last cost.
+      properties:
+        log_precision: {$ref: '#/components/schemas/PackedPathOut', description: The chain u.}
+        std: {description: '(T): the sd of y given the fit, tails included.', $ref: '#/components/schemas/PackedArray'}
+        mean: {description: The mean of y., $ref: '#/components/schemas/PackedArray'}
+        persistence: {description: 'The chain''s AR(1) coefficient, between 0 and 1.', $ref: '#/components/schemas/PackedArray'}
+        innovation_std: {description: The sd of the chain's innovations., $ref: '#/components/schemas/PackedArray'}
+        forecast_std: {description: '(horizon): the sd of y at each step ahead.', $ref: '#/components/schemas/PackedArray'}
+        tail_dof: {description: The degrees of freedom of the noise; null if it is Gaussian., $ref: '#/components/schemas/PackedArray'}
+        outlier:
+          description: '(T): with heavy tails, true where a value is likelier a glitch than noise. `std` leaves these out.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [boolean, 'null']
+        ignored:
+          description: '(T): true where a value was taken as a gap.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [boolean, 'null']
+        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', $ref: '#/components/schemas/PackedArray'}
+        cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
+        iterations:
+          description: The sweeps that were run.
+          type: array
+          items:
+            type: [integer, 'null']
+            format: int64
+        converged:
+          description: False if the fit ran out of sweeps or time first.
+          type: array
+          items:
+            type: [boolean, 'null']
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PathOutBatch:
       type: object
+      description: 'The marginals of the chain u. It is a smoother: each step has seen the whole series.'
       properties:
         mean:
           description: (T).
@@ -4810,10 +6356,10 @@ components:
             type: array
             items: {type: number, format: double}
       required: [mean, variance]
-      description: 'The marginals of the chain u. It is a smoother: each step has seen the whole series.'
       additionalProperties: false
     PathOutSingle:
       type: object
+      description: 'The marginals of the chain u. It is a smoother: each step has seen the whole series.'
       properties:
         mean:
           description: (T).
@@ -4824,23 +6370,79 @@ components:
           type: array
           items: {type: number, format: double}
       required: [mean, variance]
+      additionalProperties: false
+    PathOutSkipped:
+      type: object
       description: 'The marginals of the chain u. It is a smoother: each step has seen the whole series.'
+      properties:
+        mean:
+          description: (T).
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        variance:
+          description: (T).
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+      required: [mean, variance]
       additionalProperties: false
     PosteriorResultBatch:
       type: object
       properties:
-        gaussian: {description: In the form that was asked for., $ref: '#/components/schemas/GaussianOutBatch'}
+        gaussian: {$ref: '#/components/schemas/GaussianOutBatch', description: In the form that was asked for.}
         log_evidence:
           description: The log-density of what was observed, under the Gaussian that was sent.
           type: array
           items: {type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PosteriorResultSingle:
       type: object
       properties:
-        gaussian: {description: In the form that was asked for., $ref: '#/components/schemas/GaussianOutSingle'}
+        gaussian: {$ref: '#/components/schemas/GaussianOutSingle', description: In the form that was asked for.}
         log_evidence: {description: 'The log-density of what was observed, under the Gaussian that was sent.', type: number,
           format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PosteriorResultSkipped:
+      type: object
+      properties:
+        gaussian: {$ref: '#/components/schemas/GaussianOutSkipped', description: In the form that was asked for.}
+        log_evidence:
+          description: The log-density of what was observed, under the Gaussian that was sent.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PrecisionBelief:
       type: object
@@ -4911,6 +6513,7 @@ components:
       additionalProperties: false
     PrecisionMessage:
       type: object
+      description: Natural parameters, with the batch axis of the precision.
       properties:
         phi1:
           description: (D, D), paired with Λ.
@@ -4932,10 +6535,42 @@ components:
           - type: array
             items: {type: number, format: double}
       required: [phi1, phi2]
+      additionalProperties: false
+    PrecisionMessageSkipped:
+      type: object
       description: Natural parameters, with the batch axis of the precision.
+      properties:
+        phi1:
+          description: (D, D), paired with Λ.
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+        phi2:
+          description: Paired with ln|Λ|.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+      required: [phi1, phi2]
       additionalProperties: false
     PrecisionMomentsBatch:
       type: object
+      description: All that the node needs of a precision.
       properties:
         mean:
           description: '(D, D): ⟨Λ⟩.'
@@ -4950,10 +6585,10 @@ components:
           type: array
           items: {type: number, format: double}
       required: [mean, mean_log_det]
-      description: All that the node needs of a precision.
       additionalProperties: false
     PrecisionMomentsSingle:
       type: object
+      description: All that the node needs of a precision.
       properties:
         mean:
           description: '(D, D): ⟨Λ⟩.'
@@ -4963,10 +6598,32 @@ components:
             items: {type: number, format: double}
         mean_log_det: {description: ⟨ln|Λ|⟩., type: number, format: double}
       required: [mean, mean_log_det]
+      additionalProperties: false
+    PrecisionMomentsSkipped:
+      type: object
       description: All that the node needs of a precision.
+      properties:
+        mean:
+          description: '(D, D): ⟨Λ⟩.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        mean_log_det:
+          description: ⟨ln|Λ|⟩.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+      required: [mean, mean_log_det]
       additionalProperties: false
     PrecisionPosteriorBatch:
       type: object
+      description: In the family of the prior.
       properties:
         dof:
           description: Wishart.
@@ -4992,10 +6649,10 @@ components:
           items:
             type: array
             items: {type: number, format: double}
-      description: In the family of the prior.
       additionalProperties: false
     PrecisionPosteriorSingle:
       type: object
+      description: In the family of the prior.
       properties:
         dof: {description: Wishart., type: number, format: double}
         inverse_scale:
@@ -5012,7 +6669,43 @@ components:
           description: Gammas, (D).
           type: array
           items: {type: number, format: double}
+      additionalProperties: false
+    PrecisionPosteriorSkipped:
+      type: object
       description: In the family of the prior.
+      properties:
+        dof:
+          description: Wishart.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        inverse_scale:
+          description: Wishart, (D, D).
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        concentration:
+          description: Gammas, (D).
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        rate:
+          description: Gammas, (D).
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
       additionalProperties: false
     PrecisionPrior:
       type: object
@@ -5063,6 +6756,11 @@ components:
     PredictRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         model: {$ref: '#/components/schemas/RegressionModel', description: The fitted model.}
         x:
           description: '(P): the inputs.'
@@ -5093,7 +6791,8 @@ components:
         level: {type: number, exclusiveMaximum: 1, exclusiveMinimum: 0, description: 'The chance that a new y lies between
             `lower` and `upper`. Default: `0.95`.'}
         outputs:
-          description: The result fields wanted. Only these are computed.
+          description: 'The result fields wanted. Only these are computed. Default: `["mean", "variance", "lower", "upper",
+            "log_density"]`.'
           anyOf:
           - type: array
             items:
@@ -5105,6 +6804,7 @@ components:
       additionalProperties: false
     PredictResultBatch:
       type: object
+      description: Of a new y, allowing for the noise and for the uncertainty of both sets of weights.
       properties:
         mean:
           description: Its expectation.
@@ -5126,17 +6826,75 @@ components:
           description: That of `y`, if it was sent.
           type: array
           items: {type: number, format: double}
-      description: Of a new y, allowing for the noise and for the doubt about both sets of weights.
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PredictResultSingle:
       type: object
+      description: Of a new y, allowing for the noise and for the uncertainty of both sets of weights.
       properties:
         mean: {description: Its expectation., type: number, format: double}
         variance: {description: Its variance., type: number, format: double}
         lower: {description: The lower end of the central interval., type: number, format: double}
         upper: {description: The upper end., type: number, format: double}
         log_density: {description: 'That of `y`, if it was sent.', type: number, format: double}
-      description: Of a new y, allowing for the noise and for the doubt about both sets of weights.
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PredictResultSkipped:
+      type: object
+      description: Of a new y, allowing for the noise and for the uncertainty of both sets of weights.
+      properties:
+        mean:
+          description: Its expectation.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        variance:
+          description: Its variance.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        lower:
+          description: The lower end of the central interval.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        upper:
+          description: The upper end.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        log_density:
+          description: That of `y`, if it was sent.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     Problem:
       type: object
@@ -5176,6 +6934,11 @@ components:
     ProductRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         factors:
           type: array
           items: {$ref: '#/components/schemas/Gaussian'}
@@ -5196,10 +6959,12 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items: {const: gaussian, type: string}
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
+          anyOf:
+          - type: array
+            items: {const: gaussian, type: string}
+            minItems: 1
+          - {type: 'null'}
       required: [factors]
       additionalProperties: false
     RegressionFitRequest:
@@ -5238,7 +7003,8 @@ components:
           - type: string
             enum: [auto]
         outputs:
-          description: The result fields wanted. Only these are computed.
+          description: 'The result fields wanted. Only these are computed. Default: `["model", "cost", "cost_trace", "iterations",
+            "converged"]`.'
           anyOf:
           - type: array
             items:
@@ -5251,6 +7017,7 @@ components:
     RegressionFitResultSingle:
       type: object
       properties:
+        model: {$ref: '#/components/schemas/RegressionModelOutSingle', description: 'Valid input for `predict`, unchanged.'}
         cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
         cost_trace:
           description: The cost after each sweep. It never rises.
@@ -5258,7 +7025,6 @@ components:
           items: {type: number, format: double}
         iterations: {description: The sweeps that were run., type: integer, format: int64}
         converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
-        model: {description: 'Valid input for `predict`, unchanged.', $ref: '#/components/schemas/RegressionModelOutSingle'}
       additionalProperties: false
     RegressionModel:
       type: object
@@ -5277,6 +7043,8 @@ components:
       additionalProperties: false
     RegressionModelOutSingle:
       type: object
+      description: y ~ N((1, x)·weights, exp(−(1, z)·noise_weights)), in the data's units. A Gaussian has `covariance`, or
+        `covariance_cholesky` if columns far from their origin need the digits.
       properties:
         version: {description: 'The format of the model: 1.', type: integer, format: int64}
         weights: {$ref: '#/components/schemas/GaussianOutSingle', description: '(P + 1), intercept first.'}
@@ -5285,14 +7053,15 @@ components:
         has_z: {description: Whether the fit had a `z` of its own., type: boolean}
         tail_dof: {description: 'The degrees of freedom of the noise, if it has heavy tails.', type: number, format: double}
       required: [version, weights, noise_weights, has_z]
-      description: 'y ~ N((1, x)·weights, exp(−(1, z)·noise_weights)), in the data''s units.
-
-
-        A Gaussian has `covariance`, or `covariance_cholesky` if columns far from their origin need the digits.'
       additionalProperties: false
     SampleRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         gaussian: {$ref: '#/components/schemas/Gaussian', description: The distribution.}
         count: {type: integer, minimum: 0, description: The draws from each Gaussian.}
         seed:
@@ -5301,12 +7070,14 @@ components:
           - {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992}
           - {type: 'null'}
         outputs:
-          type: array
-          items:
-            enum: [x, seed]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["x", "seed"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [x, seed]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [gaussian, count]
       additionalProperties: false
     SampleResultBatch:
@@ -5321,6 +7092,14 @@ components:
               type: array
               items: {type: number, format: double}
         seed: {description: The seed that gives these draws., type: integer, format: int64}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     SampleResultSingle:
       type: object
@@ -5332,10 +7111,46 @@ components:
             type: array
             items: {type: number, format: double}
         seed: {description: The seed that gives these draws., type: integer, format: int64}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    SampleResultSkipped:
+      type: object
+      properties:
+        x:
+          description: (count, D).
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        seed: {description: The seed that gives these draws., type: integer, format: int64}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     ScalarCostRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         x:
           description: A number, if observed; or a Gaussian.
           anyOf:
@@ -5365,12 +7180,14 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/LogPrecisionBelief'}
         outputs:
-          type: array
-          items:
-            enum: [cost_p, cost_q, cost, total]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["cost_p", "cost_q", "cost", "total"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [cost_p, cost_q, cost, total]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x, mean, log_precision]
       additionalProperties: false
     ScalarGaussian:
@@ -5393,6 +7210,7 @@ components:
       additionalProperties: false
     ScalarPosteriorBatch:
       type: object
+      description: A Gaussian over one number.
       properties:
         mean:
           description: Its mean.
@@ -5403,19 +7221,41 @@ components:
           type: array
           items: {type: number, format: double}
       required: [mean, variance]
-      description: A Gaussian over one number.
       additionalProperties: false
     ScalarPosteriorSingle:
       type: object
+      description: A Gaussian over one number.
       properties:
         mean: {description: Its mean., type: number, format: double}
         variance: {description: Its variance., type: number, format: double}
       required: [mean, variance]
+      additionalProperties: false
+    ScalarPosteriorSkipped:
+      type: object
       description: A Gaussian over one number.
+      properties:
+        mean:
+          description: Its mean.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        variance:
+          description: Its variance.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+      required: [mean, variance]
       additionalProperties: false
     ScalarUpdateMeanRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         x:
           description: A number, if observed; or a Gaussian.
           anyOf:
@@ -5430,6 +7270,8 @@ components:
           - type: array
             items: {type: number, format: double}
           - {type: 'null'}
+        prior: {$ref: '#/components/schemas/ScalarGaussian', description: The prior on what is updated. Each of a batch gets
+            its own item.}
         log_precision:
           description: 'Minus the log of the variance of x: a number, if known; or a belief.'
           anyOf:
@@ -5437,37 +7279,78 @@ components:
           - type: array
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/LogPrecisionBelief'}
-        prior: {$ref: '#/components/schemas/ScalarGaussian', description: The prior on the mean. Each of a batch gets its
-            own item.}
         outputs:
-          type: array
-          items:
-            enum: [posterior, kl]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
-      required: [x, log_precision, prior]
+          anyOf:
+          - type: array
+            items:
+              enum: [posterior, kl]
+              type: string
+            minItems: 1
+          - {type: 'null'}
+      required: [x, prior, log_precision]
       additionalProperties: false
     ScalarUpdateMeanResultBatch:
       type: object
+      description: With the batch axis of the prior.
       properties:
-        posterior: {description: The updated belief., $ref: '#/components/schemas/ScalarPosteriorBatch'}
+        posterior: {$ref: '#/components/schemas/ScalarPosteriorBatch', description: The updated belief.}
         kl:
           description: 'KL(posterior‖prior): this parent''s share of a model''s cost.'
           type: array
           items: {type: number, format: double}
-      description: With the batch axis of the prior.
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     ScalarUpdateMeanResultSingle:
       type: object
-      properties:
-        posterior: {description: The updated belief., $ref: '#/components/schemas/ScalarPosteriorSingle'}
-        kl: {description: 'KL(posterior‖prior): this parent''s share of a model''s cost.', type: number, format: double}
       description: With the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/ScalarPosteriorSingle', description: The updated belief.}
+        kl: {description: 'KL(posterior‖prior): this parent''s share of a model''s cost.', type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    ScalarUpdateMeanResultSkipped:
+      type: object
+      description: With the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/ScalarPosteriorSkipped', description: The updated belief.}
+        kl:
+          description: 'KL(posterior‖prior): this parent''s share of a model''s cost.'
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     ScoreRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         model: {$ref: '#/components/schemas/MixtureModel', description: The mixture.}
         x:
           description: '(D): the points. A null is a missing coordinate, and is marginalised out.'
@@ -5483,12 +7366,14 @@ components:
                 type: [number, 'null']
                 format: double
         outputs:
-          type: array
-          items:
-            enum: [log_density, responsibilities, component]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["log_density"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [log_density, responsibilities, component]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [model, x]
       additionalProperties: false
     ScoreResultBatch:
@@ -5508,6 +7393,14 @@ components:
           description: The likeliest of them.
           type: array
           items: {type: integer, format: int64}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     ScoreResultSingle:
       type: object
@@ -5518,10 +7411,55 @@ components:
           type: array
           items: {type: number, format: double}
         component: {description: The likeliest of them., type: integer, format: int64}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    ScoreResultSkipped:
+      type: object
+      properties:
+        log_density:
+          description: The predictive density, which integrates to 1.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        responsibilities:
+          description: '(K): the chance that the point came from each component.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        component:
+          description: The likeliest of them.
+          type: array
+          items:
+            type: [integer, 'null']
+            format: int64
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     StatisticsRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         x:
           description: '(D): the points.'
           anyOf:
@@ -5540,16 +7478,19 @@ components:
             items: {type: number, format: double}
           - {type: 'null'}
         outputs:
-          type: array
-          items:
-            enum: [u1, u2, f]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["u1", "u2", "f"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [u1, u2, f]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x]
       additionalProperties: false
     StatisticsResultBatch:
       type: object
+      description: With `sum`, no field has a batch axis.
       properties:
         u1:
           description: '(D): x.'
@@ -5569,10 +7510,18 @@ components:
           description: −(D/2) ln 2π.
           type: array
           items: {type: number, format: double}
-      description: With `sum`, no field has a batch axis.
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     StatisticsResultSingle:
       type: object
+      description: With `sum`, no field has a batch axis.
       properties:
         u1:
           description: '(D): x.'
@@ -5585,7 +7534,51 @@ components:
             type: array
             items: {type: number, format: double}
         f: {description: −(D/2) ln 2π., type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    StatisticsResultSkipped:
+      type: object
       description: With `sum`, no field has a batch axis.
+      properties:
+        u1:
+          description: '(D): x.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        u2:
+          description: '(D, D): xxᵀ.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        f:
+          description: −(D/2) ln 2π.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     Summary:
       type: object
@@ -5637,6 +7630,7 @@ components:
       additionalProperties: false
     SummaryOutBatch:
       type: object
+      description: The data before shrinkage and floor. A list of these in `summaries` merges them.
       properties:
         count:
           description: The sum of the weights.
@@ -5661,10 +7655,10 @@ components:
           type: array
           items: {type: number, format: double}
       required: [count, mean, scatter]
-      description: The data before shrinkage and floor. A list of these in `summaries` merges them.
       additionalProperties: false
     SummaryOutSingle:
       type: object
+      description: The data before shrinkage and floor. A list of these in `summaries` merges them.
       properties:
         count: {description: The sum of the weights., type: number, format: double}
         mean:
@@ -5679,11 +7673,51 @@ components:
             items: {type: number, format: double}
         effective_count: {description: 'What the rows are worth, if some had nulls.', type: number, format: double}
       required: [count, mean, scatter]
+      additionalProperties: false
+    SummaryOutSkipped:
+      type: object
       description: The data before shrinkage and floor. A list of these in `summaries` merges them.
+      properties:
+        count:
+          description: The sum of the weights.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        mean:
+          description: (D).
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        scatter:
+          description: (D, D).
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        effective_count:
+          description: What the rows are worth, if some had nulls.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+      required: [count, mean, scatter]
       additionalProperties: false
     UpdateLogPrecisionRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         x:
           description: A number, if observed; or a Gaussian.
           anyOf:
@@ -5698,6 +7732,8 @@ components:
           - type: array
             items: {type: number, format: double}
           - {type: 'null'}
+        prior: {$ref: '#/components/schemas/ScalarGaussian', description: The prior on what is updated. Each of a batch gets
+            its own item.}
         mean:
           description: A number, if known; or a belief.
           anyOf:
@@ -5705,21 +7741,22 @@ components:
           - type: array
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/MeanBelief'}
-        prior: {$ref: '#/components/schemas/ScalarGaussian', description: The prior on the log-precision. Each of a batch
-            gets its own item.}
         outputs:
-          type: array
-          items:
-            enum: [posterior, kl, mean_exp]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
-      required: [x, mean, prior]
+          anyOf:
+          - type: array
+            items:
+              enum: [posterior, kl, mean_exp]
+              type: string
+            minItems: 1
+          - {type: 'null'}
+      required: [x, prior, mean]
       additionalProperties: false
     UpdateLogPrecisionResultBatch:
       type: object
+      description: The Gaussian that minimises `total` + `kl`, with the batch axis of the prior.
       properties:
-        posterior: {description: The updated belief., $ref: '#/components/schemas/ScalarPosteriorBatch'}
+        posterior: {$ref: '#/components/schemas/ScalarPosteriorBatch', description: The updated belief.}
         kl:
           description: 'KL(posterior‖prior): this parent''s share of a model''s cost.'
           type: array
@@ -5728,19 +7765,69 @@ components:
           description: '⟨exp v⟩ under the posterior: the expected precision.'
           type: array
           items: {type: number, format: double}
-      description: The Gaussian that minimises `total` + `kl`, with the batch axis of the prior.
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     UpdateLogPrecisionResultSingle:
       type: object
+      description: The Gaussian that minimises `total` + `kl`, with the batch axis of the prior.
       properties:
-        posterior: {description: The updated belief., $ref: '#/components/schemas/ScalarPosteriorSingle'}
+        posterior: {$ref: '#/components/schemas/ScalarPosteriorSingle', description: The updated belief.}
         kl: {description: 'KL(posterior‖prior): this parent''s share of a model''s cost.', type: number, format: double}
         mean_exp: {description: '⟨exp v⟩ under the posterior: the expected precision.', type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    UpdateLogPrecisionResultSkipped:
+      type: object
       description: The Gaussian that minimises `total` + `kl`, with the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/ScalarPosteriorSkipped', description: The updated belief.}
+        kl:
+          description: 'KL(posterior‖prior): this parent''s share of a model''s cost.'
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        mean_exp:
+          description: '⟨exp v⟩ under the posterior: the expected precision.'
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     UpdatePrecisionRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        pairing:
+          enum: [elementwise, all]
+          type: string
+          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         x:
           description: (D), if observed; or a Gaussian.
           anyOf:
@@ -5762,10 +7849,6 @@ components:
               type: array
               items: {type: number, format: double}
           - {type: 'null'}
-        pairing:
-          enum: [elementwise, all]
-          type: string
-          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         mean:
           description: (D), if known; or a Gaussian.
           anyOf:
@@ -5779,36 +7862,84 @@ components:
         prior: {$ref: '#/components/schemas/PrecisionPrior', description: The prior on the precision. Each of a batch gets
             the items that it pairs with.}
         outputs:
-          type: array
-          items:
-            enum: [posterior, kl, moments]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [posterior, kl, moments]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x, mean, prior]
       additionalProperties: false
     UpdatePrecisionResultBatch:
       type: object
+      description: With the batch axis of the prior.
       properties:
-        posterior: {description: The belief about the precision., $ref: '#/components/schemas/PrecisionPosteriorBatch'}
+        posterior: {$ref: '#/components/schemas/PrecisionPosteriorBatch', description: The belief about the precision.}
         kl:
           description: 'KL(posterior‖prior): the precision''s share of a model''s cost.'
           type: array
           items: {type: number, format: double}
-        moments: {description: Those of the posterior., $ref: '#/components/schemas/PrecisionMomentsBatch'}
-      description: With the batch axis of the prior.
+        moments: {$ref: '#/components/schemas/PrecisionMomentsBatch', description: Those of the posterior.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     UpdatePrecisionResultSingle:
       type: object
-      properties:
-        posterior: {description: The belief about the precision., $ref: '#/components/schemas/PrecisionPosteriorSingle'}
-        kl: {description: 'KL(posterior‖prior): the precision''s share of a model''s cost.', type: number, format: double}
-        moments: {description: Those of the posterior., $ref: '#/components/schemas/PrecisionMomentsSingle'}
       description: With the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/PrecisionPosteriorSingle', description: The belief about the precision.}
+        kl: {description: 'KL(posterior‖prior): the precision''s share of a model''s cost.', type: number, format: double}
+        moments: {$ref: '#/components/schemas/PrecisionMomentsSingle', description: Those of the posterior.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    UpdatePrecisionResultSkipped:
+      type: object
+      description: With the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/PrecisionPosteriorSkipped', description: The belief about the precision.}
+        kl:
+          description: 'KL(posterior‖prior): the precision''s share of a model''s cost.'
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        moments: {$ref: '#/components/schemas/PrecisionMomentsSkipped', description: Those of the posterior.}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     VectorCostRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        pairing:
+          enum: [elementwise, all]
+          type: string
+          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         x:
           description: (D), if observed; or a Gaussian.
           anyOf:
@@ -5830,10 +7961,6 @@ components:
               type: array
               items: {type: number, format: double}
           - {type: 'null'}
-        pairing:
-          enum: [elementwise, all]
-          type: string
-          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         mean:
           description: (D), if known; or a Gaussian.
           anyOf:
@@ -5859,17 +7986,28 @@ components:
                 items: {type: number, format: double}
           - {$ref: '#/components/schemas/PrecisionBelief'}
         outputs:
-          type: array
-          items:
-            enum: [cost_p, cost_q, cost, total]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["cost_p", "cost_q", "cost", "total"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [cost_p, cost_q, cost, total]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x, mean, precision]
       additionalProperties: false
     VectorUpdateMeanRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        pairing:
+          enum: [elementwise, all]
+          type: string
+          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         x:
           description: (D), if observed; or a Gaussian.
           anyOf:
@@ -5891,10 +8029,6 @@ components:
               type: array
               items: {type: number, format: double}
           - {type: 'null'}
-        pairing:
-          enum: [elementwise, all]
-          type: string
-          description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
         precision:
           description: (D, D), if known; or a belief about it.
           anyOf:
@@ -5916,34 +8050,77 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
-          type: array
-          items:
-            enum: [posterior, kl]
-            type: string
-          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
+          anyOf:
+          - type: array
+            items:
+              enum: [posterior, kl]
+              type: string
+            minItems: 1
+          - {type: 'null'}
       required: [x, precision, prior]
       additionalProperties: false
     VectorUpdateMeanResultBatch:
       type: object
+      description: With the batch axis of the prior.
       properties:
-        posterior: {description: The belief about the mean., $ref: '#/components/schemas/GaussianOutBatch'}
+        posterior: {$ref: '#/components/schemas/GaussianOutBatch', description: The belief about the mean.}
         kl:
           description: 'KL(posterior‖prior): the mean''s share of a model''s cost.'
           type: array
           items: {type: number, format: double}
-      description: With the batch axis of the prior.
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     VectorUpdateMeanResultSingle:
       type: object
-      properties:
-        posterior: {description: The belief about the mean., $ref: '#/components/schemas/GaussianOutSingle'}
-        kl: {description: 'KL(posterior‖prior): the mean''s share of a model''s cost.', type: number, format: double}
       description: With the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/GaussianOutSingle', description: The belief about the mean.}
+        kl: {description: 'KL(posterior‖prior): the mean''s share of a model''s cost.', type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    VectorUpdateMeanResultSkipped:
+      type: object
+      description: With the batch axis of the prior.
+      properties:
+        posterior: {$ref: '#/components/schemas/GaussianOutSkipped', description: The belief about the mean.}
+        kl:
+          description: 'KL(posterior‖prior): the mean''s share of a model''s cost.'
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     VolatilityRequest:
       type: object
       properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
         max_iterations: {type: integer, maximum: 100000, minimum: 1, description: 'The most sweeps. Default: `1000`.'}
         tolerance: {type: number, minimum: 0, description: 'The fall of the cost, per observation and sweep, at which the
             fit has converged. 0 runs every sweep. Default: `1e-06`.'}
@@ -5979,7 +8156,8 @@ components:
           - {type: integer, minimum: 2}
           - {type: 'null'}
         outputs:
-          description: The result fields wanted. Only these are computed.
+          description: 'The result fields wanted. Only these are computed. Default: `["log_precision", "std", "mean", "persistence",
+            "innovation_std", "forecast_std", "tail_dof", "outlier", "ignored", "cost", "cost_trace", "iterations", "converged"]`.'
           anyOf:
           - type: array
             items:
@@ -5992,26 +8170,9 @@ components:
       additionalProperties: false
     VolatilityResultBatch:
       type: object
+      description: yₜ ~ N(mean, exp(−uₜ)), with u an AR(1) chain. In a batch, a finished trace repeats its last cost.
       properties:
-        cost:
-          description: Minus the evidence lower bound, in nats, with every constant kept.
-          type: array
-          items: {type: number, format: double}
-        cost_trace:
-          description: The cost after each sweep. It never rises.
-          type: array
-          items:
-            type: array
-            items: {type: number, format: double}
-        iterations:
-          description: The sweeps that were run.
-          type: array
-          items: {type: integer, format: int64}
-        converged:
-          description: False if the fit ran out of sweeps or time first.
-          type: array
-          items: {type: boolean}
-        log_precision: {description: The chain u., $ref: '#/components/schemas/PathOutBatch'}
+        log_precision: {$ref: '#/components/schemas/PathOutBatch', description: The chain u.}
         std:
           description: '(T): the sd of y given the fit, tails included.'
           type: array
@@ -6054,19 +8215,38 @@ components:
           items:
             type: array
             items: {type: boolean}
-      description: yₜ ~ N(mean, exp(−uₜ)), with u an AR(1) chain. In a batch, a finished trace repeats its last cost.
-      additionalProperties: false
-    VolatilityResultSingle:
-      type: object
-      properties:
-        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
+        cost:
+          description: Minus the evidence lower bound, in nats, with every constant kept.
+          type: array
+          items: {type: number, format: double}
         cost_trace:
           description: The cost after each sweep. It never rises.
           type: array
-          items: {type: number, format: double}
-        iterations: {description: The sweeps that were run., type: integer, format: int64}
-        converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
-        log_precision: {description: The chain u., $ref: '#/components/schemas/PathOutSingle'}
+          items:
+            type: array
+            items: {type: number, format: double}
+        iterations:
+          description: The sweeps that were run.
+          type: array
+          items: {type: integer, format: int64}
+        converged:
+          description: False if the fit ran out of sweeps or time first.
+          type: array
+          items: {type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    VolatilityResultSingle:
+      type: object
+      description: yₜ ~ N(mean, exp(−uₜ)), with u an AR(1) chain. In a batch, a finished trace repeats its last cost.
+      properties:
+        log_precision: {$ref: '#/components/schemas/PathOutSingle', description: The chain u.}
         std:
           description: '(T): the sd of y given the fit, tails included.'
           type: array
@@ -6090,5 +8270,112 @@ components:
           description: '(T): true where a value was taken as a gap.'
           type: array
           items: {type: boolean}
+        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
+        cost_trace:
+          description: The cost after each sweep. It never rises.
+          type: array
+          items: {type: number, format: double}
+        iterations: {description: The sweeps that were run., type: integer, format: int64}
+        converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    VolatilityResultSkipped:
+      type: object
       description: yₜ ~ N(mean, exp(−uₜ)), with u an AR(1) chain. In a batch, a finished trace repeats its last cost.
+      properties:
+        log_precision: {$ref: '#/components/schemas/PathOutSkipped', description: The chain u.}
+        std:
+          description: '(T): the sd of y given the fit, tails included.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        mean:
+          description: The mean of y.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        persistence:
+          description: The chain's AR(1) coefficient, between 0 and 1.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        innovation_std:
+          description: The sd of the chain's innovations.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        forecast_std:
+          description: '(horizon): the sd of y at each step ahead.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        tail_dof:
+          description: The degrees of freedom of the noise; null if it is Gaussian.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        outlier:
+          description: '(T): with heavy tails, true where a value is likelier a glitch than noise. `std` leaves these out.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [boolean, 'null']
+        ignored:
+          description: '(T): true where a value was taken as a gap.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [boolean, 'null']
+        cost:
+          description: Minus the evidence lower bound, in nats, with every constant kept.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        cost_trace:
+          description: The cost after each sweep. It never rises.
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        iterations:
+          description: The sweeps that were run.
+          type: array
+          items:
+            type: [integer, 'null']
+            format: int64
+        converged:
+          description: False if the fit ran out of sweeps or time first.
+          type: array
+          items:
+            type: [boolean, 'null']
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false

@@ -20,8 +20,8 @@ options = parser.parse_args()
 os.sched_setaffinity(0, {servers.CLIENT_CORE})
 from benchmarks import kernels, over_http, routes  # noqa: E402
 from benchmarks.cases import Cases  # noqa: E402
+from gaussnode.allocator import keep_freed_memory  # noqa: E402
 from gaussnode.engines.cpu import NumpyEngine  # noqa: E402
-from gaussnode.engines.memory import keep_freed_memory  # noqa: E402
 
 # The peers in this process get the server's allocator settings and its one BLAS thread.
 keep_freed_memory()

@@ -9,7 +9,7 @@ import torch
 from benchmarks import formulas
 from benchmarks.libraries import JAX, TORCH, in_both
 from benchmarks.timing import heading, milliseconds, require_same, row
-from gaussnode.maths.watch import Watch
+from gaussnode.batching.watch import Watch
 from gaussnode.operations.catalogue import OPERATIONS
 from gaussnode.settings import Limits
 from tests.support.calls import copied

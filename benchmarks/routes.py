@@ -6,15 +6,12 @@ from functools import reduce
 
 import numpy as np
 
-from benchmarks import profiles
 from benchmarks.servers import JSON, PACKED, body_of, poster
 from benchmarks.timing import heading, milliseconds, repeated, require_same, row, verdict
 from gaussnode.client import Client
 
 # With N·D² under this, the time of a call is all overhead.
 BULK = 20_000
-# The profiles of such calls are alike, so only those with a ratio under this are shown.
-PROFILED_SMALL = 0.1
 
 
 def machine_rates():
@@ -52,7 +49,7 @@ def _empty_call(empty, case):
 
 
 def table(cases, server, empty, pattern):
-    rates, plan, profiled = machine_rates(), list(cases.plan()), []
+    rates, plan = machine_rates(), list(cases.plan())
     print(f"\nOne core moves {rates[0] / 1e6:.0f} GB/s in a copy and multiplies at {rates[1] / 1e6:.0f} GFLOP/s.")
     columns = ("Route", "N × D", "JSON", "packed", "client", "compute", "best peer", "its time", "×")
     with Client(server.url) as client:
@@ -79,6 +76,3 @@ def table(cases, server, empty, pattern):
                     )
                 else:
                     row(*named, *times, best, peer, verdict(ratio, case.target and 1), _empty_call(empty, case))
-                if case.target and ratio < (case.target if bulk else PROFILED_SMALL):
-                    profiled.append((*named, *profiles.profile(case)))
-    profiles.table(profiled)

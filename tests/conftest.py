@@ -1,14 +1,16 @@
-"""Fixtures that need only NumPy, SciPy and Numba, so the maths tests run where there is no HTTP stack."""
+"""Fixtures that need only NumPy, SciPy and Numba, so the formulas' tests run where there is no HTTP stack."""
 
 from functools import cache, partial
 
 import numpy as np
 import pytest
 
+import gaussnode.operations.jobs.mixture
+import gaussnode.operations.jobs.scalar_node  # noqa: F401  These define the fusable formulas.
+from gaussnode.batching.blocks import Runner
 from gaussnode.engines.choice import Engines
 from gaussnode.engines.cpu import NumpyEngine
 from gaussnode.engines.selfcheck import first_disagreement
-from gaussnode.maths.rows import compute
 
 
 class SmallBlocks(NumpyEngine):
@@ -57,8 +59,8 @@ def engine(request):
 
 @pytest.fixture
 def run(engine):
-    """Run a formula on the engine under test, from host arrays to host arrays."""
-    return lambda formula, *arguments, **options: compute(engine, partial(formula, **options), arguments)
+    """Run a job on the engine under test, from host arrays to host arrays."""
+    return lambda formula, *arguments, **options: Runner(engine).compute(partial(formula, **options), arguments)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import logging
 import os
 import sys
 import tempfile
@@ -12,8 +13,8 @@ from typing import TYPE_CHECKING
 import uvicorn
 from pydantic import ValidationError
 
+from gaussnode.allocator import keep_freed_memory
 from gaussnode.api import logs
-from gaussnode.engines.memory import keep_freed_memory
 from gaussnode.settings import Settings
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ def worker_app() -> "Gateway":
     from gaussnode.api.app import create_app
 
     keep_freed_memory()
+    logging.captureWarnings(True)
     # The event loop needs the GIL several times for one small call, and waits this long for it each time.
     sys.setswitchinterval(0.001)
     app = create_app()

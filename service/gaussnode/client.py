@@ -76,7 +76,7 @@ class Client:
         try:
             chunks = packing.encode(sendable(fields))
         except Refusal as refused:
-            offender = {"pointer": refused.pointer, "code": refused.code, "detail": str(refused)}
+            offender = refused.offenders[0].document()
             raise GaussnodeError({"status": 422, **offender, "errors": [offender]}) from None
         headers = {
             "Content-Type": packing.MEDIA_TYPE,
@@ -138,7 +138,8 @@ def _result(response: httpx.Response) -> Document:
 def _with_arrays(value: Any) -> Any:
     """A result with its lists as NumPy arrays, and null as NaN."""
     if isinstance(value, dict):
-        return {name: _with_arrays(each) for name, each in value.items()}
+        arrays = {name: each if name == "errors" else _with_arrays(each) for name, each in value.items()}
+        return arrays | {"failed": np.array(value["failed"], np.int64)} if "failed" in value else arrays
     if isinstance(value, list):
         array = np.array(value)
         return array.astype(np.float64) if array.dtype == object else array

@@ -1,8 +1,8 @@
 """Why a request is refused, with no word of HTTP."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 MAX_OFFENDERS = 100
 
@@ -40,8 +40,7 @@ class Place:
     batched: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Offender:
+class Offender(NamedTuple):
     """One thing wrong at one place. `reason` says what, and how to mend it."""
 
     code: Code
@@ -58,9 +57,8 @@ class Offender:
     def detail(self) -> str:
         return self.reason if self.item is None else f"Batch item {self.item}: {self.reason}"
 
-    def shifted(self, first_item: int) -> "Offender":
-        """The same offender, found in a block that starts at `first_item` of its batch."""
-        return replace(self, item=first_item + (self.item or 0))
+    def document(self) -> dict[str, str]:
+        return {"pointer": self.pointer, "code": self.code, "detail": self.detail}
 
 
 class Refusal(Exception):

@@ -11,7 +11,7 @@ from gaussnode.api.app import create_app
 from gaussnode.api.logs import JsonFormatter
 from gaussnode.engines import choice
 from gaussnode.engines.cpu import NumpyEngine
-from gaussnode.maths.models import mixture
+from gaussnode.models.mixture import fit as mixture
 from gaussnode.operations.catalogue import OPERATIONS
 from gaussnode.settings import Settings
 from tests.support.strict_engine import StrictEngine

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from gaussnode.operations.operation import Estimate
+from gaussnode.operations.estimate import Estimate
 from gaussnode.settings import Settings
 from tests.support.server import free_port, running
 from tests.support.spec import ROOT

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import gaussnode
-from gaussnode.maths.elementwise import FUSED
+from gaussnode.engines.protocol import FUSABLE
 
 pytestmark = pytest.mark.kernels
 PACKAGE = Path(gaussnode.__file__).parent
-NAME = re.compile(r"(?:(?:self\.)?engine\.)?(xp|special|functions|cupy|cupyx)((?:\.\w+)+)")
+NAME = re.compile(r"(?:\w+\.)*?(xp|special|functions|cupy|cupyx)((?:\.\w+)+)")
 HOST_SPECIAL = {"ndtri", "stdtrit"}
 
 
@@ -25,7 +25,7 @@ def test_every_name_and_keyword_that_the_formulas_use_is_cupys():
         ("special", "functions"), gpu.CupyEngine.special
     )
     checked = set()
-    for file in [*(PACKAGE / "maths").rglob("*.py"), PACKAGE / "engines/gpu.py", PACKAGE / "engines/selfcheck.py"]:
+    for file in PACKAGE.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             match = (
                 NAME.fullmatch(ast.unparse(node.func if isinstance(node, ast.Call) else node))
@@ -43,7 +43,7 @@ def test_every_name_and_keyword_that_the_formulas_use_is_cupys():
     assert hasattr(gpu.cupy.ndarray, "mT")
 
 
-@pytest.mark.parametrize("formula", FUSED)
+@pytest.mark.parametrize("formula", FUSABLE)
 def test_each_fused_formula_is_one_float64_kernel_for_sm_90(formula, monkeypatch):
     import cupy
     from cupy._core import _fusion_thread_local, core, fusion

@@ -8,8 +8,11 @@ import mpmath
 import numpy as np
 import pytest
 
+from gaussnode.beliefs.scalar import normal_tail, ratio_excess
 from gaussnode.engines.cpu import NumpyEngine
-from gaussnode.maths import elementwise
+from gaussnode.engines.kernels.draws import standard_normal
+from gaussnode.engines.protocol import FUSABLE
+from gaussnode.models.mixture.assignment import share_from_log
 from tests.support import strict_engine as plain
 from tests.support.gaussians import close
 
@@ -41,19 +44,13 @@ def test_each_matrix_primitive_matches_the_plain_one_in_any_layout(seed):
         product = engine.gram(laid(factor), triangle)
         close(product, factor @ factor.mT)
         assert (product == product.mT).all()
-        close(engine.dot(*[engine.arrange(factor)] * 2, triangle), (factor * factor).sum(axis=-1))
-    for base, added in ((matrices, columns), (matrices[:1], columns), (matrices, columns[:1])):
-        close(engine.add_gram(laid(base), -1.0, laid(added)), base - added @ added.mT)
-    scales = 10.0 ** (random.choice([0, 30, 300]) * random.uniform(-1, 1, (count, size, 1)))
-    close(engine.log_diagonal_sums(laid(scales * lower)), np.log((scales * lower).diagonal(0, 1, 2)).sum(axis=1))
-    shares = lower.diagonal(0, 1, 2) ** 2 / matrices.diagonal(0, 1, 2)
-    close(engine.least_determinant(laid(lower), laid(matrices)), shares.prod(axis=1).min(), 1e-9, 0)
+        close(engine.dot(*[engine.arrange(factor)] * 2), (factor * factor).sum(axis=-1))
     for left, right in ((lower, columns), (lower[:1], columns), (lower, columns[:1])):
         close(engine.matmul(laid(left), laid(right), "lower"), left @ right)
         close(engine.matmul(laid(left.mT), laid(right), "upper"), left.mT @ right)
-        for factor, triangle in ((left, "lower"), (left.mT, "upper"), (left, "solve")):
+        for factor, triangle in ((left, "lower"), (left.mT, "upper"), (left, "inverse of lower")):
             arguments = (triangle, right[:, :, 0], root[0].T)
-            close(engine.squared_norms(laid(factor), *arguments), plain.squared_norms(factor, *arguments))
+            close(engine.squared_norms(laid(factor), triangle)(*arguments[1:]), plain.squared_norms(factor, *arguments))
         for transposed in (False, True):
             close(
                 engine.solve_lower(laid(left), laid(right), transposed),
@@ -69,17 +66,15 @@ def test_one_entry_out_of_place_is_seen(seed):
     matrices = random.normal(size=(count, size, size))
     matrices, target = matrices + matrices.mT, np.empty((count, size, size))
     assert ENGINE.is_symmetric(in_any_layout(random, matrices))
-    assert ENGINE.store(target, ENGINE.arrange(matrices))
+    ENGINE.store(target, ENGINE.arrange(matrices))
     assert (target == matrices).all()
     entry = (random.integers(count), *random.choice(size, 2, replace=False))
     matrices[entry] = np.nextafter(matrices[entry], 9)
     assert not ENGINE.is_symmetric(in_any_layout(random, matrices))
-    matrices[entry] = random.choice([np.inf, -np.inf, np.nan])
-    assert not ENGINE.store(target, ENGINE.arrange(matrices))
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_sums_and_products_of_points(seed):
+def test_sums_of_points(seed):
     random = np.random.default_rng(seed)
     count, rows, size = random.choice([1, 3]), random.choice([1, 7, 8, 129, 1000]), random.choice([*SIZES, 180])
     x, centres = random.normal(size=(random.choice([1, count]), rows, size)), random.normal(size=(count, size))
@@ -88,12 +83,6 @@ def test_sums_and_products_of_points(seed):
         got = ENGINE.centred_sums(in_any_layout(random, x), centres, weights, full)
         for one, other in zip(got, plain.centred_sums(x, centres, weights, full), strict=True):
             close(one, other)
-    points, products = x[0, :40], np.empty((min(rows, 40), size, size))
-    assert ENGINE.store_outer(products, in_any_layout(random, points))
-    assert (products == points[:, :, None] * points[:, None, :]).all()
-    points[-1, random.integers(size)] = 1e155
-    with np.errstate(over="ignore"):
-        assert not ENGINE.store_outer(products, points)
 
 
 @pytest.fixture
@@ -120,38 +109,34 @@ def test_no_kernel_goes_past_the_end_of_an_array(before_a_closed_page, random, c
     batch_last, target = placed(matrices.transpose(1, 2, 0)).transpose(2, 0, 1), placed(0 * matrices)
     for given in (placed(matrices), batch_last):
         assert ENGINE.is_symmetric(given)
-        close(ENGINE.add_gram(given, 1.0, ENGINE.cholesky(given)), 2 * matrices)
+        close(ENGINE.gram(ENGINE.cholesky(given)), matrices)
         ENGINE.store(target, given)
         close(target, matrices)
     for points in (placed(x), placed(x.T).T):
         close(
-            ENGINE.squared_norms(placed(np.eye(size)[None]), "lower", placed(0 * x[:1]), points)[:, 0], (x * x).sum(1)
+            ENGINE.squared_norms(placed(np.eye(size)[None]), "lower")(placed(0 * x[:1]), points)[:, 0], (x * x).sum(1)
         )
         close(ENGINE.centred_sums(points[None], 0 * x[:1], placed(weights)[None], True).first[0], weights @ x)
-        assert ENGINE.store_outer(target, points)
-    shares = placed(weights)
-    close(ENGINE.fuse_into(elementwise.share_from_log, count, [placed(weights)], {0: shares}), [np.exp(weights).sum()])
-    close(shares, np.exp(weights))
+    close(ENGINE.fuse(share_from_log)(placed(weights)), np.exp(weights))
 
 
 @pytest.mark.parametrize("count", [0, 100, 300_000])
 def test_draws_are_numpys_bit_for_bit(count):
     expected = np.random.Generator(np.random.SFC64(count)).standard_normal(count)
-    assert (ENGINE.standard_normal(count, count) == expected).all()
+    assert (standard_normal(count, count) == expected).all()
 
 
-@pytest.mark.parametrize("formula", elementwise.FUSED)
+@pytest.mark.parametrize("formula", FUSABLE)
 def test_a_fused_formula_matches_itself_in_numpy(random, formula):
     count = formula.__code__.co_argcount - 1
     arrays = [random.uniform(0.1, 3, 77 if index == 0 or random.uniform() < 0.7 else 1) for index in range(count)]
     expected = np.reshape(formula(np, *np.broadcast_arrays(*arrays)), (-1, 77))
     close(np.reshape(ENGINE.fuse(formula)(*arrays), (-1, 77)), expected)
-    close(ENGINE.fuse_into(formula, 77, arrays, {}), expected.sum(axis=1))
 
 
 def test_the_normal_tail_against_mpmath():
     t = np.concatenate([np.linspace(0, 6, 200), np.linspace(6, 37, 100)])
-    tail, slope = ENGINE.fuse(elementwise.normal_tail)(np.append(t, [50, np.inf]))
+    tail, slope = ENGINE.fuse(normal_tail)(np.append(t, [50, np.inf]))
     close(tail, [*(float(mpmath.ncdf(-each)) for each in t), 0, 0], 3e-13, 0)
     close(slope, [*(float(each * mpmath.npdf(each)) for each in t), 0, 0], 3e-13, 0)
 
@@ -160,7 +145,7 @@ def test_ratio_excess_over_the_range_of_a_double(random):
     top, bottom = 10.0 ** random.uniform(-323, 308, (2, 400))
     bottom[:200] = top[:200] * np.exp(random.normal(size=200) * 10.0 ** random.uniform(-12, 0, 200))
     ratios = [mpmath.mpf(a) / b for a, b in zip(top, bottom, strict=True)]
-    close(ENGINE.fuse(elementwise.ratio_excess)(top, bottom), [float(r - 1 - mpmath.log(r)) for r in ratios], 1e-11, 0)
+    close(ENGINE.fuse(ratio_excess)(top, bottom), [float(r - 1 - mpmath.log(r)) for r in ratios], 1e-11, 0)
 
 
 def plain_exp(xp, x):

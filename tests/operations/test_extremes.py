@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from gaussnode.batching.watch import Watch
 from gaussnode.engines.cpu import NumpyEngine
-from gaussnode.maths.watch import Watch
 from gaussnode.operations.catalogue import OPERATIONS
 from tests.support.calls import LIMITS, call, copied
 from tests.support.gaussians import close, refused

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from gaussnode.beliefs import update
 from gaussnode.errors import Refusal
-from gaussnode.maths.gaussian import evidence, gain
 from tests.support.gaussians import close, draw, exact, fields, refused, rounded
 
 SEEDS = range(24)
@@ -30,43 +30,37 @@ def same_gaussian(got, expected, tolerance=1e-9):
 
 
 @pytest.fixture
-def three_ways(monkeypatch):
-    """Make a call as it is, then with no gain form, and then by QR alone."""
+def both_ways(monkeypatch):
+    """Make a call as it is, and then by QR alone."""
 
     def called(call):
-        results = [call()]
-        monkeypatch.setattr(gain, "MOST_NARROWING", 0.0)
-        results.append(call())
-        monkeypatch.setattr(evidence, "SUMS_SUFFICE", 0.0)
-        return *results, call()
+        quick = call()
+        monkeypatch.setattr(update, "MOST_INFLATION", 0.0)
+        return quick, call()
 
     return called
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_observe_is_the_same_by_gain_by_sums_and_by_qr(post, three_ways, seed):
+def test_observe_is_the_same_by_sums_and_by_qr(post, both_ways, seed):
     random = np.random.default_rng(seed)
     count, size, readings = random.choice([1, 20]), random.choice([2, 5, 14]), random.choice([1, 2, 4])
     prior, matrix = awkward(random, count, size), random.normal(size=(readings, size))
     noise = 10.0 ** random.uniform(-3, 1, readings)
     y = prior["mean"] @ matrix.T + np.sqrt(noise) * random.normal(size=(count, readings))
     y[random.uniform(size=y.shape) < 0.2 * (seed % 2)] = np.nan
-    *quick, plain = three_ways(
-        lambda: post("gaussian/observe", gaussian=prior, matrix=matrix, y=y, noise_variance=noise)
-    )
-    for each in quick:
-        same_gaussian(each["gaussian"], plain["gaussian"])
-        close(each["log_evidence"], plain["log_evidence"], 1e-9, 1e-9)
+    quick, plain = both_ways(lambda: post("gaussian/observe", gaussian=prior, matrix=matrix, y=y, noise_variance=noise))
+    same_gaussian(quick["gaussian"], plain["gaussian"])
+    close(quick["log_evidence"], plain["log_evidence"], 1e-9, 1e-9)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_product_is_the_same_by_gain_by_sums_and_by_qr(post, three_ways, seed):
+def test_product_is_the_same_by_sums_and_by_qr(post, both_ways, seed):
     random = np.random.default_rng(seed)
     count, size = random.choice([1, 20]), random.choice([1, 3, 12])
     factors = [awkward(random, count, size), awkward(random, random.choice([1, count]), size)]
-    *quick, plain = three_ways(lambda: post("gaussian/product", factors=factors)["gaussian"])
-    for each in quick:
-        same_gaussian(each, plain, 1e-8)
+    quick, plain = both_ways(lambda: post("gaussian/product", factors=factors)["gaussian"])
+    same_gaussian(quick, plain, 1e-8)
 
 
 @pytest.mark.parametrize("narrowing", [0.5, 30, 99, 101, 999, 1001, 1e5, 1e12])
@@ -232,9 +226,9 @@ def test_many_points_under_a_large_gaussian_against_scipy(post, random, form):
 def test_an_overflow_is_refused_in_any_block(post, row):
     x = np.ones(300_000)
     x[row] = 1e200
-    with refused("out_of_range", says=f"u2[{row}]"):
+    with refused("out_of_range", says=f"item {row}: The result u2"):
         post("gaussian/statistics", x=np.stack([x, x], axis=1))
-    with refused("out_of_range", says=f"second_moment[{row}]"):
+    with refused("out_of_range", says=f"item {row}: The result second_moment"):
         post("gaussian/moments", gaussian={"mean": np.stack([x, x], axis=1), "covariance": np.eye(2)})
-    with refused("out_of_range", says=f"x[{row}]"):
+    with refused("out_of_range", says=f"item {row}: The result x"):
         post("scalar-node/gradients", x=x, mean=0.0, log_precision=400.0, outputs=["x"])

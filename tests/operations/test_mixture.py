@@ -5,7 +5,7 @@ from scipy import special, stats
 from sklearn import datasets
 from sklearn.mixture import BayesianGaussianMixture
 
-from gaussnode.maths.models import assignment
+from gaussnode.models.mixture import assignment
 from tests.support.gaussians import close, refused
 
 pytestmark = pytest.mark.whole_blocks

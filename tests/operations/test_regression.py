@@ -5,7 +5,7 @@ from scipy import special, stats
 from sklearn.linear_model import BayesianRidge
 from sklearn.preprocessing import SplineTransformer
 
-from gaussnode.maths.models import regression_predict
+from gaussnode.models.regression import predict
 from tests.support.gaussians import close, refused
 
 pytestmark = pytest.mark.whole_blocks
@@ -103,7 +103,7 @@ def test_few_nodes_give_the_interval_of_many(post, monkeypatch, dof, level):
     beliefs = {name: {"mean": [0, 0], "variance": [0.0099, 1]} for name in ("weights", "noise_weights")}
     request = {"model": beliefs | {"tail_dof": dof}, "x": [0], "level": level}
     few = post("regression/predict", **request)["upper"]
-    monkeypatch.setattr(regression_predict, "FEW_NODES_SUFFICE", 0)
+    monkeypatch.setattr(predict, "FEW_NODES_SUFFICE", 0)
     close(few, post("regression/predict", **request)["upper"], 3e-9)
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from gaussnode.batching.watch import Watch
 from gaussnode.engines.cpu import NumpyEngine
-from gaussnode.maths.watch import Watch
 from gaussnode.operations.catalogue import OPERATIONS
 from gaussnode.settings import Limits
 
@@ -25,5 +25,5 @@ def call(engine, path, /, **request):
     operation = OPERATIONS[path]
     job = operation.plan(copied(request), LIMITS)
     return operation.run(
-        job, NumpyEngine() if job.cpu_only and not isinstance(engine, NumpyEngine) else engine, Watch()
+        job, NumpyEngine() if operation.request.cpu_only and not isinstance(engine, NumpyEngine) else engine, Watch()
     )

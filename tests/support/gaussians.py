@@ -7,8 +7,10 @@ import mpmath
 import numpy as np
 import pytest
 
+from gaussnode.beliefs.forms import Form
 from gaussnode.errors import Place, Refusal
-from gaussnode.maths.gaussian.forms import FIELDS, Form, GivenGaussian
+from gaussnode.operations.jobs.inputs import GivenFitted, GivenGaussian
+from gaussnode.operations.jobs.results import FIELDS
 
 FORMS = get_args(Form)
 INPUT_FORMS = (*FORMS, "variance")
@@ -44,6 +46,11 @@ def raw(form, vector, spread):
     batched = spread.ndim == (2 if form == "variance" else 3)
     place = Place(f"/gaussian/{FIELDS[form][1]}", batched)
     return GivenGaussian(form, np.atleast_2d(vector), spread if batched else spread[None], place)
+
+
+def with_fitted(gaussian, rows, ddof):
+    places = Place("/gaussian/fitted/count"), Place("/gaussian/fitted/ddof")
+    return gaussian._replace(fitted=GivenFitted(np.array([rows], float), np.array([ddof], float), None, *places))
 
 
 def given(mean, covariance, form="covariance"):

@@ -7,8 +7,7 @@ import numpy as np
 import scipy.linalg
 import scipy.special
 
-from gaussnode.engines import composed
-from gaussnode.maths.engine import Sums
+from gaussnode.engines.protocol import Sums
 
 DEVICE = strict.Device("device1")
 CREATORS = {"arange", "asarray", "empty", "eye", "full", "ones", "zeros"}
@@ -73,8 +72,7 @@ def require_triangle(matrices, triangle):
         assert not np.nan_to_num(np.triu(matrices, 1) if triangle == "lower" else np.tril(matrices, -1)).any()
 
 
-def dot(left, right, triangle=""):
-    require_triangle(left, triangle)
+def dot(left, right):
     return (left * right).sum(axis=-1)
 
 
@@ -91,7 +89,7 @@ def gram(root, triangle=""):
 
 def squared_norms(matrices, triangle, centres, rows):
     columns = rows.T - centres[:, :, None]
-    mapped = solve_lower(matrices, columns) if triangle == "solve" else matmul(matrices, columns, triangle)
+    mapped = solve_lower(matrices, columns) if triangle == "inverse of lower" else matmul(matrices, columns, triangle)
     norms = (mapped**2).sum(axis=1).T
     return np.where(np.isnan(norms), np.inf, norms)
 
@@ -111,7 +109,7 @@ def quadratic_features(columns):
 
 
 class StrictEngine:
-    name = "cupy"
+    name, threads = "cupy", 1
     xp = Namespace()
     special = Special()
 
@@ -119,14 +117,12 @@ class StrictEngine:
     dot = on_host(dot)
     matmul = on_host(matmul)
     gram = on_host(gram)
-    squared_norms = on_host(squared_norms)
     cholesky = on_host(cholesky)
     invert_lower = on_host(lambda lower: solve_lower(lower, np.eye(lower.shape[-1])[None]))
     solve_lower = on_host(solve_lower)
     triangularise = on_host(triangularise)
     eigh = on_host(lambda matrices: tuple(np.linalg.eigh(matrices)))
     quadratic_features = on_host(quadratic_features)
-    standard_normal = on_host(lambda seed, count: np.random.Generator(np.random.SFC64(seed)).standard_normal(count))
     sum_by_index = on_host(np.bincount)
 
     def __init__(self):
@@ -154,7 +150,9 @@ class StrictEngine:
 
     def store(self, target, block):
         target[...] = block
-        return False
+
+    def squared_norms(self, matrices, kind):
+        return partial(on_host(squared_norms), matrices, kind)
 
     def is_symmetric(self, matrices):
         return bool((down(matrices) == down(matrices).mT).all())
@@ -162,21 +160,12 @@ class StrictEngine:
     def centred_sums(self, *arguments):
         return Sums(*on_host(centred_sums)(*arguments))
 
-    def run_all(self, tasks):
-        return (task() for task in tasks)
-
     def fuse(self, formula):
         def kernel(*arrays):
             assert all(array.device == DEVICE for array in arrays)
-            return formula(self.xp, *arrays)
+            return formula(self.xp, *strict.broadcast_arrays(*arrays))
 
         return kernel
-
-    log_diagonal_sums = composed.log_diagonal_sums
-    add_gram = composed.add_gram
-    least_determinant = composed.least_determinant
-    store_outer = composed.store_outer
-    fuse_into = composed.fuse_into
 
     def is_healthy(self):
         return True

@@ -15,19 +15,20 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
+from joblib import cpu_count
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
 from gaussnode.api import openapi, problems
 from gaussnode.api.admission import Admission
 from gaussnode.api.gateway import Gateway
-from gaussnode.api.logs import AccessLog, logger
+from gaussnode.api.logs import logger
 from gaussnode.api.metrics import Metrics
 from gaussnode.api.pipeline import Service
 from gaussnode.api.status import EngineInfo, EnginesInfo, Health, Info
 from gaussnode.engines.choice import Engines
 from gaussnode.engines.cpu import NumpyEngine
-from gaussnode.engines.cpus import usable_cpus
+from gaussnode.engines.protocol import FUSABLE
 from gaussnode.errors import Refusal, refusal
 from gaussnode.loopback import is_loopback
 from gaussnode.operations.catalogue import OPERATIONS
@@ -40,12 +41,14 @@ _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'
 
 def create_app(settings: Settings | None = None, engines: Engines | None = None) -> Gateway:
     settings = settings or Settings()
-    threads = settings.threads or max(1, usable_cpus() // settings.workers)
+    threads = settings.threads or max(1, cpu_count() // settings.workers)
     seeks_gpu = settings.gpu and engines is None
     no_gpu = "its start-up check is still running" if seeks_gpu else "it is turned off by GAUSSNODE_GPU"
     engines = engines or Engines(NumpyEngine(threads), why_no_gpu=no_gpu)
+    for formula in FUSABLE:
+        engines.cpu.fuse(formula)  # Compiled now, so that no request waits for it.
     service = Service(settings, engines, Admission(settings, engines.cpu.threads))
-    metrics, access_log = Metrics(), AccessLog()
+    metrics = Metrics()
 
     def announce_engines() -> None:
         if seeks_gpu:
@@ -65,7 +68,6 @@ def create_app(settings: Settings | None = None, engines: Engines | None = None)
         yield {"stall_seconds": settings.stall_seconds}
         # The requests that the server has just cancelled have their 503 to send.
         await asyncio.sleep(0.1)
-        access_log.flush()
 
     site: FastAPI = FastAPIOffline(
         title="gaussnode",
@@ -79,7 +81,7 @@ def create_app(settings: Settings | None = None, engines: Engines | None = None)
     _add_status_routes(site, service, metrics)
     site.mount("/page", StaticFiles(directory=PAGE))
     site.get("/")(lambda: FileResponse(PAGE / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY}))
-    return Gateway(service, site, metrics, access_log)
+    return Gateway(service, site, metrics)
 
 
 def _add_status_routes(site: FastAPI, service: Service, metrics: Metrics) -> None:

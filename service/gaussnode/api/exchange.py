@@ -1,8 +1,6 @@
 """One HTTP request and its response."""
 
 import asyncio
-import mmap
-import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from time import monotonic
@@ -22,22 +20,7 @@ PROGRESS_BYTES = 2**18
 FREE_BYTES = 2**18
 # An upload that will be whole within this time may reserve room for the rest of itself.
 QUICK_UPLOAD_SECONDS = 5.0
-HUGE_BYTES = 24 * 2**20
 Headers = list[tuple[bytes, bytes]]
-
-
-def _room_for(declared: int) -> bytearray | mmap.mmap:
-    """The allocator keeps no very large buffer, and faulting one in by small pages takes longer than the upload."""
-    if declared < HUGE_BYTES or sys.platform != "linux":
-        return bytearray()
-    try:
-        room = mmap.mmap(-1, declared, mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise MemoryError from error
-    # A kernel with no huge pages refuses the advice.
-    with suppress(OSError):
-        room.madvise(mmap.MADV_HUGEPAGE)
-    return room
 
 
 class Exchange:
@@ -54,7 +37,7 @@ class Exchange:
         declared = int(self.headers.get(b"content-length", b"").lstrip(b"0") or 0)
         self._enforce_size(declared)
         self.awaits_continue = False
-        body, size, arriving = _room_for(declared), 0, 0.0
+        body, size, arriving = bytearray(), 0, 0.0
         while self.unread:
             if size > FREE_BYTES:
                 # A chunked upload is taken to be half of the largest share, until it proves longer.

@@ -5,6 +5,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple, cast, get_args
 from urllib.parse import parse_qsl
 
+import mimeparse
+
 from gaussnode.engines.choice import Preference
 from gaussnode.errors import refusal
 from gaussnode.settings import Limits
@@ -67,26 +69,13 @@ def reading_for(content_type: bytes, content_encoding: bytes) -> Reading:
 def writing_for(accept: bytes, can_stream: bool) -> Writing:
     """The offer with the highest quality; among equals, one that is named, and then the first named."""
     offers = [name for name, writing in _WRITINGS.items() if can_stream or not writing.streams]
-    ranges = [part.replace(" ", "").split(";") for part in (accept.decode("latin-1").lower() or "*/*").split(",")]
-
-    def rank(offer: str) -> tuple[float, int, int]:
-        for generality, pattern in enumerate((offer, "application/*", "*/*")):
-            for position, (name, *parameters) in enumerate(ranges):
-                if name == pattern:
-                    return _quality(parameters), -generality, -position
-        return 0.0, 0, 0
-
-    best = max(offers, key=rank)
-    if not rank(best)[0] > 0:
+    header = accept.decode("latin-1").lower() or "*/*"
+    ranges = ",".join(each for each in header.split(",") if each.partition(";")[0].count("/") == 1)
+    # mimeparse settles a tie for the last offer.
+    offers.sort(key=lambda offer: (header + offer).index(offer))
+    if not (best := ranges and mimeparse.best_match(offers[::-1], ranges)):
         raise refusal("not_acceptable", f"This route answers in {', '.join(offers)}. Accept one of them.")
     return _WRITINGS[best]
-
-
-def _quality(parameters: list[str]) -> float:
-    try:
-        return next((float(each[2:]) for each in parameters if each.startswith("q=")), 1.0)
-    except ValueError:
-        return 0.0
 
 
 @lru_cache(maxsize=16)

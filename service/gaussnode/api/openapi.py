@@ -15,6 +15,7 @@ from gaussnode.api import problems
 from gaussnode.api.negotiation import JSON, NDJSON, PACKED
 from gaussnode.api.status import Health, Info
 from gaussnode.engines.choice import Preference
+from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.catalogue import OPERATIONS
 from gaussnode.operations.operation import Operation
 
@@ -25,8 +26,12 @@ _ITEMS: dict[str, JsonSchema] = {
     "MaybeNumber": {"type": ["number", "null"], "format": "double"},
     "Integer": {"type": "integer", "format": "int64"},
     "Boolean": {"type": "boolean"},
+    "MaybeInteger": {"type": ["integer", "null"], "format": "int64"},
+    "MaybeBoolean": {"type": ["boolean", "null"]},
 }
-_BATCH_NAMES = ("Single", "Batch", "Pairs")
+_BATCH_NAMES = ("Single", "Batch", "Pairs", "Skipped")
+# In place of a number of batch axes: one, along which any item may be null.
+_SKIPPED = 3
 _PACKED_ARRAY = {
     "type": "object",
     "description": "An array in MessagePack. NaN stands for null.",
@@ -40,6 +45,14 @@ _PACKED_ARRAY = {
         },
         "dtype": {"type": "string", "enum": ["float64", "float32"], "description": "Results are float64."},
         "data": {"type": "string", "format": "binary", "description": "A bin: little-endian, row-major."},
+    },
+}
+_FAILURES = {
+    "failed": {"type": "array", "items": _ITEMS["Integer"], "description": "If items are skipped: which, ascending."},
+    "errors": {
+        "type": "array",
+        "items": {"$ref": _SCHEMAS + "ProblemOffender"},
+        "description": "Why, for the first 100.",
     },
 }
 _ERRORS = {
@@ -58,7 +71,8 @@ Gaussian inference over HTTP. Each route takes one document and answers with one
 
 A field has the shape in its description, and may carry one batch axis in front. Batch lengths that pair
 up are equal, or 1. A result has a batch axis if an input had one: its schema is then the `Batch` one, or
-the `Pairs` one for `"pairing": "all"` with a batch on both sides.
+the `Pairs` one for `"pairing": "all"` with a batch on both sides. With `"on_error": "skip"` it is the
+`Skipped` one, in which any item may be null.
 
 In MessagePack any array may be packed, and every float array of a result is.
 """
@@ -89,11 +103,27 @@ class _Components:
     """Turns the models' schemas into the variants that routes refer to."""
 
     def __init__(self) -> None:
-        models = [model for each in OPERATIONS.values() for model in (each.request, each.result)]
+        models = [each.request for each in OPERATIONS.values()]
         inputs = [(model, "validation") for model in (*models, problems.Problem, Health, Info)]
         _, whole = models_json_schema(inputs, ref_template=_SCHEMAS + "{model}", schema_generator=_Generator)  # type: ignore[arg-type]
         self.models: dict[str, JsonSchema] = whole["$defs"]
         self.schemas: dict[str, JsonSchema] = {"PackedArray": _PACKED_ARRAY}
+
+    def describe(self, answer: Fields, more: JsonSchema | None = None) -> JsonSchema:
+        """Add an object of an answer to the models, and refer to it."""
+
+        def field(each: Result) -> JsonSchema:
+            array = {"x-result": {"rank": len(each.axes), "batch": each.batch, "item": each.item}}
+            either = {"anyOf": [array, self.describe(each.or_fields)]} if each.or_fields else array
+            return (self.describe(each.fields) if each.fields else either) | {"description": each.description}
+
+        properties = {name: field(each) for name, each in answer.fields.items()} | (more or {})
+        schema = {"type": "object", "description": answer.description, "properties": properties}
+        schema["required"] = [name for name, each in answer.fields.items() if each.always]
+        self.models[answer.name] = {key: value for key, value in schema.items() if value} | {
+            "additionalProperties": False
+        }
+        return _ref(answer.name)
 
     def variant(self, name: str, packed: bool = False, batch: int | None = None) -> JsonSchema:
         """A reference to a model. `batch` is the number of batch axes of a result, and None for a request."""
@@ -122,12 +152,11 @@ class _Components:
             shapes = [_nested(array["item"], rank) for rank in array["ranks"]]
             schema |= _either(shapes + [_ref("PackedArray")] * packed)
         if result := schema.pop("x-result", None):
-            extra = {"request": [batch or 0], "none": [0], "own": [0, 1]}
+            extra = {"request": [1 if batch == _SKIPPED else batch or 0], "none": [0], "own": [0, 1]}
             ranks = [result["rank"] + axes for axes in extra[result["batch"]]]
-            packs = packed and result["item"].endswith("Number")
-            schema |= _either(
-                [_ref("PackedArray") if packs and rank else _nested(result["item"], rank) for rank in ranks]
-            )
+            packs, item = packed and result["item"].endswith("Number"), result["item"]
+            item = "Maybe" + item.removeprefix("Maybe") if batch == _SKIPPED and result["batch"] != "none" else item
+            schema |= _either([_ref("PackedArray") if packs and rank else _nested(item, rank) for rank in ranks])
         if "anyOf" in schema:
             choices = [leaf for each in schema.pop("anyOf") for leaf in each.get("anyOf", [each])]
             schema |= _either([each for each in choices if batch is None or each != {"type": "null"}])
@@ -137,10 +166,11 @@ class _Components:
 def _post(operation: Operation, components: _Components) -> JsonSchema:
     group, name = operation.path.split("/")
     first, *others = f"{group}-{name}".split("-")
+    components.describe(operation.result, _FAILURES if operation.can_skip else None)
 
     def result(packed: bool) -> JsonSchema:
-        batches = range(operation.batch_axes + 1)
-        return _either([components.variant(operation.result.__name__, packed, batch) for batch in batches])
+        batches = [*range(operation.request.batch_axes + 1), *[_SKIPPED] * operation.can_skip]
+        return _either([components.variant(operation.result.name, packed, batch) for batch in batches])
 
     requests = {JSON: {"schema": components.variant(operation.request.__name__), "example": operation.example}}
     requests[PACKED[0]] = {"schema": components.variant(operation.request.__name__, packed=True)}
@@ -151,11 +181,11 @@ def _post(operation: Operation, components: _Components) -> JsonSchema:
     headers = {name: {"$ref": f"#/components/headers/{name}"} for name in ("Gaussnode-Engine", "Server-Timing")}
     return {
         "operationId": first + "".join(word.title() for word in others),
-        "summary": operation.summary,
+        "summary": operation.request.summary,
         "tags": [group],
         "parameters": [{"$ref": "#/components/parameters/engine"}],
         "requestBody": {"required": True, "content": requests},
-        "responses": {"200": {"description": operation.summary + ".", "headers": headers, "content": answers}}
+        "responses": {"200": {"description": operation.request.summary + ".", "headers": headers, "content": answers}}
         | _errors(*_ERRORS),
     }
 

@@ -14,11 +14,12 @@ from gaussnode.api.admission import Admission, Disconnected, Shares, overloaded
 from gaussnode.api.exchange import FREE_BYTES, PROGRESS_BYTES, Exchange, Headers
 from gaussnode.api.logs import logger
 from gaussnode.api.threads import RequestThread
+from gaussnode.batching.watch import Watch
 from gaussnode.engines.choice import Engines
+from gaussnode.engines.protocol import Device
 from gaussnode.errors import Refusal
-from gaussnode.maths.engine import Engine
-from gaussnode.maths.watch import Watch
-from gaussnode.operations.operation import Job, Operation
+from gaussnode.operations.operation import Operation
+from gaussnode.operations.route import Job
 from gaussnode.settings import Limits, Settings
 from gaussnode.wire.documents import Body, Chunk, Document, too_large
 
@@ -126,7 +127,7 @@ class _Call:
             if unfinished:
                 raise overloaded()
         engine = engines.choose(self.preference, estimate.work, estimate.inputs + estimate.results, estimate.launches)
-        engine = engines.cpu if job.cpu_only else engine
+        engine = engines.cpu if self.operation.request.cpu_only else engine
         is_small = estimate.work <= INLINE_WORK and estimate.results <= INLINE_RESULTS
         if is_small and engine is engines.cpu and not self.operation.streams:
             with suppress(_TooSlowForTheLoop):
@@ -139,7 +140,7 @@ class _Call:
         return answer
 
     async def compute_in_thread(
-        self, job: Job, engine: Engine, report: Callable[[int, float], None] | None = None
+        self, job: Job, engine: Device, report: Callable[[int, float], None] | None = None
     ) -> Answer:
         service, limit = self.service, self.service.settings.max_fit_seconds
         thread = RequestThread(service.admission, self.shares)
@@ -159,7 +160,7 @@ class _Call:
 
         return await thread.run(task, job.estimate.work > LARGE_WORK)
 
-    def compute(self, job: Job, engine: Engine, watch: Watch) -> Answer:
+    def compute(self, job: Job, engine: Device, watch: Watch) -> Answer:
         started, cpu = perf_counter(), self.service.engines.cpu
         self.exchange.engine = engine.name
         document = None if engine is cpu else self.try_gpu(job, watch)
@@ -195,7 +196,7 @@ class _Call:
             raise overloaded()
         return None
 
-    async def stream(self, job: Job, engine: Engine) -> Answer:
+    async def stream(self, job: Job, engine: Device) -> Answer:
         """Send a line for each sweep. A refusal before the first line is an ordinary problem."""
         loop, exchange = asyncio.get_running_loop(), self.exchange
         lines: asyncio.Queue[bytes | None] = asyncio.Queue()

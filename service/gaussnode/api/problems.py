@@ -61,7 +61,7 @@ def status_of(refused: Refusal) -> int:
 
 def document_of(refused: Refusal) -> Document:
     status = status_of(refused)
-    errors = [{"pointer": each.pointer, "code": each.code, "detail": each.detail} for each in refused.offenders]
+    errors = [each.document() for each in refused.offenders]
     return {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, **errors[0], "errors": errors}
 
 

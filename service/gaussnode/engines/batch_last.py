@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gaussnode.engines.kernels import layouts
-from gaussnode.maths.engine import Array
+from gaussnode.engines.protocol import Array
 
 
 def empty_batch(count: int, rows: int, columns: int) -> Array:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from gaussnode.engines.cpu import NumpyEngine
+from gaussnode.engines.protocol import Device
 from gaussnode.errors import refusal
-from gaussnode.maths.engine import Engine
 
 Preference = Literal["auto", "cpu", "gpu"]
 
@@ -19,7 +19,7 @@ GPU_NUMBER_MOVED = 1e-9
 THREAD_SCALING = 0.65
 
 
-class DeviceEngine(Engine, Protocol):
+class GpuDevice(Device, Protocol):
     def is_healthy(self) -> bool: ...
 
     def release_memory(self) -> None: ...
@@ -28,10 +28,10 @@ class DeviceEngine(Engine, Protocol):
 @dataclass
 class Engines:
     cpu: NumpyEngine
-    gpu: DeviceEngine | None = None
+    gpu: GpuDevice | None = None
     why_no_gpu: str | None = None
 
-    def choose(self, preference: Preference, work: float, numbers_moved: int, launches: int) -> Engine:
+    def choose(self, preference: Preference, work: float, numbers_moved: int, launches: int) -> Device:
         """`work` is in floating-point operations, `numbers_moved` counts inputs and results, and `launches` kernels."""
         if preference == "gpu":
             if self.gpu is None:
@@ -43,7 +43,7 @@ class Engines:
         on_gpu = GPU_LAUNCH * launches + GPU_NUMBER_MOVED * numbers_moved + GPU_OPERATION * work
         return self.gpu if on_gpu < CPU_OPERATION * work / self.cpu.threads**THREAD_SCALING else self.cpu
 
-    def add_gpu(self, first_difference: Callable[[Engine, Engine], str | None]) -> None:
+    def add_gpu(self, first_difference: Callable[[Device, Device], str | None]) -> None:
         """Start CuPy, and use it from now on unless the check finds something on which it differs from the CPU."""
         try:
             gpu = _start_gpu()
@@ -59,7 +59,7 @@ class Engines:
             self.why_no_gpu = difference and f"the GPU disagreed with the CPU on {difference} in the start-up check"
 
 
-def _start_gpu() -> DeviceEngine:
+def _start_gpu() -> GpuDevice:
     from gaussnode.engines.gpu import CupyEngine
 
     return CupyEngine()

@@ -1,8 +1,7 @@
 """The NumPy engine: cache-sized blocks, spread over threads."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 import scipy.special
@@ -10,16 +9,12 @@ from threadpoolctl import threadpool_limits
 
 from gaussnode.engines import composed
 from gaussnode.engines import matrices as on_matrices
+from gaussnode.engines.arrays import common_batch
 from gaussnode.engines.batch_last import empty_batch, turn
-from gaussnode.engines.kernels import draws, layouts, points
+from gaussnode.engines.kernels import layouts, points
 from gaussnode.engines.kernels.fusion import fused
 from gaussnode.engines.matrices import LARGEST_IN_LANES, TRIANGLES
-from gaussnode.engines.threads import Helpers
-from gaussnode.maths.arrays import common_batch
-from gaussnode.maths.elementwise import FUSED
-from gaussnode.maths.engine import Array, Namespace, Sums
-
-T = TypeVar("T")
+from gaussnode.engines.protocol import Array, LinearMap, Namespace, Norms, Sums
 
 # The numbers in one temporary of a block: 1 MiB. Fewer, and Python dominates; more, and they leave the L3 cache.
 BLOCK_NUMBERS = 2**17
@@ -40,13 +35,11 @@ class NumpyEngine:
     xp: Namespace = np
     special = scipy.special
 
+    fuse = staticmethod(fused)
     is_symmetric = staticmethod(on_matrices.is_symmetric)
-    log_diagonal_sums = on_matrices.log_diagonal_sums
-    least_determinant = on_matrices.least_determinant
     dot = staticmethod(on_matrices.dot)
     matmul = staticmethod(on_matrices.matmul)
     gram = staticmethod(on_matrices.gram)
-    add_gram = on_matrices.add_gram
     cholesky = staticmethod(on_matrices.cholesky)
     invert_lower = staticmethod(on_matrices.invert_lower)
     solve_lower = staticmethod(on_matrices.solve_lower)
@@ -55,10 +48,7 @@ class NumpyEngine:
     def __init__(self, threads: int = 1) -> None:
         # The threads here are the only ones: BLAS starting its own inside each would oversubscribe.
         threadpool_limits(1, user_api="blas")
-        for formula in FUSED:
-            fused(formula)  # Compiled now, so that no request waits for it.
         self.threads = threads
-        self._helpers = Helpers(threads - 1) if threads > 1 else None
 
     def upload(self, arrays: Sequence[Array]) -> list[Array]:
         return list(arrays)
@@ -82,40 +72,27 @@ class NumpyEngine:
         # `numpy.take` is the faster, but first copies all of an array that is not in row order.
         return self.arrange(array.take(items, axis=0) if array.flags.c_contiguous else array[items])
 
-    def store(self, target: Array, block: Array) -> bool:
-        if block.shape == target.shape and block.dtype == np.float64:
-            if block.flags.c_contiguous:
-                return layouts.copy(block.reshape(-1), target.reshape(-1))
-            if block.strides[0] == 8:
-                width = math.prod(block.shape[1:])
-                turned = block.transpose(*range(1, block.ndim), 0).reshape(width, len(block))
-                return layouts.transpose(turned, target.reshape(len(block), width), False)
-        target[...] = block
-        return False
-
-    def store_outer(self, target: Array, vectors: Array) -> bool:
-        if vectors.shape[1] == 1:
-            return self.store(target, (vectors * vectors)[:, :, None])
-        return points.outer_products(np.ascontiguousarray(vectors), target)
-
-    def run_all(self, tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
-        return self._helpers.run_all(tasks) if self._helpers and len(tasks) > 1 else (task() for task in tasks)
-
-    def fuse(self, formula: Callable[..., T]) -> Callable[..., T]:
-        return fused(formula)
-
-    def fuse_into(
-        self, formula: Callable[..., Any], length: int, arrays: Sequence[Array], targets: dict[int, Array]
-    ) -> Array:
-        return fused(formula).into(length, arrays, targets)
+    def store(self, target: Array, block: Array) -> None:
+        if block.shape == target.shape and block.dtype == np.float64 and block.strides[0] == 8 and target[0].size > 1:
+            width = math.prod(block.shape[1:])
+            turned = block.transpose(*range(1, block.ndim), 0).reshape(width, len(block))
+            layouts.transpose(turned, target.reshape(len(block), width), False)
+        else:
+            target[...] = block
 
     def diagonal(self, matrices: Array) -> Array:
         return matrices.diagonal(0, -2, -1)
 
-    def squared_norms(self, matrices: Array, triangle: str, centres: Array, rows: Array) -> Array:
-        norms = np.empty((common_batch(matrices, centres), len(rows)))
-        points.squared_norms(matrices, TRIANGLES[triangle], centres, _either_way(rows), norms)
-        return norms.T
+    def squared_norms(self, matrices: Array, kind: LinearMap) -> Norms:
+        # In any other order, each entry of a row may be in a cache line of its own.
+        in_row_order = np.ascontiguousarray(matrices)
+
+        def of_rows(centres: Array, rows: Array) -> Array:
+            norms = np.empty((common_batch(matrices, centres), len(rows)))
+            points.squared_norms(in_row_order, TRIANGLES[kind], centres, _along_memory(rows), norms)
+            return norms.T
+
+        return of_rows
 
     def points_width(self, count: int, dimension: int) -> int:
         # The kernels need no room for a point, so this only makes blocks of enough work to share among threads.
@@ -127,7 +104,7 @@ class NumpyEngine:
             return _wide_sums(self, rows, centres, weights, count)
         sums = empty_batch(count, size + 1 if full else 2, size + 1)
         shares = _NO_WEIGHTS if weights is None else np.ascontiguousarray(weights)
-        points.centred_sums(_either_way(rows), centres, shares, full, sums)
+        points.centred_sums(_along_memory(rows), centres, shares, full, sums)
         return Sums(sums[:, 0, 0], sums[:, 0, 1:], sums[:, 1:, 1:])
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
@@ -139,14 +116,11 @@ class NumpyEngine:
         points.quadratic_features(np.ascontiguousarray(columns), features)
         return features
 
-    def standard_normal(self, seed: int, count: int) -> Array:
-        return draws.standard_normal(seed, count)
-
     def sum_by_index(self, indices: Array, values: Array, length: int) -> Array:
         return np.bincount(indices, values, length)
 
 
-def _either_way(rows: Array) -> Array:
+def _along_memory(rows: Array) -> Array:
     return rows if 8 in rows.strides[-2:] else rows.copy()
 
 

@@ -1,7 +1,7 @@
 """The CuPy engine. Importing this module needs CuPy."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -13,9 +13,8 @@ import numpy as np
 import scipy.special
 
 from gaussnode.engines import composed, lapack
-from gaussnode.engines.kernels import draws
-from gaussnode.maths.arrays import EPSILON, common_batch
-from gaussnode.maths.engine import Array
+from gaussnode.engines.arrays import EPSILON, common_batch
+from gaussnode.engines.protocol import Array, Triangle
 
 T = TypeVar("T")
 
@@ -44,21 +43,22 @@ def fused(formula: Callable[..., T]) -> Callable[..., T]:
 
 def _to_device(array: Array) -> Array:
     """`cupy.asarray` would copy it through pinned memory, rounded up to a power of two and never given back."""
-    copy = cupy.empty(array.shape, array.dtype)
+    copy: Array = cupy.empty(array.shape, array.dtype)
     copy.set(array)
-    return copy  # type: ignore[no-any-return]
+    return copy
 
 
 def _betainc(a: Array | float, b: Array | float, x: Array) -> Array:
     if not cupy.any(cupy.maximum(a, b) > LARGEST_BETA_SHAPE):
-        return cupyx.scipy.special.betainc(a, b, x)  # type: ignore[no-any-return]
+        result: Array = cupyx.scipy.special.betainc(a, b, x)
+        return result
     return _to_device(scipy.special.betainc(*map(cupy.asnumpy, (a, b, x))))
 
 
 class CupyEngine:
-    name = "cupy"
+    name, threads = "cupy", 1
     xp = cupy
-    special = SimpleNamespace(**vars(cupyx.scipy.special) | {"betainc": _betainc})
+    special: Any = SimpleNamespace(**vars(cupyx.scipy.special) | {"betainc": _betainc})
 
     def upload(self, arrays: Sequence[Array]) -> list[Array]:
         return _transfer(arrays, np, _to_device)
@@ -78,44 +78,37 @@ class CupyEngine:
     def take(self, array: Array, items: Array) -> Array:
         return array.take(items, axis=0)
 
-    def store(self, target: Array, block: Array) -> bool:
+    def store(self, target: Array, block: Array) -> None:
         target[...] = block
-        return False
-
-    def run_all(self, tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
-        return (task() for task in tasks)
 
     def fuse(self, formula: Callable[..., T]) -> Callable[..., T]:
-        return fused(formula)
+        return lambda *arrays: fused(formula)(*cupy.broadcast_arrays(*arrays))
 
     def diagonal(self, matrices: Array) -> Array:
         return matrices.diagonal(0, -2, -1)
 
-    def dot(self, left: Array, right: Array, triangle: str = "") -> Array:
+    def dot(self, left: Array, right: Array) -> Array:
         products = left * right
         length = products.shape[-1]
-        sums: Array = products @ cupy.ones(length) if length > LONG_SUM else products.sum(axis=-1)
-        return sums
+        result: Array = products @ cupy.ones(length) if length > LONG_SUM else products.sum(axis=-1)
+        return result
 
-    def matmul(self, left: Array, right: Array, triangle: str = "") -> Array:
+    def matmul(self, left: Array, right: Array, triangle: Triangle = "") -> Array:
         if len(left) == len(right) == 1:
             result: Array = (left[0] @ right[0])[None]
             return result
         return left @ right
 
-    store_outer = composed.store_outer
-    fuse_into = composed.fuse_into
-    is_symmetric = composed.is_symmetric
-    log_diagonal_sums = composed.log_diagonal_sums
-    add_gram = composed.add_gram
-    least_determinant = composed.least_determinant
+    def is_symmetric(self, matrices: Array) -> bool:
+        return bool((matrices == matrices.mT).all())
+
     squared_norms = composed.squared_norms
     centred_sums = composed.centred_sums
 
-    def gram(self, root: Array, triangle: str = "") -> Array:
+    def gram(self, root: Array, triangle: Triangle = "") -> Array:
         product = self.matmul(root, root.mT)
-        mirrored: Array = cupy.where(cupy.tri(root.shape[1], dtype=bool), product, product.mT)
-        return mirrored
+        result: Array = cupy.where(cupy.tri(root.shape[1], dtype=bool), product, product.mT)
+        return result
 
     def cholesky(self, matrices: Array) -> Array:
         if not matrices.size:
@@ -180,11 +173,8 @@ class CupyEngine:
 
     def quadratic_features(self, columns: Array) -> Array:
         products = [columns[row] * columns[: row + 1] for row in range(len(columns))]
-        features: Array = cupy.concatenate([cupy.ones((1, columns.shape[1])), columns, *products])
-        return features
-
-    def standard_normal(self, seed: int, count: int) -> Array:
-        return _to_device(draws.standard_normal(seed, count))
+        result: Array = cupy.concatenate([cupy.ones((1, columns.shape[1])), columns, *products])
+        return result
 
     def sum_by_index(self, indices: Array, values: Array, length: int) -> Array:
         """`bincount` adds in whatever order its threads arrive, so its last bits differ from run to run."""

@@ -12,7 +12,7 @@ import numpy as np
 from numba.extending import get_cython_function_address
 
 from gaussnode.engines.kernels import layouts
-from gaussnode.maths.engine import Array
+from gaussnode.engines.protocol import Array
 
 # The numbers in a slice of a wide matrix that QR takes at once, to stay in cache.
 QR_SLICE = 2**15

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gaussnode.engines import composed, lapack
-from gaussnode.engines.batch_last import empty_batch, is_laid, lay
+from gaussnode.engines import lapack
+from gaussnode.engines.arrays import common_batch
+from gaussnode.engines.batch_last import empty_batch, lay
 from gaussnode.engines.kernels import layouts, panels, points, streams, tiles
-from gaussnode.maths.arrays import common_batch
-from gaussnode.maths.engine import Array, Engine
+from gaussnode.engines.protocol import Array, Triangle
 
 # Up to these sizes, a batch and a lone matrix are faster in the kernels than in LAPACK.
 LARGEST_IN_LANES, LARGEST_ALONE = 176, 32
@@ -20,42 +20,20 @@ LARGEST_GRAM_SCHMIDT = 58
 TRIANGULAR_PAYS, SKIPPING_PAYS = 96, 24
 # OpenBLAS has a general product for few rows that is several times as fast as its symmetric one.
 SYMMETRIC_PAYS = 20
-TRIANGLES = {"": panels.FULL, "lower": panels.LOWER, "upper": panels.UPPER, "solve": points.SOLVE}
+TRIANGLES = {"": panels.FULL, "lower": panels.LOWER, "upper": panels.UPPER, "inverse of lower": points.SOLVE}
 
 
 def is_symmetric(matrices: Array) -> bool:
     return layouts.is_symmetric(matrices if 8 in matrices.strides[::2] else np.ascontiguousarray(matrices))
 
 
-def log_diagonal_sums(engine: Engine, matrices: Array) -> Array:
-    if not is_laid(matrices):
-        return composed.log_diagonal_sums(engine, matrices)
-    sums = np.empty(len(matrices))
-    streams.log_diagonal_sums(matrices, sums[:, None, None])
-    return sums
+def dot(left: Array, right: Array) -> Array:
+    along_memory = left.strides[-1] == 8 and left.shape[-1] >= 16
+    result: Array = np.vecdot(left, right) if left.size < 256 or along_memory else np.einsum("...i,...i", left, right)
+    return result
 
 
-def least_determinant(engine: Engine, lower: Array, matrices: Array) -> float:
-    if is_laid(lower) and is_laid(matrices):
-        return streams.least_determinant(lower, matrices)
-    return composed.least_determinant(engine, lower, matrices)
-
-
-def dot(left: Array, right: Array, triangle: str = "") -> Array:
-    if left.size < 256 or (left.strides[-1] == 8 and left.shape[-1] >= 16):
-        sums: Array = np.vecdot(left, right)
-    elif left.ndim in (2, 3) and left.shape == right.shape and left.strides[0] == right.strides[0] == 8:
-        sums = np.empty(left.shape[:-1], order="F")
-        as_matrices = np.s_[:, None] if left.ndim == 2 else np.s_[:]
-        streams.paired_products(
-            left[as_matrices], right[as_matrices], TRIANGLES[triangle], sums[as_matrices][..., None]
-        )
-    else:
-        sums = np.einsum("...i,...i", left, right)
-    return sums
-
-
-def matmul(left: Array, right: Array, triangle: str = "") -> Array:
+def matmul(left: Array, right: Array, triangle: Triangle = "") -> Array:
     count, (rows, inner), columns = common_batch(left, right), left.shape[1:], right.shape[2]
     if count >= 8 and inner and max(rows, inner, columns) <= LARGEST_IN_LANES:
         return _batched_products(left, right, TRIANGLES[triangle], count)
@@ -69,24 +47,15 @@ def matmul(left: Array, right: Array, triangle: str = "") -> Array:
     return left @ right
 
 
-def gram(root: Array, triangle: str = "") -> Array:
+def gram(root: Array, triangle: Triangle = "") -> Array:
     count, rows, inner = root.shape
     if not _suits_lanes(count, max(rows, inner)):
         if triangle and rows >= TRIANGULAR_PAYS:
             return _each(lambda each: lapack.triangular_gram(each, triangle == "lower"), root.shape, root)
         return _each(_symmetric_product, (1, rows, rows), root)
     laid, products = lay(root), empty_batch(count, rows, rows)
-    tiles.row_products(laid, laid, TRIANGLES[triangle], True, 0.0, laid, products)
+    tiles.row_products(laid, laid, TRIANGLES[triangle], True, products)
     return products
-
-
-def add_gram(engine: Engine, base: Array, sign: float, root: Array) -> Array:
-    count, (rows, inner) = common_batch(base, root), root.shape[1:]
-    if not _suits_lanes(count, max(rows, inner)):
-        return composed.add_gram(engine, base, sign, root)
-    laid, sums = lay(root), empty_batch(count, rows, rows)
-    tiles.row_products(laid, laid, panels.FULL, True, sign, lay(base), sums)
-    return sums
 
 
 def cholesky(matrices: Array) -> Array:
@@ -144,9 +113,9 @@ def _batched_products(left: Array, right: Array, triangle: int, count: int) -> A
     elif by_blas:
         np.matmul(right.mT, left.transpose(1, 2, 0), out=products.transpose(1, 2, 0))
     elif right.shape[2] == 1:
-        streams.paired_products(left, right.mT, triangle, products)
+        streams.paired_products(left, right.mT, products)
     else:
-        tiles.row_products(left, right.mT, triangle, False, 0.0, left, products)
+        tiles.row_products(left, right.mT, triangle, False, products)
     return products
 
 

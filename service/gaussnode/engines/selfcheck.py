@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from gaussnode.maths import elementwise
-from gaussnode.maths.engine import Array, Engine
+from gaussnode.engines.protocol import FUSABLE, Array, Device
 
 Case = tuple[str, Callable[..., Any], list[Array]]
 
 
-def first_disagreement(engine: Engine, reference: Engine) -> str | None:
+def first_disagreement(engine: Device, reference: Device) -> str | None:
     """The first primitive on which `engine` does not give the answers of `reference`."""
     for name, primitive, inputs in _cases():
         with np.errstate(all="ignore"):
@@ -22,66 +21,49 @@ def first_disagreement(engine: Engine, reference: Engine) -> str | None:
     return None
 
 
-def _run(engine: Engine, primitive: Callable[..., Any], inputs: list[Array]) -> list[Array]:
+def _run(engine: Device, primitive: Callable[..., Any], inputs: list[Array]) -> list[Array]:
     results = primitive(engine, *engine.upload(inputs))
     return engine.download(results if isinstance(results, tuple) else [results])
 
 
-def _first_failed_pivot(engine: Engine, matrices: Array) -> Array:
+def _first_failed_pivot(engine: Device, matrices: Array) -> Array:
     xp = engine.xp
     failed = xp.astype(xp.isnan(engine.diagonal(engine.cholesky(matrices))), xp.int64)
-    first: Array = xp.argmax(failed, axis=-1) + xp.max(failed, axis=-1)
-    return first
+    return xp.argmax(failed, axis=-1) + xp.max(failed, axis=-1)
 
 
-def _least_determinant(engine: Engine, matrices: Array) -> Array:
-    least: Array = engine.xp.asarray(engine.least_determinant(engine.cholesky(matrices), matrices))
-    return least
-
-
-def _stored(engine: Engine, block: Array) -> Array:
+def _stored(engine: Device, block: Array) -> Array:
     target: Array = engine.xp.zeros(block.shape)
     engine.store(target, engine.arrange(block))
     return target
 
 
-def _stored_outer(engine: Engine, vectors: Array) -> Array:
-    target: Array = engine.xp.zeros((*vectors.shape, vectors.shape[1]))
-    engine.store_outer(target, vectors)
-    return target
+def _squared_norms(engine: Device, lower: Array, centres: Array, rows: Array) -> tuple[Array, ...]:
+    return tuple(engine.squared_norms(lower, kind)(centres[:, :, 0], rows) for kind in ("lower", "inverse of lower"))
 
 
-def _squared_norms(engine: Engine, lower: Array, centres: Array, rows: Array) -> tuple[Array, ...]:
-    return tuple(engine.squared_norms(lower, triangle, centres[:, :, 0], rows) for triangle in ("lower", "solve"))
-
-
-def _centred_sums(engine: Engine, rows: Array, centres: Array, weights: Array | None = None) -> tuple[Array, ...]:
+def _centred_sums(engine: Device, rows: Array, centres: Array, weights: Array | None = None) -> tuple[Array, ...]:
     return (*engine.centred_sums(rows, centres, weights, True), *engine.centred_sums(rows, centres, weights, False))
 
 
-def _fused_into(engine: Engine, *arrays: Array) -> tuple[Array, Array]:
-    target = engine.xp.zeros(arrays[0].shape)
-    return engine.fuse_into(elementwise.mean_posterior, target.shape[0], arrays, {1: target}), target
-
-
-def _rebuilt(engine: Engine, matrices: Array) -> Array:
+def _rebuilt(engine: Device, matrices: Array) -> Array:
     values, vectors = engine.eigh(matrices)
     return engine.matmul(vectors * values[:, None, :], vectors.mT)
 
 
-def _sorted(engine: Engine, values: Array) -> tuple[Array, ...]:
+def _sorted(engine: Device, values: Array) -> tuple[Array, ...]:
     xp = engine.xp
     return xp.sort(values), xp.take(values, xp.argsort(values)), xp.sort(xp.unique_values(values)), xp.argmax(values)
 
 
-def _masked(engine: Engine, values: Array) -> tuple[Array, ...]:
+def _masked(engine: Device, values: Array) -> tuple[Array, ...]:
     xp, mask = engine.xp, engine.xp.isnan(values)
     filled = xp.where(mask, 0.0, values)
     filled[mask] = xp.arange(int(xp.count_nonzero(mask)), dtype=xp.float64)
     return filled, values[~mask], values[~xp.any(mask, axis=1)], *xp.nonzero(mask)
 
 
-def _counted(engine: Engine, values: Array) -> tuple[Array, ...]:
+def _counted(engine: Device, values: Array) -> tuple[Array, ...]:
     xp, mask = engine.xp, engine.xp.isnan(values)
     total = xp.asarray(xp.count_nonzero(mask))
     return total, xp.count_nonzero(mask, axis=1), xp.any(mask, axis=0), xp.all(~mask, axis=1)
@@ -98,7 +80,6 @@ def _cases() -> Iterator[Case]:
         yield "transfers", lambda engine, *arrays: arrays, [root, lower, np.arange(count)]
         yield "arrange and store", _stored, [root]
         yield "take", lambda engine, a, items: engine.take(a, items), [root, np.arange(count)[::-2].copy()]
-        yield "store_outer", _stored_outer, [root[:, 0]]
         yield "diagonal", lambda engine, a: engine.diagonal(a), [matrices]
         for each in (matrices, lower):
             yield "is_symmetric", lambda engine, a: engine.xp.asarray(engine.is_symmetric(a)), [each]
@@ -106,12 +87,8 @@ def _cases() -> Iterator[Case]:
             yield "centred_sums", _centred_sums, [root.mT, root[:1, :, 0], *weights]
         yield "dot", lambda engine, a, b: engine.dot(a, b), [root, root[:, ::-1].copy()]
         yield "gram", lambda engine, a: engine.gram(a), [root]
-        yield "add_gram", lambda engine, a, b: engine.add_gram(a, -1.0, b), [matrices[:1], root]
         yield "cholesky", lambda engine, a: engine.cholesky(a), [matrices]
         yield "a failed cholesky", _first_failed_pivot, [broken]
-        yield "log_diagonal_sums", lambda engine, a: engine.log_diagonal_sums(a), [lower]
-        for each in (matrices, broken):
-            yield "least_determinant", _least_determinant, [each]
         yield "invert_lower", lambda engine, a: engine.invert_lower(a), [lower]
         yield "triangularise", lambda engine, a: engine.triangularise(a), [root]
         for pair in ([lower, root], [lower[:1], root], [lower, root[:1]]):
@@ -127,14 +104,12 @@ def _cases() -> Iterator[Case]:
     yield "counting", _counted, [gappy]
     yield "a long dot", lambda engine, x: engine.dot(x, x), [random.normal(size=(2, 20_000))]
     yield "quadratic_features", lambda engine, x: engine.quadratic_features(x), [np.stack([a, b, c])]
-    yield "standard_normal", lambda engine: engine.standard_normal(3, 5000), []
     yield "sum_by_index", lambda engine, i, v: engine.sum_by_index(i, v, 12), [a.astype(np.int64), b]
     for name, arguments in {
-        "digamma": [a], "gammaln": [a], "ndtr": [a - 5], "betaln": [a, b], "gammainc": [a, b], "gammaincc": [a, b],
+        "digamma": [a], "gammaln": [a], "betaln": [a, b], "gammainc": [a, b], "gammaincc": [a, b],
         "betainc": [a, b, c / 10],
     }.items():  # fmt: skip
         yield name, lambda engine, *arrays, name=name: getattr(engine.special, name)(*arrays), arguments
-    yield "fuse_into", _fused_into, [a, b[:1], c, d, a]
-    for formula in elementwise.FUSED:
+    for formula in FUSABLE:
         arguments = [a, b, c, d, a, b, c, d, a][: formula.__code__.co_argcount - 1]
         yield formula.__name__, lambda engine, *arrays, formula=formula: engine.fuse(formula)(*arrays), arguments

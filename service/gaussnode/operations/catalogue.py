@@ -1,9 +1,12 @@
-"""Every operation of the service."""
+"""Every operation of the service, by its path."""
 
 from gaussnode.operations import algebra, densities, fitting, mixture, regression, scalar_node, vector_node, volatility
+from gaussnode.operations.operation import Operation
+from gaussnode.operations.route import Route
 
 OPERATIONS = {
-    operation.path: operation
+    route.path: Operation(route)
     for module in (densities, algebra, fitting, vector_node, scalar_node, mixture, regression, volatility)
-    for operation in module.OPERATIONS
+    for route in vars(module).values()
+    if isinstance(route, type) and issubclass(route, Route) and hasattr(route, "path")
 }

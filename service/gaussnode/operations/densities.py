@@ -1,71 +1,29 @@
 """Densities, moments, forms, statistics and divergences of Gaussians."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import model_validator
 
-from gaussnode.maths.engine import Results
-from gaussnode.maths.gaussian import density, divergence, family
-from gaussnode.operations.gaussians import (
-    EXAMPLE,
-    Form,
-    Gaussian,
-    GaussianResult,
+from gaussnode.engines.protocol import Array
+from gaussnode.operations.answers import Fields, Result
+from gaussnode.operations.estimate import (
+    LAUNCHES,
+    PASS,
+    Estimate,
     gaussian_estimate,
     matrix_scratch,
     matrix_work,
     reading_scratch,
     reading_work,
 )
-from gaussnode.operations.operation import LAUNCHES, PASS, Estimate, Job, Operation
-from gaussnode.operations.schema import (
-    OUTPUTS,
-    Input,
-    LogOut,
-    MatrixOut,
-    NotNegative,
-    NumberOut,
-    Out,
-    Pairing,
-    Schema,
-    Vector,
-    VectorOut,
-    by_default,
-    values_of,
-)
-from gaussnode.operations.shapes import Shapes
-from gaussnode.wire.fields import Numbers, Result, Tensor
+from gaussnode.operations.gaussians import EXAMPLE, GAUSSIAN_RESULT, Form, Gaussian
+from gaussnode.operations.jobs import divergences, family, scores
+from gaussnode.operations.route import BatchRoute, Job, PairedRoute
+from gaussnode.operations.schema import NotNegative, Vector, values_of
+from gaussnode.operations.shapes import Shapes, shaped_like
+from gaussnode.wire.fields import Numbers, Tensor
 
 PartialVector = Annotated[Tensor, Numbers("D", missing=True)]
-LogDensityOutput = Literal[
-    "log_density", "total", "mahalanobis_squared", "log_tail_probability", "observed_count", "z_scores", "imputed"
-]
-
-
-class LogDensityRequest(Input):
-    x: PartialVector
-    """(D): the points. A null is a missing coordinate, and is marginalised out."""
-    gaussian: Gaussian
-    """The distribution."""
-    pairing: Pairing = "elementwise"
-    outputs: Annotated[list[LogDensityOutput], OUTPUTS] = by_default("log_density")
-
-
-class LogDensityResult(Schema):
-    log_density: LogOut = None
-    """In nats, over the coordinates seen."""
-    total: Annotated[Out, Result(batch="own", unbounded=True)] = None
-    """The log-densities summed over `x`: a number, or (K) for all pairs with a batch of Gaussians."""
-    mahalanobis_squared: LogOut = None
-    """The squared distance from the mean, in sds."""
-    log_tail_probability: LogOut = None
-    """The log of the chance that a normal point lies farther out."""
-    observed_count: Annotated[Out, Result(item="Integer")] = None
-    """The coordinates that are not null."""
-    z_scores: Annotated[Out, Result("D", unbounded=True, item="MaybeNumber")] = None
-    """(D): each coordinate's distance in sds from what the others predict; null where it is missing."""
-    imputed: VectorOut = None
-    """(D): `x` with each null replaced by its conditional mean."""
 
 
 def missing_work(x: Tensor, items: int, grouped: bool) -> int:
@@ -80,92 +38,131 @@ def scoring_launches(x: Tensor, gaussians: int) -> int:
     return LAUNCHES * (1 + x.has_missing * gaussians * min(x.values.shape[-1], 10) // 3)
 
 
-def prepare_log_density(request: LogDensityRequest) -> Job:
-    all_pairs, x, outputs = request.pairing == "all", request.x, request.outputs
-    shapes = Shapes(request, ["x"], all_pairs)
-    given, fitted, dimension = request.gaussian.given(), request.gaussian.fitted, shapes["D"]
-    diagonal = given.form == "variance"
-    work = reading_work(given) + shapes.items * len(outputs) * dimension * (2 * PASS + (0 if diagonal else dimension))
-    work += 100 * PASS * shapes.items * ("log_tail_probability" in outputs)
-    if not diagonal:
-        grouped = shapes.rows.length >= density.WORTH_GROUPING * shapes.columns.length if all_pairs else given.shared
-        work += missing_work(x, shapes.items, grouped)
-    results = shapes.result_numbers(outputs, {"z_scores": dimension, "imputed": dimension, "total": 0})
-    scratch = reading_scratch(given, all_pairs) + (x.values.size + 2 * results) * x.has_missing
+class LogDensityRequest(PairedRoute):
+    path, summary = "gaussian/log-density", "Log-densities and anomaly scores of points"
+    example = {"x": [[0.5, -1.0], [2.0, None]], "gaussian": EXAMPLE, "outputs": ["log_density", "log_tail_probability"]}
+    batch_axes = 2
 
-    def finish(results: Results) -> Results:
-        total = results.pop("total", None)
-        results = shapes.finish(results)
-        if total is not None:
-            results["total"] = total[0, ...] if all_pairs and not shapes.columns.present else total
-        return results
-
-    launches = scoring_launches(x, shapes.columns.length if all_pairs else 1)
-    arguments = (x.values, given, fitted and fitted.given(), all_pairs, x.has_missing, outputs)
-    estimate = Estimate(dimension, shapes.numbers, results + shapes.columns.length, work, scratch, launches)
-    return Job(estimate, density.log_density, arguments, finish)
-
-
-MomentsOutput = Literal["mean", "covariance", "second_moment", "g", "entropy"]
-
-
-class MomentsRequest(Input):
+    x: PartialVector
+    """(D): the points. A null is a missing coordinate, and is marginalised out."""
     gaussian: Gaussian
     """The distribution."""
-    outputs: Annotated[list[MomentsOutput], OUTPUTS] = by_default("mean", "covariance", "second_moment", "g", "entropy")
 
-
-class MomentsResult(Schema):
-    mean: VectorOut = None
-    """(D)."""
-    covariance: MatrixOut = None
-    """(D, D)."""
-    second_moment: MatrixOut = None
-    """(D, D): E[xxᵀ]."""
-    g: LogOut = None
-    """−μᵀΛμ/2 + ln|Λ|/2: minus the log-partition."""
-    entropy: NumberOut = None
-    """In nats."""
-
-
-def prepare_moments(request: MomentsRequest) -> Job:
-    shapes, outputs = Shapes(request), request.outputs
-    given, dimension = request.gaussian.given(), shapes["D"]
-    results = shapes.result_numbers(
-        outputs, {"mean": dimension, "covariance": dimension**2, "second_moment": dimension**2}
+    result = Fields(
+        "LogDensityResult",
+        log_density=Result("In nats, over the coordinates seen.", unbounded=True),
+        total=Result(
+            "The log-densities summed over `x`: a number, or (K) for all pairs with a batch of Gaussians.",
+            batch="own",
+            unbounded=True,
+            default=False,
+        ),
+        mahalanobis_squared=Result("The squared distance from the mean, in sds.", unbounded=True, default=False),
+        log_tail_probability=Result(
+            "The log of the chance that a normal point lies farther out.", unbounded=True, default=False
+        ),
+        observed_count=Result("The coordinates that are not null.", item="Integer", default=False),
+        z_scores=Result(
+            "(D): each coordinate's distance in sds from what the others predict; null where it is missing.",
+            "D",
+            unbounded=True,
+            item="MaybeNumber",
+            default=False,
+        ),
+        imputed=Result("(D): `x` with each null replaced by its conditional mean.", "D", default=False),
     )
-    matrices = "covariance" in outputs or "second_moment" in outputs
-    dense = matrices or given.form != "variance"
-    work = reading_work(given) + PASS * results + dense * shapes.items * dimension**2
-    work += matrices * len(given.spread) * matrix_work(dimension)
-    estimate = Estimate(dimension, shapes.numbers, results, work, dense * matrix_scratch(dimension))
-    return Job(estimate, family.moments, (given, outputs), shapes.finish)
+
+    def prepare(self) -> Job:
+        all_pairs, x, outputs = self.is_all_pairs(), self.x, self.outputs
+        shapes = Shapes(self, ["x"], all_pairs)
+        given, dimension = self.gaussian.given(), shapes["D"]
+        diagonal = given.form == "variance"
+        work = reading_work(given) + shapes.items * len(outputs) * dimension * (
+            2 * PASS + (0 if diagonal else dimension)
+        )
+        work += 100 * PASS * shapes.items * ("log_tail_probability" in outputs)
+        if not diagonal:
+            grouped = shapes.rows.length >= scores.WORTH_GROUPING * shapes.columns.length if all_pairs else given.shared
+            work += missing_work(x, shapes.items, grouped)
+        results = shapes.result_numbers(outputs, {"z_scores": dimension, "imputed": dimension, "total": 0})
+        scratch = reading_scratch(given, all_pairs) + (x.values.size + 2 * results) * x.has_missing
+
+        launches = scoring_launches(x, shapes.columns.length if all_pairs else 1)
+        arguments = (x.values, given, all_pairs, x.has_missing, outputs)
+        estimate = Estimate(dimension, shapes.numbers, results + shapes.columns.length, work, scratch, launches)
+        return Job(estimate, scores.log_density, arguments, shapes)
+
+    def shaped(self, path: str, value: Array, shapes: Shapes) -> Array:
+        if path != "total":
+            return shapes.unbatched(value)
+        return shaped_like(self.gaussian, value) if shapes.all_pairs else value
 
 
-class ConvertRequest(Input):
+class MomentsRequest(BatchRoute):
+    path, summary = "gaussian/moments", "Mean, covariance, second moment, log-normaliser and entropy"
+    example = {"gaussian": {"phi1": [0.8, -1.4], "phi2": [[-1.0, -0.3], [-0.3, -0.5]]}}
+
+    gaussian: Gaussian
+    """The distribution."""
+
+    result = Fields(
+        "MomentsResult",
+        mean=Result("(D).", "D"),
+        covariance=Result("(D, D).", "DD"),
+        second_moment=Result("(D, D): E[xxᵀ].", "DD"),
+        g=Result("−μᵀΛμ/2 + ln|Λ|/2: minus the log-partition.", unbounded=True),
+        entropy=Result("In nats."),
+    )
+
+    def prepare(self) -> Job:
+        shapes, outputs = Shapes(self), self.outputs
+        given, dimension = self.gaussian.given(), shapes["D"]
+        results = shapes.result_numbers(
+            outputs, {"mean": dimension, "covariance": dimension**2, "second_moment": dimension**2}
+        )
+        matrices = "covariance" in outputs or "second_moment" in outputs
+        dense = matrices or given.form != "variance"
+        work = reading_work(given) + PASS * results + dense * shapes.items * dimension**2
+        work += matrices * len(given.spread) * matrix_work(dimension)
+        estimate = Estimate(dimension, shapes.numbers, results, work, dense * matrix_scratch(dimension))
+        return Job(estimate, family.moments, (given, outputs), shapes)
+
+
+class ConvertRequest(BatchRoute):
+    path, summary = "gaussian/convert", "The same Gaussian in another form"
+    example = {"gaussian": EXAMPLE, "form": "natural"}
+
     gaussian: Gaussian
     """The distribution, in any form."""
     form: Form = "covariance"
-    outputs: Annotated[list[Literal["gaussian"]], OUTPUTS] = by_default("gaussian")
+
+    result = GAUSSIAN_RESULT
+
+    def prepare(self) -> Job:
+        shapes = Shapes(self)
+        estimate = gaussian_estimate(shapes, shapes["D"], shapes["D"], shapes.items)
+        arguments = (self.gaussian.given(), self.form)
+        return Job(estimate, family.convert, arguments, shapes)
 
 
-def prepare_convert(request: ConvertRequest) -> Job:
-    shapes = Shapes(request)
-    estimate = gaussian_estimate(shapes, shapes["D"], shapes["D"], shapes.items)
-    arguments = (request.gaussian.given(), request.form)
-    return Job(
-        estimate, family.convert, arguments, lambda results: shapes.finish(request.gaussian.with_fitted(results))
-    )
+class StatisticsRequest(BatchRoute):
+    path, summary = "gaussian/statistics", "Sufficient statistics of points, or their sums"
+    example = {"x": [[0.5, -1.0], [2.0, -3.5]], "sum": True}
 
-
-class StatisticsRequest(Input):
     x: Vector
     """(D): the points."""
     sum: bool = False
     """Return the weighted sums over the points."""
     weights: NotNegative | None = None
     """One for each point; only with `sum`."""
-    outputs: Annotated[list[Literal["u1", "u2", "f"]], OUTPUTS] = by_default("u1", "u2", "f")
+
+    result = Fields(
+        "StatisticsResult",
+        "With `sum`, no field has a batch axis.",
+        u1=Result("(D): x.", "D"),
+        u2=Result("(D, D): xxᵀ.", "DD"),
+        f=Result("−(D/2) ln 2π."),
+    )
 
     @model_validator(mode="after")
     def _weights_need_a_sum(self) -> Self:
@@ -173,99 +170,47 @@ class StatisticsRequest(Input):
             self.refuse_unused("weights", 'for single points. Set "sum": true, or drop it.')
         return self
 
+    def prepare(self) -> Job:
+        shapes, outputs, x = Shapes(self), self.outputs, self.x.values
+        dimension = shapes["D"]
+        per_point = sum({"u1": dimension, "u2": dimension**2, "f": 1}[name] for name in outputs)
+        if self.sum:
+            work = shapes.items * (PASS * dimension + 2 * per_point)
+            estimate = Estimate(dimension, shapes.numbers, per_point, work, 4 * per_point)
+            return Job(estimate, family.summed_statistics, (x, values_of(self.weights), outputs), shapes)
+        estimate = Estimate(dimension, shapes.numbers, shapes.items * per_point, PASS * shapes.items * per_point)
+        return Job(estimate, family.statistics, (x, outputs), shapes)
 
-class StatisticsResult(Schema):
-    """With `sum`, no field has a batch axis."""
-
-    u1: VectorOut = None
-    """(D): x."""
-    u2: MatrixOut = None
-    """(D, D): xxᵀ."""
-    f: NumberOut = None
-    """−(D/2) ln 2π."""
-
-
-def prepare_statistics(request: StatisticsRequest) -> Job:
-    shapes, outputs, x = Shapes(request), request.outputs, request.x.values
-    dimension = shapes["D"]
-    per_point = sum({"u1": dimension, "u2": dimension**2, "f": 1}[name] for name in outputs)
-    if request.sum:
-        work = shapes.items * (PASS * dimension + 2 * per_point)
-        estimate = Estimate(dimension, shapes.numbers, per_point, work, 4 * per_point)
-        return Job(estimate, family.summed_statistics, (x, values_of(request.weights), outputs), dict)
-    estimate = Estimate(dimension, shapes.numbers, shapes.items * per_point, PASS * shapes.items * per_point)
-    return Job(estimate, family.statistics, (x, outputs), shapes.finish)
+    def shaped(self, path: str, value: Array, shapes: Shapes) -> Array:
+        return value[0, ...] if self.sum else shapes.unbatched(value)
 
 
-class KlRequest(Input):
+class KlRequest(PairedRoute):
+    path, summary = "gaussian/kl", "Kullback-Leibler divergence"
+    example = {"p": EXAMPLE, "q": {"mean": [0.0, 0.0], "variance": [4.0, 4.0]}}
+    batch_axes = 2
+
     p: Gaussian
     """The distribution that the expectation is under."""
     q: Gaussian
     """The reference."""
-    pairing: Pairing = "elementwise"
-    outputs: Annotated[list[Literal["kl"]], OUTPUTS] = by_default("kl")
 
+    result = Fields(
+        "KlResult",
+        kl=Result(
+            "KL(p‖q) in nats: never negative, and with its leading digits when p ≈ q.", unbounded=True, always=True
+        ),
+    )
 
-class KlResult(Schema):
-    kl: LogOut
-    """KL(p‖q) in nats: never negative, and with its leading digits when p ≈ q."""
-
-
-def prepare_kl(request: KlRequest) -> Job:
-    all_pairs = request.pairing == "all"
-    shapes = Shapes(request, ["p"], all_pairs)
-    p, q, dimension = request.p.given(), request.q.given(), shapes["D"]
-    diagonal = p.form == q.form == "variance"
-    # All pairs go by one matrix product, but those that are nearly equal are factorised after all.
-    matrices = 1 if p.shared and q.shared else shapes.items // (8 if all_pairs else 1)
-    work = reading_work(p) + reading_work(q) + shapes.items * dimension * 8 * PASS
-    work += 0 if diagonal else shapes.items * dimension**2 + matrices * matrix_work(dimension)
-    scratch = reading_scratch(q, all_pairs) + (0 if diagonal else matrix_scratch(dimension))
-    estimate = Estimate(dimension, shapes.numbers, shapes.items, work, scratch)
-    return Job(estimate, divergence.kl, (p, q, all_pairs), shapes.finish)
-
-
-OPERATIONS = (
-    Operation(
-        "gaussian/log-density",
-        "Log-densities and anomaly scores of points",
-        LogDensityRequest,
-        LogDensityResult,
-        prepare_log_density,
-        {"x": [[0.5, -1.0], [2.0, None]], "gaussian": EXAMPLE, "outputs": ["log_density", "log_tail_probability"]},
-        batch_axes=2,
-    ),
-    Operation(
-        "gaussian/moments",
-        "Mean, covariance, second moment, log-normaliser and entropy",
-        MomentsRequest,
-        MomentsResult,
-        prepare_moments,
-        {"gaussian": {"phi1": [0.8, -1.4], "phi2": [[-1.0, -0.3], [-0.3, -0.5]]}},
-    ),
-    Operation(
-        "gaussian/convert",
-        "The same Gaussian in another form",
-        ConvertRequest,
-        GaussianResult,
-        prepare_convert,
-        {"gaussian": EXAMPLE, "form": "natural"},
-    ),
-    Operation(
-        "gaussian/statistics",
-        "Sufficient statistics of points, or their sums",
-        StatisticsRequest,
-        StatisticsResult,
-        prepare_statistics,
-        {"x": [[0.5, -1.0], [2.0, -3.5]], "sum": True},
-    ),
-    Operation(
-        "gaussian/kl",
-        "Kullback-Leibler divergence",
-        KlRequest,
-        KlResult,
-        prepare_kl,
-        {"p": EXAMPLE, "q": {"mean": [0.0, 0.0], "variance": [4.0, 4.0]}},
-        batch_axes=2,
-    ),
-)
+    def prepare(self) -> Job:
+        all_pairs = self.is_all_pairs()
+        shapes = Shapes(self, ["p"], all_pairs)
+        p, q, dimension = self.p.given(), self.q.given(), shapes["D"]
+        diagonal = p.form == q.form == "variance"
+        # All pairs go by one matrix product, but those that are nearly equal are factorised after all.
+        matrices = 1 if p.shared and q.shared else shapes.items // (8 if all_pairs else 1)
+        work = reading_work(p) + reading_work(q) + shapes.items * dimension * 8 * PASS
+        work += 0 if diagonal else shapes.items * dimension**2 + matrices * matrix_work(dimension)
+        scratch = reading_scratch(q, all_pairs) + (0 if diagonal else matrix_scratch(dimension))
+        estimate = Estimate(dimension, shapes.numbers, shapes.items, work, scratch)
+        return Job(estimate, divergences.kl_of_all_pairs if all_pairs else divergences.kl, (p, q), shapes)

@@ -1,52 +1,38 @@
 """Fitting a Gaussian to rows, summaries or both."""
 
-from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
+from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, model_validator
 
+from gaussnode.beliefs import summary
+from gaussnode.engines.protocol import Array
 from gaussnode.errors import Place, refusal
-from gaussnode.maths.engine import Array
-from gaussnode.maths.gaussian import em, fit, summary
-from gaussnode.maths.watch import Watch
-from gaussnode.operations.gaussians import (
+from gaussnode.models.gaussian import em
+from gaussnode.operations.answers import Fields, Result
+from gaussnode.operations.estimate import (
+    LAUNCHES,
     LIST_ENTRY_LAUNCHES,
-    Form,
-    GaussianOut,
+    PASS,
     gaussian_estimate,
     list_work,
     matrix_scratch,
 )
-from gaussnode.operations.operation import LAUNCHES, PASS, Job, Operation
-from gaussnode.operations.schema import (
-    OUTPUTS,
-    Input,
-    Matrix,
-    MatrixOut,
-    NotNegative,
-    NumberOut,
-    Schema,
-    Vector,
-    VectorOut,
-    by_default,
-    values_of,
-)
+from gaussnode.operations.gaussians import GAUSSIAN, Form
+from gaussnode.operations.jobs import fitting
+from gaussnode.operations.jobs.inputs import GivenSummary
+from gaussnode.operations.route import BatchRoute, Job
+from gaussnode.operations.schema import Input, Matrix, NotNegative, Vector, values_of
 from gaussnode.operations.shapes import Shapes
 from gaussnode.wire.fields import Numbers, Tensor, invalid
 
 TYPICAL_EM_STEPS = 20
 
 
-def _shrinkage(value: Any) -> Tensor | str:
-    if isinstance(value, str):
-        if value != "auto":
-            raise invalid(("invalid_request", 'Send a number from 0 to 1, or "auto".', ()))
-        return value
-    tensor = Numbers().validate(value)
-    if np.any((tensor.values < 0) | (tensor.values > 1)):
-        raise invalid(("out_of_range", "Shrinkage is from 0 to 1.", ()))
-    return tensor
+def _shrinkage(value: Any, info: ValidationInfo) -> Tensor | str:
+    if isinstance(value, str) and value != "auto":
+        raise invalid(("invalid_request", 'Send a number from 0 to 1, or "auto".', ()))
+    return value if isinstance(value, str) else Numbers(sign="fraction").validate(value, info)
 
 
 Shrinkage = Annotated[
@@ -70,13 +56,34 @@ class Summary(Input):
     weight: NotNegative | None = None
     """Scales the count and scatter: below 1, it forgets."""
 
-    def given(self) -> summary.GivenSummary:
+    def given(self) -> GivenSummary:
         sums = summary.Summary(self.count.values, self.mean.values, self.scatter.values)
         weight = np.ones(1) if self.weight is None else self.weight.values
-        return summary.GivenSummary(sums, weight, self.scatter.place, values_of(self.effective_count))
+        return GivenSummary(sums, weight, self.scatter.place, values_of(self.effective_count))
 
 
-class FitRequest(Input):
+SUMMARY = Fields(
+    "SummaryOut",
+    "The data before shrinkage and floor. A list of these in `summaries` merges them.",
+    count=Result("The sum of the weights.", always=True),
+    mean=Result("(D).", "D", always=True),
+    scatter=Result("(D, D).", "DD", always=True),
+    effective_count=Result("What the rows are worth, if some had nulls."),
+)
+
+
+def _floor(floor: Tensor | None, dimension: int) -> Array | None:
+    if floor is None:
+        return None
+    if floor.batch_axes and len(floor.values) != dimension:
+        raise refusal("shape_mismatch", f"Send one number, or one for each of {dimension} columns.", "/variance_floor")
+    return floor.values[None]
+
+
+class FitRequest(BatchRoute):
+    path, summary = "gaussian/fit", "The Gaussian that fits rows and summaries"
+    example = {"x": [[1.0, 2.0], [2.0, 3.5], [3.0, None], [4.0, 4.5], [2.5, 2.0]], "outputs": ["gaussian", "summary"]}
+
     x: Annotated[Tensor, Numbers("ND", missing=True)] | None = None
     """(N, D): the rows. A null is a missing coordinate, which EM marginalises out."""
     weights: Annotated[Tensor, Numbers("N", sign="not_negative")] | None = None
@@ -90,8 +97,13 @@ class FitRequest(Input):
     variance_floor: NotNegative | None = None
     """The least variance: a number, or (D)."""
     form: Form = "covariance"
-    outputs: Annotated[list[Literal["gaussian", "count", "summary", "shrinkage"]], OUTPUTS] = by_default(
-        "gaussian", "count"
+
+    result = Fields(
+        "FitResult",
+        gaussian=Result("The estimate, with `fitted`.", fields=GAUSSIAN),
+        count=Result("The sum of the weights, summaries included."),
+        summary=Result("What a later fit needs of this data.", fields=SUMMARY, default=False),
+        shrinkage=Result("The shrinkage that was used.", default=False),
     )
 
     @model_validator(mode="after")
@@ -108,84 +120,39 @@ class FitRequest(Input):
             raise invalid(("invalid_request", reason, ("shrinkage",)))
         return self
 
+    def prepare(self) -> Job:
+        # The summary of no rows has no dimension that anyone chose, so it must not hold the others to one.
+        listed = [each if each.count.batch_axes or each.count.values[0] else None for each in self.summaries]
+        if any(listed) or self.x is not None:
+            self = self.model_copy(update={"summaries": listed})
+        shapes, x = Shapes(self, apart=["variance_floor"]), self.x
+        dimension, rows, has_missing = (
+            shapes["D"],
+            shapes.lengths.get("N", 0),
+            bool(x and x.has_missing and shapes.rows.length),
+        )
+        shrinkage = np.zeros(1) if self.shrinkage is None else getattr(self.shrinkage, "values", None)
+        ddof = np.zeros(1) if self.ddof is None else self.ddof.values
+        options = fitting.Options(ddof, shrinkage, _floor(self.variance_floor, dimension))
 
-class SummaryOut(Schema):
-    """The data before shrinkage and floor. A list of these in `summaries` merges them."""
-
-    count: NumberOut
-    """The sum of the weights."""
-    mean: VectorOut
-    """(D)."""
-    scatter: MatrixOut
-    """(D, D)."""
-    effective_count: NumberOut = None
-    """What the rows are worth, if some had nulls."""
-
-
-class FitResult(Schema):
-    gaussian: GaussianOut | None = None
-    """The estimate, with `fitted`."""
-    count: NumberOut = None
-    """The sum of the weights, summaries included."""
-    summary: SummaryOut | None = None
-    """What a later fit needs of this data."""
-    shrinkage: NumberOut = None
-    """The shrinkage that was used."""
-
-
-def _floor(floor: Tensor | None, dimension: int) -> Array | None:
-    if floor is None:
-        return None
-    if floor.batch_axes and len(floor.values) != dimension:
-        raise refusal("shape_mismatch", f"Send one number, or one for each of {dimension} columns.", "/variance_floor")
-    return floor.values[None]
-
-
-def prepare_fit(request: FitRequest) -> Job:
-    # The summary of no rows has no dimension that anyone chose, so it must not hold the others to one.
-    listed = [each if each.count.batch_axes or each.count.values[0] else None for each in request.summaries]
-    if any(listed) or request.x is not None:
-        request = request.model_copy(update={"summaries": listed})
-    shapes, x = Shapes(request, apart=["variance_floor"]), request.x
-    dimension, rows, has_missing = (
-        shapes["D"],
-        shapes.lengths.get("N", 0),
-        bool(x and x.has_missing and shapes.rows.length),
-    )
-    shrinkage = np.zeros(1) if request.shrinkage is None else getattr(request.shrinkage, "values", None)
-    ddof = np.zeros(1) if request.ddof is None else request.ddof.values
-    options = fit.Options(ddof, shrinkage, _floor(request.variance_floor, dimension))
-
-    parts = 1 + len(request.summaries)
-    estimate = gaussian_estimate(shapes, dimension, dimension, shapes.items * parts)
-    step = shapes.items * rows * dimension * (dimension + 4 * PASS)
-    work = TYPICAL_EM_STEPS * (4 * step + estimate.work) if has_missing else step + estimate.work
-    # A large fit goes through its rows in a group for each count of nulls, and a batch of them one at a time.
-    em_launches = (
-        TYPICAL_EM_STEPS * LAUNCHES * (1 if em.is_small(rows, dimension) else shapes.items * min(dimension, 10))
-    )
-    estimate = estimate._replace(
-        results=estimate.results * (1 + ("summary" in request.outputs)),
-        work=work + list_work(parts, shapes.items, dimension),
-        scratch=estimate.scratch + parts * matrix_scratch(dimension) // 3 + rows * (1 + 4 * dimension * has_missing),
-        launches=LAUNCHES + LIST_ENTRY_LAUNCHES * parts + has_missing * em_launches,
-    )
-    place = Place("/summaries") if x is None else x.place
-    summaries = tuple(each.given() for each in request.summaries if each)
-    data = x and (x.values if shapes.rows.length else x.values[:0])
-    arguments = (data, values_of(request.weights), summaries, options, place, has_missing, request.form)
-    # Only EM iterates.
-    formula = fit.fit if has_missing else partial(fit.fit, watch=Watch())
-    return Job(estimate, formula, (*arguments, request.outputs), shapes.finish, watched=has_missing)
-
-
-OPERATIONS = (
-    Operation(
-        "gaussian/fit",
-        "The Gaussian that fits rows and summaries",
-        FitRequest,
-        FitResult,
-        prepare_fit,
-        {"x": [[1.0, 2.0], [2.0, 3.5], [3.0, None], [4.0, 4.5], [2.5, 2.0]], "outputs": ["gaussian", "summary"]},
-    ),
-)
+        parts = 1 + len(self.summaries)
+        estimate = gaussian_estimate(shapes, dimension, dimension, shapes.items * parts)
+        step = shapes.items * rows * dimension * (dimension + 4 * PASS)
+        work = TYPICAL_EM_STEPS * (4 * step + estimate.work) if has_missing else step + estimate.work
+        # A large fit goes through its rows in a group for each count of nulls, and a batch of them one at a time.
+        em_launches = (
+            TYPICAL_EM_STEPS * LAUNCHES * (1 if em.is_small(rows, dimension) else shapes.items * min(dimension, 10))
+        )
+        estimate = estimate._replace(
+            results=estimate.results * (1 + ("summary" in self.outputs)),
+            work=work + list_work(parts, shapes.items, dimension),
+            scratch=estimate.scratch
+            + parts * matrix_scratch(dimension) // 3
+            + rows * (1 + 4 * dimension * has_missing),
+            launches=LAUNCHES + LIST_ENTRY_LAUNCHES * parts + has_missing * em_launches,
+        )
+        place = Place("/summaries") if x is None else x.place
+        summaries = tuple(each.given() for each in self.summaries if each)
+        data = x and (x.values if shapes.rows.length else x.values[:0])
+        arguments = (data, values_of(self.weights), summaries, options, place, has_missing, self.form)
+        return Job(estimate, fitting.fit, (*arguments, self.outputs), shapes)

@@ -5,31 +5,16 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from gaussnode.errors import refusal
-from gaussnode.maths.engine import Results
-from gaussnode.maths.gaussian import forms, tails
-from gaussnode.maths.gaussian.forms import FIELDS, GivenGaussian
-from gaussnode.maths.nodes.precision import GivenWishart
-from gaussnode.operations.operation import PASS, Estimate
-from gaussnode.operations.schema import (
-    Input,
-    Matrix,
-    MatrixOut,
-    NotNegative,
-    NumberOut,
-    Positive,
-    PositiveVector,
-    Schema,
-    Vector,
-    VectorOut,
-)
-from gaussnode.operations.shapes import Shapes
-from gaussnode.wire.fields import Tensor
+from gaussnode.batching.items import batch_length
+from gaussnode.beliefs import forms
+from gaussnode.operations.answers import Fields, Result
+from gaussnode.operations.jobs.inputs import GivenFitted, GivenGaussian
+from gaussnode.operations.jobs.results import FIELDS
+from gaussnode.operations.schema import Input, Matrix, NotNegative, Positive, PositiveVector, Vector, values_of
 
 Form = Annotated[forms.Form, Field(description="The form in which the Gaussian is returned.")]
 _FORM_FIELDS = tuple(dict.fromkeys(name for pair in FIELDS.values() for name in pair))
 _FORMS = {pair[1]: form for form, pair in FIELDS.items()}
-LIST_ENTRY_WORK, LIST_ENTRY_LAUNCHES = 2_000_000, 50
 
 EXAMPLE = {"mean": [1.0, -2.0], "covariance": [[2.0, 0.6], [0.6, 1.0]]}
 
@@ -44,11 +29,9 @@ class Fitted(Input):
     effective_count: Positive | None = None
     """What the rows are worth, if some had nulls. The tail then goes by this."""
 
-    def given(self) -> tails.Fitted:
-        count, ddof, rows = self.count.values, self.ddof.values, self.effective_count or self.count
-        if np.any(ddof >= count):
-            raise refusal("out_of_range", "`ddof` must be below `count`.", self.ddof.place.pointer)
-        return tails.Fitted(rows.values, ddof / count * rows.values, rows.place)
+    def given(self) -> GivenFitted:
+        place = (self.effective_count or self.count).place
+        return GivenFitted(self.count.values, self.ddof.values, values_of(self.effective_count), place, self.ddof.place)
 
 
 class Gaussian(Input):
@@ -85,102 +68,37 @@ class Gaussian(Input):
         (name,) = self.__pydantic_fields_set__ & _FORMS.keys()
         form = _FORMS[name]
         vector, spread = getattr(self, FIELDS[form][0]), getattr(self, name)
-        values = vector.values
-        if self.fitted is not None and len(values) == 1:
+        values, fitted = vector.values, self.fitted.given() if self.fitted else None
+        if fitted and len(values) == 1:
             # `fitted` may be all that has the batch.
-            values = np.broadcast_to(values, (len(self.fitted.given().ddof), values.shape[1]))
-        return GivenGaussian(form, values, spread.values, spread.place)
-
-    def with_fitted(self, results: Results) -> Results:
-        """Hand `fitted` on to the Gaussian in these results."""
-        if self.fitted is None:
-            return results
-        shape = next(iter(results.values())).shape[:1]
-        return results | {
-            f"gaussian/fitted/{name}": np.broadcast_to(each.values, shape) for name, each in self.fitted if each
-        }
+            values = np.broadcast_to(values, (batch_length(fitted), values.shape[1]))
+        return GivenGaussian(form, values, spread.values, spread.place, fitted)
 
 
-class FittedOut(Schema):
-    """How a Gaussian was estimated."""
-
-    count: NumberOut
-    """The rows behind the estimate."""
-    ddof: NumberOut
-    """The divisor of the scatter was the count less this."""
-    effective_count: NumberOut = None
-    """What the rows are worth, if some had nulls."""
+FITTED = Fields(
+    "FittedOut",
+    "How a Gaussian was estimated.",
+    count=Result("The rows behind the estimate.", always=True),
+    ddof=Result("The divisor of the scatter was the count less this.", always=True),
+    effective_count=Result("What the rows are worth, if some had nulls."),
+)
 
 
-class GaussianOut(Schema):
-    """The two fields of the form that was asked for. It is valid input as it stands."""
-
-    mean: VectorOut = None
-    """(D)."""
-    covariance: MatrixOut = None
-    """(D, D)."""
-    precision: MatrixOut = None
-    """(D, D)."""
-    phi1: VectorOut = None
-    """(D)."""
-    phi2: MatrixOut = None
-    """(D, D)."""
-    second_moment: MatrixOut = None
-    """(D, D)."""
-    covariance_cholesky: MatrixOut = None
-    """(D, D), lower triangular."""
-    precision_cholesky: MatrixOut = None
-    """(D, D), lower triangular."""
-    fitted: FittedOut | None = None
-    """Present if it came from `fit`."""
+GAUSSIAN = Fields(
+    "GaussianOut",
+    "The two fields of the form that was asked for. It is valid input as it stands.",
+    mean=Result("(D).", "D"),
+    covariance=Result("(D, D).", "DD"),
+    precision=Result("(D, D).", "DD"),
+    phi1=Result("(D).", "D"),
+    phi2=Result("(D, D).", "DD"),
+    second_moment=Result("(D, D).", "DD"),
+    covariance_cholesky=Result("(D, D), lower triangular.", "DD"),
+    precision_cholesky=Result("(D, D), lower triangular.", "DD"),
+    fitted=Result("Present if it came from `fit`.", fields=FITTED),
+)
 
 
-class GaussianResult(Schema):
-    gaussian: GaussianOut
-    """In the form that was asked for."""
-
-
-def given_wishart(dof: Tensor, inverse_scale: Tensor) -> GivenWishart:
-    least = inverse_scale.values.shape[-1] - 1
-    if (too_few := dof.values <= least).any():
-        pointer = dof.place.pointer + (f"/{too_few.argmax()}" if dof.batch_axes else "")
-        raise refusal("out_of_range", f"A Wishart needs `dof` above D − 1 = {least}.", pointer)
-    return GivenWishart(dof.values, inverse_scale.values, inverse_scale.place)
-
-
-def matrix_work(dimension: int) -> int:
-    """Checking, factorising and inverting one matrix."""
-    return dimension**2 * (dimension + 4 * PASS)
-
-
-def reading_work(given: GivenGaussian) -> int:
-    if given.form == "variance":
-        return PASS * given.spread.size
-    return max(len(given.spread), 1 if given.shared else len(given.vector)) * matrix_work(given.vector.shape[1])
-
-
-def matrix_scratch(dimension: int) -> int:
-    """The factors and temporaries of one matrix."""
-    return 6 * dimension**2
-
-
-def reading_scratch(given: GivenGaussian, whole: bool = False) -> int:
-    """`whole` if every item's factors are held at once."""
-    # Even one row, met with each of them, has a vector for each.
-    vectors = 4 * max(len(given.vector), len(given.spread)) * int(given.vector.shape[1]) * whole
-    if given.form == "variance":
-        return vectors
-    held = max(len(given.spread), 1 if given.shared else len(given.vector)) if whole else 1
-    return vectors + held * matrix_scratch(given.vector.shape[1])
-
-
-def list_work(entries: int, items: int, dimension: int) -> int:
-    """What Python spends on the entries of a list of Gaussians or summaries, again for each block of the batch."""
-    return entries * LIST_ENTRY_WORK * (1 + min(items, items * entries * dimension**2 // 2**16))
-
-
-def gaussian_estimate(shapes: Shapes, dimension: int, returned: int, matrices: int) -> Estimate:
-    """For an operation that works through so many `matrices`, and returns Gaussians of `returned` coordinates."""
-    results = shapes.items * (returned + returned**2 + 1)
-    work = max(matrices, 1) * 3 * matrix_work(dimension) + PASS * results + shapes.items * dimension**2
-    return Estimate(dimension, shapes.numbers, results, work, 2 * matrix_scratch(dimension))
+GAUSSIAN_RESULT = Fields(
+    "GaussianResult", gaussian=Result("In the form that was asked for.", fields=GAUSSIAN, always=True)
+)

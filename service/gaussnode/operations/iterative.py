@@ -3,22 +3,24 @@
 import math
 from collections.abc import Callable
 from time import monotonic
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator, WithJsonSchema
 
-from gaussnode.maths.engine import Engine, Results
-from gaussnode.maths.models.loop import Schedule
-from gaussnode.maths.watch import Watch
-from gaussnode.operations.schema import WHOLE, Input, LogOut, Out, Schema
-from gaussnode.wire.fields import Result, invalid
+from gaussnode.batching.blocks import Results, Runner
+from gaussnode.engines.protocol import Array
+from gaussnode.models.loop import Schedule
+from gaussnode.operations.answers import Result
+from gaussnode.operations.route import Route
+from gaussnode.operations.schema import WHOLE
+from gaussnode.operations.shapes import Shapes
+from gaussnode.wire.fields import invalid
 
 MODEL_VERSION = 1
 # The work of a fit is estimated as so many sweeps. Its deadline bounds the rest.
 TYPICAL_SWEEPS = 20
 # The array operations of a mixture's sweep. A regression's, with its two rival fits, has about three times as many.
 SWEEP_LAUNCHES = 330
-Progress = Literal["cost", "cost_trace", "iterations", "converged"]
 
 
 def _heavy_tails(value: Any) -> bool | str:
@@ -34,10 +36,11 @@ HeavyTails = Annotated[
     Field(description='Student t noise, which outliers do not bend. "auto" keeps it if it lowers the cost.'),
 ]
 Version = Annotated[int, Field(ge=1, le=MODEL_VERSION, description="The format of the model."), WHOLE]
-VersionOut = Annotated[Out, Result(batch="none", item="Integer"), Field(description="The format of the model: 1.")]
 
 
-class FitRequest(Input):
+class FitRequest(Route):
+    streams, batch_axes = True, 0
+
     max_iterations: Annotated[int, Field(ge=1, le=100_000), WHOLE] = 1000
     """The most sweeps."""
     tolerance: Annotated[float, Field(ge=0)] = 1e-6
@@ -48,25 +51,25 @@ class FitRequest(Input):
     def scheduled(self, fit: Callable[..., Results]) -> Callable[..., Results]:
         """`fit`, with this request's schedule and deadline."""
 
-        def formula(engine: Engine, *arguments: Any) -> Results:
-            watch: Watch = arguments[-1]
-            deadline, has_time = monotonic() + (self.max_seconds or math.inf), watch.has_time
-            watch = watch._replace(has_time=lambda: has_time() and monotonic() < deadline)
-            return fit(engine, *arguments[:-1], Schedule(self.max_iterations, self.tolerance), watch)
+        def formula(runner: Runner, *arguments: Any) -> Results:
+            deadline, watch = monotonic() + (self.max_seconds or math.inf), runner.watch
+            runner = runner._replace(watch=watch._replace(has_time=lambda: watch.has_time() and monotonic() < deadline))
+            results = fit(runner, *arguments, Schedule(self.max_iterations, self.tolerance))
+            return {"model/version": runner.device.xp.asarray(MODEL_VERSION)} | results
 
         return formula
+
+    def shaped(self, path: str, value: Array, shapes: Shapes) -> Array:
+        return shapes.unbatched(value) if self.batch_axes else value
 
     @property
     def sweeps(self) -> int:
         return min(self.max_iterations + 1, TYPICAL_SWEEPS)
 
 
-class FitProgress(Schema):
-    cost: LogOut = None
-    """Minus the evidence lower bound, in nats, with every constant kept."""
-    cost_trace: Annotated[Out, Result("I", unbounded=True)] = None
-    """The cost after each sweep. It never rises."""
-    iterations: Annotated[Out, Result(item="Integer")] = None
-    """The sweeps that were run."""
-    converged: Annotated[Out, Result(item="Boolean")] = None
-    """False if the fit ran out of sweeps or time first."""
+PROGRESS = {
+    "cost": Result("Minus the evidence lower bound, in nats, with every constant kept.", unbounded=True),
+    "cost_trace": Result("The cost after each sweep. It never rises.", "I", unbounded=True),
+    "iterations": Result("The sweeps that were run.", item="Integer"),
+    "converged": Result("False if the fit ran out of sweeps or time first.", item="Boolean"),
+}

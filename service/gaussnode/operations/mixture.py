@@ -1,42 +1,30 @@
 """Fitting a Gaussian mixture, and scoring points under one."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
+from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
-from gaussnode.maths.engine import Results
-from gaussnode.maths.models import kmeans, mixture, mixture_score
-from gaussnode.maths.models.components import DEFAULT_CONCENTRATION
-from gaussnode.maths.rows import selected
+from gaussnode.models.mixture import kmeans
+from gaussnode.models.mixture.components import DEFAULT_CONCENTRATION
+from gaussnode.models.mixture.score import Posterior
+from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.densities import PartialVector, missing_work, scoring_launches
-from gaussnode.operations.gaussians import (
-    Gaussian,
-    given_wishart,
-    matrix_scratch,
-    matrix_work,
-    reading_scratch,
-    reading_work,
-)
-from gaussnode.operations.iterative import (
-    MODEL_VERSION,
-    SWEEP_LAUNCHES,
-    FitProgress,
-    FitRequest,
-    Progress,
-    Version,
-    VersionOut,
-)
-from gaussnode.operations.operation import PASS, Estimate, Job, Operation
-from gaussnode.operations.schema import OUTPUTS, WHOLE, Input, LogOut, Out, Schema, Seed, by_default
-from gaussnode.operations.shapes import Shapes
-from gaussnode.wire.fields import Numbers, Result, Tensor
+from gaussnode.operations.estimate import PASS, Estimate, matrix_scratch, matrix_work, reading_scratch, reading_work
+from gaussnode.operations.gaussians import Gaussian
+from gaussnode.operations.iterative import MODEL_VERSION, PROGRESS, SWEEP_LAUNCHES, FitRequest, Version
+from gaussnode.operations.jobs import mixture
+from gaussnode.operations.jobs.inputs import GivenWishart
+from gaussnode.operations.route import BatchRoute, Job
+from gaussnode.operations.schema import WHOLE, Input, Seed
+from gaussnode.operations.shapes import Shapes, shaped_like
+from gaussnode.wire.fields import Numbers, Tensor
 
 # What Python spends on each component and sweep, as operations.
 COMPONENT_WORK = 200_000
 PerComponent = Annotated[Tensor, Numbers(sign="positive")]
-PerComponentOut = Annotated[Out, Result("K")]
 
 
 class MixturePrior(Input):
@@ -54,7 +42,45 @@ class MixturePrior(Input):
     """α₀ of the symmetric Dirichlet on the weights."""
 
 
+COMPONENTS = Fields(
+    "ComponentsOut",
+    "A batch of K Gaussians, valid wherever a Gaussian is.",
+    mean=Result("(K, D).", "KD", always=True),
+    covariance=Result("(K, D, D): the inverse of each expected precision.", "KDD", always=True),
+)
+
+
+MIXTURE_POSTERIOR = Fields(
+    "MixturePosteriorOut",
+    "With `gaussians`, the whole posterior: each Wishart's inverse scale is `dof` times the covariance.",
+    concentration=Result("(K): the Dirichlet's. It is about the rows in each component.", "K", always=True),
+    mean_weight=Result("(K): β.", "K", always=True),
+    dof=Result("(K): ν.", "K", always=True),
+)
+
+
+MIXTURE_MODEL = Fields(
+    "MixtureModelOut",
+    "Heaviest component first.",
+    version=Result("The format of the model: 1.", batch="none", item="Integer", always=True),
+    weights=Result("(K): they add up to 1.", "K", always=True),
+    gaussians=Result("The components.", fields=COMPONENTS, always=True),
+    posterior=Result("How sure the fit is of them.", fields=MIXTURE_POSTERIOR, always=True),
+    point_variance=Result(
+        "(D): what each row was taken to be uncertain by, as from rounding. The covariances include it.",
+        "D",
+        always=True,
+    ),
+)
+
+
 class MixtureFitRequest(FitRequest):
+    path, summary = "mixture/fit", "A Gaussian mixture that finds its own number of components"
+    example = {
+        "x": [[0.1, 1.0], [0.3, 1.4], [-0.2, 0.9], [0.0, 0.7], [9.2, 5.1], [8.8, 4.7], [9.1, 5.5], [9.4, 4.9]],
+        "components": 3,
+    }
+
     x: Annotated[Tensor, Numbers("ND", batch_axes=0)]
     """(N, D): the rows."""
     components: Annotated[int, Field(ge=1, lt=2**31), WHOLE]
@@ -67,75 +93,40 @@ class MixtureFitRequest(FitRequest):
     """The starts to try, side by side; 0 and 1 both mean one. The lowest cost wins."""
     seed: Seed = 0
     """One seed gives one answer."""
-    outputs: Annotated[list[Literal["model", Progress]] | None, OUTPUTS] = None
 
-
-class ComponentsOut(Schema):
-    """A batch of K Gaussians, valid wherever a Gaussian is."""
-
-    mean: Annotated[Out, Result("KD")]
-    """(K, D)."""
-    covariance: Annotated[Out, Result("KDD")]
-    """(K, D, D): the inverse of each expected precision."""
-
-
-class MixturePosteriorOut(Schema):
-    """With `gaussians`, the whole posterior: each Wishart's inverse scale is `dof` times the covariance."""
-
-    concentration: PerComponentOut
-    """(K): the Dirichlet's. It is about the rows in each component."""
-    mean_weight: PerComponentOut
-    """(K): β."""
-    dof: PerComponentOut
-    """(K): ν."""
-
-
-class MixtureModelOut(Schema):
-    """Heaviest component first."""
-
-    version: VersionOut
-    weights: PerComponentOut
-    """(K): they add up to 1."""
-    gaussians: ComponentsOut
-    """The components."""
-    posterior: MixturePosteriorOut
-    """How sure the fit is of them."""
-    point_variance: Annotated[Out, Result("D")]
-    """(D): what each row was taken to be uncertain by, as from rounding. The covariances include it."""
-
-
-class MixtureFitResult(FitProgress):
-    model: MixtureModelOut | None = None
-    """Valid input for `score`, unchanged."""
-
-
-def prepare_fit(request: MixtureFitRequest) -> Job:
-    shapes, prior, starts = Shapes(request), request.prior, max(request.restarts, 1)
-    rows, dimension = shapes["N"], shapes["D"]
-    size = min(request.components, rows, kmeans.SAMPLE_ROWS)
-    sweep = rows * size * (2 * dimension**2 + 10 * PASS) + size * (8 * matrix_work(dimension) + COMPONENT_WORK)
-    work = starts * (
-        request.sweeps * (sweep + 50 * COMPONENT_WORK) + 20 * size * min(rows, kmeans.SAMPLE_ROWS) * (dimension + PASS)
+    result = Fields(
+        "MixtureFitResult", model=Result("Valid input for `score`, unchanged.", fields=MIXTURE_MODEL), **PROGRESS
     )
-    scratch = (
-        rows * (2 * dimension + 4) + (starts + 3) * size * 2 * matrix_scratch(dimension) + 3 * size * kmeans.SAMPLE_ROWS
-    )
-    results = size * (dimension + 2) ** 2 + request.max_iterations
-    given = prior and mixture.GivenPrior(
-        prior.concentration, prior.mean.values, prior.mean_weight.values, given_wishart(prior.dof, prior.inverse_scale)
-    )
-    weights = None if request.weights is None else request.weights.values[0]
-    if weights is not None and not weights.sum() < 1e100:
-        raise refusal(
-            "out_of_range", "The weights are frequencies, and add up to over 1e100. Rescale them.", "/weights"
+
+    def prepare(self) -> Job:
+        shapes, prior, starts = Shapes(self), self.prior, max(self.restarts, 1)
+        rows, dimension = shapes["N"], shapes["D"]
+        size = min(self.components, rows, kmeans.SAMPLE_ROWS)
+        sweep = rows * size * (2 * dimension**2 + 10 * PASS) + size * (8 * matrix_work(dimension) + COMPONENT_WORK)
+        work = starts * (
+            self.sweeps * (sweep + 50 * COMPONENT_WORK) + 20 * size * min(rows, kmeans.SAMPLE_ROWS) * (dimension + PASS)
         )
+        scratch = (
+            rows * (2 * dimension + 4)
+            + (starts + 3) * size * 2 * matrix_scratch(dimension)
+            + 3 * size * kmeans.SAMPLE_ROWS
+        )
+        results = size * (dimension + 2) ** 2 + self.max_iterations
+        given = prior and mixture.GivenPrior(
+            prior.concentration,
+            prior.mean.values,
+            prior.mean_weight.values,
+            GivenWishart(prior.dof.values, prior.inverse_scale.values, prior.inverse_scale.place, prior.dof.place),
+        )
+        weights = None if self.weights is None else self.weights.values[0]
+        if weights is not None and not weights.sum() < 1e100:
+            raise refusal(
+                "out_of_range", "The weights are frequencies, and add up to over 1e100. Rescale them.", "/weights"
+            )
 
-    def finish(results: Results) -> Results:
-        return selected({"model/version": np.array(MODEL_VERSION)} | results, request.outputs)
-
-    arguments = (request.x.values[0], weights, request.components, given, starts, request.seed)
-    estimate = Estimate(dimension, shapes.numbers, results, work, scratch, starts * request.sweeps * SWEEP_LAUNCHES)
-    return Job(estimate, request.scheduled(mixture.fit), arguments, finish, watched=True)
+        arguments = (self.x.values[0], weights, self.components, given, starts, self.seed)
+        estimate = Estimate(dimension, shapes.numbers, results, work, scratch, starts * self.sweeps * SWEEP_LAUNCHES)
+        return Job(estimate, self.scheduled(mixture.fit), arguments, shapes)
 
 
 class MixturePosterior(Input):
@@ -163,81 +154,51 @@ class MixtureModel(Input):
     """(D), as `fit` returned it. The covariances include it already."""
 
 
-class ScoreRequest(Input):
+class ScoreRequest(BatchRoute):
+    path, summary = "mixture/score", "Log-densities and components of points under a mixture"
+    example = {
+        "model": {"weights": [0.25, 0.75], "gaussians": {"mean": [[0.0], [2.0]], "variance": [[1.0], [4.0]]}},
+        "x": [[1.0], [-3.0]],
+        "outputs": ["log_density", "component"],
+    }
+
     model: MixtureModel
     """The mixture."""
     x: PartialVector
     """(D): the points. A null is a missing coordinate, and is marginalised out."""
-    outputs: Annotated[list[Literal["log_density", "responsibilities", "component"]], OUTPUTS] = by_default(
-        "log_density"
+
+    result = Fields(
+        "ScoreResult",
+        log_density=Result("The predictive density, which integrates to 1.", unbounded=True),
+        responsibilities=Result("(K): the chance that the point came from each component.", "K", default=False),
+        component=Result("The likeliest of them.", item="Integer", default=False),
     )
 
+    def prepare(self) -> Job:
+        shapes, model, x = Shapes(self, ["x"], all_pairs=True), self.model, self.x
+        count, dimension, given = shapes.columns.length, shapes["D"], model.gaussians.given()
+        if not (count and model.weights.values.any()):
+            raise refusal("not_positive", "No component has any weight. Give at least one some.", "/model/weights")
+        posterior = model.posterior and Posterior(model.posterior.mean_weight.values, model.posterior.dof.values)
+        if posterior and (posterior.dof <= dimension - 1).any():
+            raise refusal(
+                "out_of_range", f"A Wishart needs `dof` above D − 1 = {dimension - 1}.", "/model/posterior/dof"
+            )
+        results = shapes.rows.length * sum(count if name == "responsibilities" else 1 for name in self.outputs)
+        dense = given.form != "variance"
+        work = reading_work(given) + shapes.items * (dimension * (dense * dimension + 4 * PASS) + 10 * PASS)
+        work += dense * missing_work(x, shapes.items, grouped=count <= 64)
 
-class ScoreResult(Schema):
-    log_density: LogOut = None
-    """The predictive density, which integrates to 1."""
-    responsibilities: PerComponentOut = None
-    """(K): the chance that the point came from each component."""
-    component: Annotated[Out, Result(item="Integer")] = None
-    """The likeliest of them."""
+        weights = np.broadcast_to(model.weights.values / model.weights.values.max(), count)
+        estimate = Estimate(
+            dimension,
+            shapes.numbers,
+            results,
+            work,
+            reading_scratch(given, whole=True) + 4 * count * dimension + 3 * x.values.size * x.has_missing,
+            scoring_launches(x, count),
+        )
+        return Job(estimate, mixture.score, (x.values, weights, given, posterior, x.has_missing, self.outputs), shapes)
 
-
-def prepare_score(request: ScoreRequest) -> Job:
-    shapes, model, x = Shapes(request, ["x"], all_pairs=True), request.model, request.x
-    count, dimension, given = shapes.columns.length, shapes["D"], model.gaussians.given()
-    if not (count and model.weights.values.any()):
-        raise refusal("not_positive", "No component has any weight. Give at least one some.", "/model/weights")
-    posterior = model.posterior and mixture_score.Posterior(
-        model.posterior.mean_weight.values, model.posterior.dof.values
-    )
-    if posterior and (posterior.dof <= dimension - 1).any():
-        raise refusal("out_of_range", f"A Wishart needs `dof` above D − 1 = {dimension - 1}.", "/model/posterior/dof")
-    results = shapes.rows.length * sum(count if name == "responsibilities" else 1 for name in request.outputs)
-    dense = given.form != "variance"
-    work = reading_work(given) + shapes.items * (dimension * (dense * dimension + 4 * PASS) + 10 * PASS)
-    work += dense * missing_work(x, shapes.items, grouped=count <= 64)
-
-    def finish(results: Results) -> Results:
-        return results if x.batch_axes else {name: value[0, ...] for name, value in results.items()}
-
-    weights = np.broadcast_to(model.weights.values / model.weights.values.max(), count)
-    estimate = Estimate(
-        dimension,
-        shapes.numbers,
-        results,
-        work,
-        reading_scratch(given, whole=True) + 4 * count * dimension + 3 * x.values.size * x.has_missing,
-        scoring_launches(x, count),
-    )
-    return Job(
-        estimate, mixture_score.score, (x.values, weights, given, posterior, x.has_missing, request.outputs), finish
-    )
-
-
-OPERATIONS = (
-    Operation(
-        "mixture/fit",
-        "A Gaussian mixture that finds its own number of components",
-        MixtureFitRequest,
-        MixtureFitResult,
-        prepare_fit,
-        {
-            "x": [[0.1, 1.0], [0.3, 1.4], [-0.2, 0.9], [0.0, 0.7], [9.2, 5.1], [8.8, 4.7], [9.1, 5.5], [9.4, 4.9]],
-            "components": 3,
-        },
-        batch_axes=0,
-        streams=True,
-    ),
-    Operation(
-        "mixture/score",
-        "Log-densities and components of points under a mixture",
-        ScoreRequest,
-        ScoreResult,
-        prepare_score,
-        {
-            "model": {"weights": [0.25, 0.75], "gaussians": {"mean": [[0.0], [2.0]], "variance": [[1.0], [4.0]]}},
-            "x": [[1.0], [-3.0]],
-            "outputs": ["log_density", "component"],
-        },
-    ),
-)
+    def shaped(self, path: str, value: Array, shapes: Shapes) -> Array:
+        return shaped_like(self.x, value)

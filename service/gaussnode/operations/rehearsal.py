@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from gaussnode.batching.watch import Watch
+from gaussnode.engines.protocol import Device
 from gaussnode.engines.selfcheck import first_disagreement
-from gaussnode.maths.engine import Engine
-from gaussnode.maths.watch import Watch
 from gaussnode.operations.catalogue import OPERATIONS
 from gaussnode.settings import Limits
 
@@ -15,7 +15,7 @@ from gaussnode.settings import Limits
 _FEW_SWEEPS = {"max_iterations": 5, "tolerance": 0}
 
 
-def first_difference(engine: Engine, reference: Engine) -> str | None:
+def first_difference(engine: Device, reference: Device) -> str | None:
     """The first primitive, or else the first route's example, on which the two engines differ."""
     if primitive := first_disagreement(engine, reference):
         return primitive
@@ -23,7 +23,9 @@ def first_difference(engine: Engine, reference: Engine) -> str | None:
     limits = Limits.model_construct()
     for operation in OPERATIONS.values():
         job = operation.plan(copy.deepcopy(operation.example) | (_FEW_SWEEPS if operation.streams else {}), limits)
-        if not (job.cpu_only or _agree(*(operation.run(job, each, Watch()) for each in (engine, reference)))):
+        if not (
+            operation.request.cpu_only or _agree(*(operation.run(job, each, Watch()) for each in (engine, reference)))
+        ):
             return str(operation.path)
     return None
 

@@ -1,11 +1,11 @@
-"""What the request and result models have in common."""
+"""What the request models have in common."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from gaussnode.maths.engine import Array
-from gaussnode.wire.fields import Numbers, Result, Tensor, invalid
+from gaussnode.engines.protocol import Array
+from gaussnode.wire.fields import Numbers, Tensor, invalid
 
 
 class Schema(BaseModel):
@@ -39,22 +39,12 @@ class Input(Schema):
             raise invalid(("invalid_request", f"`{name}` would be ignored {why}", (name,)))
 
 
-def by_default(*names: str) -> Any:
-    """The default of a list of names. Pydantic deep-copies a list for every request, and a tuple never."""
-    return names
-
-
 def _whole_number(value: Any) -> Any:
     return int(value) if type(value) is float and value.is_integer() else value
 
 
 WHOLE = BeforeValidator(_whole_number)
 Seed = Annotated[int, Field(ge=0, lt=2**53), WHOLE]
-Pairing = Annotated[
-    Literal["elementwise", "all"],
-    Field(description="Pair item i with item i, or each of N with each of K to give [N][K]."),
-]
-OUTPUTS = Field(min_length=1, description="The result fields wanted. Only these are computed.")
 
 Number = Annotated[Tensor, Numbers()]
 Positive = Annotated[Tensor, Numbers(sign="positive")]
@@ -62,29 +52,6 @@ NotNegative = Annotated[Tensor, Numbers(sign="not_negative")]
 Vector = Annotated[Tensor, Numbers("D")]
 PositiveVector = Annotated[Tensor, Numbers("D", sign="positive")]
 Matrix = Annotated[Tensor, Numbers("DD")]
-
-# An array of a result. `Result` describes it, and Pydantic never looks inside.
-Out: TypeAlias = Any
-NumberOut = Annotated[Out, Result()]
-VectorOut = Annotated[Out, Result("D")]
-MatrixOut = Annotated[Out, Result("DD")]
-LogOut = Annotated[Out, Result(unbounded=True)]
-TotalOut = Annotated[Out, Result(batch="none", unbounded=True)]
-
-CostOutputs = Annotated[list[Literal["cost_p", "cost_q", "cost", "total"]], OUTPUTS]
-
-
-class CostResult(Schema):
-    """Minus the evidence lower bound, in nats, with every constant kept."""
-
-    cost_p: LogOut = None
-    """−⟨ln p(x | parents)⟩ of each item."""
-    cost_q: LogOut = None
-    """⟨ln q(x)⟩ of each item; 0 if x is observed."""
-    cost: LogOut = None
-    """The sum of those two, unweighted."""
-    total: TotalOut = None
-    """The weighted sum of `cost_p`, plus `cost_q` once for each belief about x."""
 
 
 def values_of(tensor: Tensor | None) -> Array | None:

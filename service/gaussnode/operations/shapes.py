@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from pydantic import BaseModel
 
+from gaussnode.engines.protocol import Array
 from gaussnode.errors import Place, refusal
-from gaussnode.maths.engine import Array, Results
 from gaussnode.wire.fields import ROW_AXES, Tensor
 
 _PLAIN = frozenset((type(None), str, tuple, bool, int, float))
@@ -14,13 +14,16 @@ _PLAIN = frozenset((type(None), str, tuple, bool, int, float))
 class Batch:
     """The batch axis that some fields share. Lengths that pair up are equal, or 1."""
 
-    __slots__ = ("length", "present", "source")
+    __slots__ = ("length", "members", "present", "source")
 
     def __init__(self) -> None:
         self.length, self.present, self.source = 1, False, ""
+        # The arrays that have a part for each item.
+        self.members: list[Tensor] = []
 
-    def join(self, length: int, pointer: str, hint: str = "") -> None:
-        self.present = True
+    def join(self, tensor: Tensor, pointer: str, hint: str = "", axis: int = 0) -> None:
+        self.present, length = True, tensor.values.shape[axis]
+        self.members += [tensor] * (length != 1)
         if length == 1 or length == self.length:
             return
         if self.length != 1:
@@ -55,7 +58,8 @@ class Shapes:
         for tensors in (False, True):
             for name, value in fields:
                 if (type(value) is Tensor) is tensors and type(value) not in _PLAIN and name not in apart:
-                    self._visit(value, f"{pointer}/{name}", self.rows if name in rows else self.columns)
+                    for place, tensor in tensors_in(value, f"{pointer}/{name}"):
+                        self._bind(tensor, place, self.rows if name in rows else self.columns)
         for tensor in self._empty:
             axes = tuple(self.lengths.setdefault(axis, 0 if axis in ROW_AXES else 1) for axis in tensor.axes)
             tensor.values = tensor.values.reshape(len(tensor.values), *axes)
@@ -68,23 +72,12 @@ class Shapes:
         """What to estimate by. An empty batch counts as one item, since the other side of it is still gone through."""
         return max(self.rows.length, 1) * max(self.columns.length if self.all_pairs else 1, 1)
 
-    def _visit(self, value: object, pointer: str, batch: Batch) -> None:
-        if type(value) is Tensor:
-            self._bind(value, pointer, batch)
-        elif type(value) is list:
-            for index, each in enumerate(value):
-                self._visit(each, f"{pointer}/{index}", batch)
-        elif hasattr(value, "__pydantic_fields_set__"):
-            for name, each in value.__dict__.items():
-                if each is not None:
-                    self._visit(each, f"{pointer}/{name}", batch)
-
     def _bind(self, tensor: Tensor, pointer: str, batch: Batch) -> None:
         shape = tensor.values.shape
         tensor.place = Place(pointer, tensor.batch_axes > 0)
         self.numbers += tensor.values.size
         if tensor.batch_axes:
-            batch.join(shape[0], pointer, self._hint)
+            batch.join(tensor, pointer, self._hint)
         empty = not tensor.values.size and bool(tensor.axes)
         if empty and (shape[0] == 0 or tensor.axes[0] in ROW_AXES):
             self._empty.append(tensor)
@@ -108,16 +101,24 @@ class Shapes:
             value = value[:, 0]
         return value if self.rows.present else value[0, ...]
 
-    def finish(self, results: Results) -> Results:
-        return {path: self.unbatched(value) if value.ndim else value for path, value in results.items()}
-
     def result_numbers(self, outputs: Collection[str], sizes: dict[str, int]) -> int:
         """The numbers in these outputs: so many to an item, or else one."""
         return self.items * sum(sizes.get(name, 1) for name in outputs)
 
 
+def tensors_in(value: object, pointer: str = "") -> list[tuple[str, Tensor]]:
+    """Each array in a request or a part of one, with its pointer."""
+    if type(value) is Tensor:
+        return [(pointer, value)]
+    parts = enumerate(value) if type(value) is list else getattr(value, "__dict__", {}).items()
+    return [found for name, each in parts if each is not None for found in tensors_in(each, f"{pointer}/{name}")]
+
+
+def shaped_like(source: object, value: Array) -> Array:
+    """A result that has the batch axis of one input, less that axis if the input was sent with none."""
+    return value if is_batched(source) else value[0, ...]
+
+
 def is_batched(value: object) -> bool:
     """Whether a field, or any field within it, was sent with a batch axis."""
-    if isinstance(value, Tensor):
-        return value.batch_axes > 0
-    return isinstance(value, BaseModel) and any(map(is_batched, value.__dict__.values()))
+    return any(tensor.batch_axes for _, tensor in tensors_in(value))

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from mmap import mmap
 from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
 
 from gaussnode.errors import Code, Refusal, refusal
 
 STREAM_MEDIA_TYPE = "application/x-ndjson"
+Array: TypeAlias = NDArray[Any]
 Document: TypeAlias = dict[str, Any]
-Body: TypeAlias = bytes | bytearray | mmap
+Body: TypeAlias = bytes | bytearray
 Chunk: TypeAlias = bytes | memoryview
 
 

@@ -1,18 +1,17 @@
 """Pydantic field types for arrays: one field is one ndarray, checked as a whole."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, GetCoreSchemaHandler, GetJsonSchemaHandler
+from pydantic import BaseModel, GetCoreSchemaHandler, GetJsonSchemaHandler, ValidationInfo
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
 from gaussnode.errors import MAX_OFFENDERS, Code, Place
-from gaussnode.maths.engine import Array
-from gaussnode.wire.documents import Unreadable
+from gaussnode.wire.documents import Array, Unreadable
 from gaussnode.wire.lists import array_from_lists
 
 FAULT = "gaussnode"
@@ -37,6 +36,11 @@ class Tensor:
     batch_axes: int
     has_missing: bool
     place: Place = _NOWHERE
+    flaws: Sequence[Fault] = ()
+    flawed_items: Array | None = None
+    """If the request skips bad items, marks those (B) that had a forbidden number. `flaws` explains some."""
+    kept: Array | None = None
+    """If `values` has only some of the items that were sent, which."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,10 @@ class Numbers:
     axes: str = ""
     batch_axes: int = 1
     missing: bool = False
-    sign: Literal["any", "positive", "not_negative"] = "any"
+    sign: Literal["any", "positive", "not_negative", "fraction"] = "any"
 
     def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> CoreSchema:
-        return core_schema.no_info_plain_validator_function(self.validate)
+        return core_schema.with_info_plain_validator_function(self.validate)
 
     def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
         return self.json_schema()
@@ -58,19 +62,40 @@ class Numbers:
         ranks = list(range(len(self.axes), len(self.axes) + self.batch_axes + 1))
         return {"x-array": {"ranks": ranks, "item": "MaybeNumber" if self.missing else "Number"}}
 
-    def validate(self, value: Any) -> Tensor:
+    def validate(self, value: Any, info: ValidationInfo) -> Tensor:
+        """The `context` of the validation is true if the request skips bad items."""
         values = value if type(value) in (np.ndarray, Unreadable) else array_from_lists(value)
         if isinstance(values, Unreadable):
             raise invalid((values.code, values.reason, self._item(values.index, values.rank)))
-        values = self._with_axes(values)
-        has_missing = not is_finite(values) and self._check_non_finite(values)
-        if self.sign != "any" and values.size:
-            positive, least = self.sign == "positive", values.min()
-            if least <= 0 if positive else least < 0:
-                need = "above 0" if positive else "0 or more"
-                self._refuse(values, values <= 0 if positive else values < 0, "not_positive", f"It must be {need}.")
-        batch_axes = values.ndim - len(self.axes)
-        return Tensor(values if batch_axes else values[None], self.axes, batch_axes, has_missing)
+        values, finite = self._with_axes(values), is_finite(values)
+        batch_axes, has_missing = (
+            values.ndim - len(self.axes),
+            not finite and self.missing and bool(np.isnan(values).any()),
+        )
+        tensor = Tensor(values if batch_axes else values[None], self.axes, batch_axes, has_missing)
+        for wrong, code, remedy in () if finite and self.sign == "any" else self._forbidden(values, finite):
+            if not np.count_nonzero(wrong):
+                continue
+            tensor.flaws = [*tensor.flaws, *self._faults(values, wrong, code, remedy)]
+            if not (info.context and len(tensor.values) > 1):
+                raise invalid(*tensor.flaws)
+            items = np.count_nonzero(wrong.reshape(len(wrong), -1), axis=1) > 0
+            tensor.flawed_items, values[wrong] = (
+                items if tensor.flawed_items is None else items | tensor.flawed_items,
+                1.0,
+            )
+        return tensor
+
+    def _forbidden(self, values: Array, finite: bool) -> Iterator[tuple[Array, Code, str]]:
+        if not finite:
+            advice = "a finite number or null" if self.missing else "a finite number: nothing may be missing here"
+            yield np.isinf(values) if self.missing else ~np.isfinite(values), "not_finite", f"Send {advice}."
+        if self.sign == "positive":
+            yield values <= 0, "not_positive", "It must be above 0."
+        elif self.sign == "not_negative":
+            yield values < 0, "not_positive", "It must be 0 or more."
+        elif self.sign == "fraction":
+            yield (values < 0) | (values > 1), "out_of_range", "It must be from 0 to 1."
 
     def _with_axes(self, values: Array) -> Array:
         rank = len(self.axes)
@@ -85,28 +110,18 @@ class Numbers:
             raise invalid(("shape_mismatch", reason, ()))
         return values
 
-    def _check_non_finite(self, values: Array) -> bool:
-        """Whether there are missing values, in a field that allows them."""
-        wrong = np.isinf(values) if self.missing else ~np.isfinite(values)
-        if wrong.any():
-            advice = "a finite number or null" if self.missing else "a finite number: nothing may be missing here"
-            self._refuse(values, wrong, "not_finite", f"Send {advice}.")
-        return bool(np.isnan(values).any())
-
     def _item(self, index: tuple[int, ...], rank: int) -> tuple[int, ...]:
         return index[: max(0, rank - len(self.axes) + (self.axes[:1] in tuple(ROW_AXES)))]
 
-    def _refuse(self, values: Array, wrong: Array, code: Code, remedy: str) -> None:
-        """Refuse the first wrong entry of each item that has one."""
+    def _faults(self, values: Array, wrong: Array, code: Code, remedy: str) -> Iterator[Fault]:
+        """The first wrong entry of each item that has one."""
         depth = len(self._item(values.shape, values.ndim))
         by_item = wrong.reshape(math.prod(values.shape[:depth]), -1)
-        faults: list[Fault] = []
         for item in np.flatnonzero(by_item.any(axis=1))[:MAX_OFFENDERS]:
             index = tuple(map(int, np.unravel_index(item * by_item.shape[1] + by_item[item].argmax(), values.shape)))
             where = "Entry " + "".join(f"[{step}]" for step in index) if index else "This"
             found = "null" if np.isnan(values[index]) else f"{values[index]:g}"
-            faults.append((code, f"{where} is {found}. {remedy}", index[:depth]))
-        raise invalid(*faults)
+            yield code, f"{where} is {found}. {remedy}", index[:depth]
 
 
 def is_finite(values: Array) -> bool:
@@ -128,30 +143,10 @@ class NumbersOr:
     model: type[BaseModel]
 
     def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> CoreSchema:
-        def either(value: Any, as_model: Callable[[Any], BaseModel]) -> Tensor | BaseModel:
-            return as_model(value) if type(value) is dict else self.numbers.validate(value)
+        def either(value: Any, as_model: Callable[[Any], BaseModel], info: ValidationInfo) -> Tensor | BaseModel:
+            return as_model(value) if type(value) is dict else self.numbers.validate(value, info)
 
-        return core_schema.no_info_wrap_validator_function(either, handler.generate_schema(self.model))
+        return core_schema.with_info_wrap_validator_function(either, handler.generate_schema(self.model))
 
     def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
         return {"anyOf": [self.numbers.json_schema(), handler(schema)]}
-
-
-@dataclass(frozen=True)
-class Result:
-    """Describes an array of a result, which is never validated number by number.
-
-    `batch` is "request" if it has the batch axes of the request, "none", or "own" if that depends on one input.
-    `unbounded` marks a log-probability, distance, divergence or cost, which saturates and is no error.
-    """
-
-    axes: str = ""
-    batch: Literal["request", "none", "own"] = "request"
-    unbounded: bool = False
-    item: Literal["Number", "MaybeNumber", "Integer", "Boolean"] = "Number"
-
-    def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> CoreSchema:
-        return core_schema.any_schema()
-
-    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
-        return {"x-result": {"rank": len(self.axes), "batch": self.batch, "item": self.item}}

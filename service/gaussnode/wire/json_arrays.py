@@ -5,10 +5,9 @@ import re
 import numpy as np
 
 from gaussnode.errors import Refusal, refusal
-from gaussnode.maths.engine import Array
 from gaussnode.settings import Limits
 from gaussnode.wire import json_scan
-from gaussnode.wire.documents import Body, Unreadable, too_deep, too_large
+from gaussnode.wire.documents import Array, Body, Unreadable, too_deep, too_large
 from gaussnode.wire.lists import not_a_number, ragged
 
 _NUMBER = re.compile(rb"[-+.0-9eE]+")

@@ -13,9 +13,8 @@ import numpy as np
 import orjson
 
 from gaussnode.errors import refusal
-from gaussnode.maths.engine import Array
 from gaussnode.settings import Limits
-from gaussnode.wire.documents import Body, Chunk, Unreadable, object_from, too_deep, too_large
+from gaussnode.wire.documents import Array, Body, Chunk, Unreadable, object_from, too_deep, too_large
 from gaussnode.wire.json_arrays import bare_constant, read_array
 
 # A field whose value is a list that runs on for a while with no object in it. Shorter ones read faster as lists.
@@ -109,6 +108,8 @@ def _ready(value: Any) -> Any:
         return {name: _ready(each) for name, each in value.items()}
     if not isinstance(value, np.ndarray | np.generic):
         return value
+    if value.dtype == object:
+        return value.tolist()
     if value.ndim == 0:
         number = value.item()
         return max(-sys.float_info.max, min(number, sys.float_info.max)) if number in (np.inf, -np.inf) else number

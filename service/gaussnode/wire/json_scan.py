@@ -13,8 +13,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
-from gaussnode.engines.kernels.compiled import kernel
-from gaussnode.maths.engine import Array
+from gaussnode.compiling import compiled_for
+from gaussnode.wire.documents import Array
 
 DONE, RAGGED, NOT_A_VALUE, BAD_SYNTAX, TOO_DEEP, TOO_MANY = range(6)
 # A number that cannot be rounded with certainty here is left as this NaN plus its offset in the text.
@@ -148,7 +148,11 @@ def _past_space(text: Array, at: int) -> int:
 _TEXT = types.Array(types.uint8, 1, "C", readonly=True)
 
 
-@kernel(types.UniTuple(types.int64, 6), _TEXT, types.int64, types.float64[::1], types.int64[:, ::1], exact=True)
+@compiled_for(
+    types.UniTuple(types.int64, 6)(_TEXT, types.int64, types.float64[::1], types.int64[:, ::1]),
+    nogil=True,
+    error_model="numpy",
+)
 def scan(text: Array, at: int, values: Array, axes: Array) -> tuple[int, int, int, int, int, int]:
     """Read the array that opens at `at` into `values`, and its shape into `axes[0]`, which starts as zeros.
 

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gaussnode.maths.engine import Array
-from gaussnode.wire.documents import Unreadable
+from gaussnode.wire.documents import Array, Unreadable
 
 _NUMBER_TYPES = frozenset((int, float, type(None)))
 _KINDS = {

@@ -1,25 +1,18 @@
-"""Compiling a Numba kernel."""
+"""The options and the types of the CPU engine's kernels."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
-from llvmlite import binding
 from numba import types
 
-from gaussnode.maths import elementwise
+from gaussnode.compiling import Function, compiled_for
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 # Only fused multiply-adds may alter rounding.
 OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
-# Most loops here make a few trips. Unrolled for long runs, they are up to twice as slow, and slow to compile.
-binding.set_option("", "--unroll-runtime=false")
-
-# Numba's cache watches only the file that a kernel is in, so the cache's name covers those that kernels call into.
-_CALLED = [Path(__file__).with_name(f"{name}.py") for name in ("compiled", "addresses", "vectors", "panels", "simd")]
-_VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in (*_CALLED, Path(elementwise.__file__)))).hexdigest()
+_INLINED_FROM = [Path(__file__).with_name(f"{name}.py") for name in ("compiled", "vectors", "panels", "simd")]
 
 
 def source(rank: int) -> Any:
@@ -37,19 +30,14 @@ def inlined(function: Function) -> Function:
     return cast("Function", numba.njit(forceinline=True, **wrappers, **OPTIONS)(function))
 
 
-def kernel(result: Any, *arguments: object, exact: bool = False, brief: bool = False) -> Callable[[Function], Function]:
-    """Compile for these types at import, so that no request waits for it.
-
-    `exact` rounds every operation. A `brief` kernel keeps the GIL, since getting it back could take far longer.
-    """
-    options = OPTIONS | {"no_cfunc_wrapper": True, "nogil": not brief} | ({"fastmath": False} if exact else {})
+def kernel(
+    result: Any, *arguments: object, uses: Iterable[Path] = (), **options: object
+) -> Callable[[Function], Function]:
+    """Numba's cache watches only a kernel's own file, so the cache's name covers the others that it `uses`."""
+    version = hashlib.sha256(b"".join(path.read_bytes() for path in (*_INLINED_FROM, *uses))).hexdigest()
 
     def compiled(function: Function) -> Function:
-        function.__qualname__ += f".{_VERSION[:12]}"
-        try:
-            return cast("Function", numba.njit(result(*arguments), cache=True, **options)(function))
-        except RuntimeError:
-            # Numba refuses to cache where no folder is writable, as on a read-only file system.
-            return cast("Function", numba.njit(result(*arguments), **options)(function))
+        function.__qualname__ += f".{version[:12]}"
+        return compiled_for(result(*arguments), **OPTIONS | options)(function)
 
     return compiled

@@ -5,13 +5,13 @@ import numpy as np
 from numba import types
 
 from gaussnode.engines.kernels.compiled import kernel
-from gaussnode.maths.engine import Array
+from gaussnode.engines.protocol import Array
 
 # For fewer draws, handing the generator to a kernel costs more than it saves.
 KERNEL_PAYS = 4096
 
 
-@kernel(types.void, numba.typeof(np.random.default_rng()), types.Array(types.float64, 1, "C"), exact=True)
+@kernel(types.void, numba.typeof(np.random.default_rng()), types.Array(types.float64, 1, "C"), fastmath=False)
 def _fill(generator: np.random.Generator, draws: Array) -> None:
     for index in range(len(draws)):
         draws[index] = generator.standard_normal()

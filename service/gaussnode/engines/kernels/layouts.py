@@ -2,51 +2,35 @@
 
 from numba import types
 
-from gaussnode.engines.kernels.addresses import address_of
 from gaussnode.engines.kernels.compiled import kernel, source, target
 from gaussnode.engines.kernels.panels import AHEAD, load_lanes, load_square, store_lanes, to_line
-from gaussnode.engines.kernels.vectors import BYTES, LANES, any_lane, first_lanes, prefetch, repeated
-from gaussnode.maths.engine import Array
+from gaussnode.engines.kernels.vectors import BYTES, LANES, address_of, any_lane, first_lanes, prefetch, repeated
+from gaussnode.engines.protocol import Array
 
 
-@kernel(types.int64, source(1), brief=True)
+# It keeps the GIL, since getting that back could take far longer than the call.
+@kernel(types.int64, source(1), nogil=False)
 def bytes_to_line(memory: Array) -> int:
     return to_line(memory)
 
 
-@kernel(types.boolean, source(2), target(2), types.boolean)
-def transpose(matrix: Array, turned: Array, by_rows: bool) -> bool:
-    """Between arrays whose rows lie along memory. Says whether every number is finite.
+@kernel(types.void, source(2), target(2), types.boolean)
+def transpose(matrix: Array, turned: Array, by_rows: bool) -> None:
+    """Between arrays whose rows lie along memory.
 
     One of them is in main memory, and is gone through in order: `matrix` if `by_rows`.
     """
     (rows, columns), step, turned_step = matrix.shape, matrix.strides[0], turned.strides[0]
     far, far_step = (address_of(matrix), step) if by_rows else (address_of(turned), turned_step)
-    spoilt = repeated(0.0)
     for outer in range(0, rows if by_rows else columns, LANES):
         ahead = far + outer * far_step + max(AHEAD, LANES * far_step)
         for inner in range(0, columns if by_rows else rows, LANES):
             i, j = (outer, inner) if by_rows else (inner, outer)
             square = load_square(address_of(matrix) + i * step + 8 * j, step, rows - i, columns - j)
-            zero = repeated(0.0)
             for k in range(LANES):
                 prefetch(ahead + (inner + k) * BYTES)
                 if j + k < columns:
                     store_lanes(address_of(turned) + (j + k) * turned_step + 8 * i, rows - i, square[k])
-                    zero += 0.0 * square[k]
-            spoilt += zero
-    return not any_lane(spoilt != 0)
-
-
-@kernel(types.boolean, source(1), target(1))
-def copy(numbers: Array, into: Array) -> bool:
-    """Between arrays that lie along memory. Says whether every number is finite."""
-    spoilt = repeated(0.0) != 0
-    for start in range(0, len(numbers), LANES):
-        vector = load_lanes(address_of(numbers) + 8 * start, len(numbers) - start)
-        store_lanes(address_of(into) + 8 * start, len(numbers) - start, vector)
-        spoilt |= 0.0 * vector != 0
-    return not any_lane(spoilt)
 
 
 @kernel(types.boolean, source(3))

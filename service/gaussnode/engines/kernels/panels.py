@@ -12,12 +12,14 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
-from gaussnode.engines.kernels.addresses import Address, address_of, as_integer
 from gaussnode.engines.kernels.compiled import inlined
 from gaussnode.engines.kernels.vectors import (
     BYTES,
     LANES,
+    Address,
     Vector,
+    address_of,
+    as_integer,
     load,
     load_first,
     load_repeated,
@@ -26,7 +28,7 @@ from gaussnode.engines.kernels.vectors import (
     store_first,
     transposed,
 )
-from gaussnode.maths.engine import Array
+from gaussnode.engines.protocol import Array
 
 FULL, LOWER, UPPER = 0, 1, 2
 # A tile of TILE × TILE sums fills half of the registers, and takes one load for every two multiply-adds.

@@ -7,7 +7,6 @@ import math
 
 from numba import types
 
-from gaussnode.engines.kernels.addresses import Address, address_of
 from gaussnode.engines.kernels.compiled import inlined, kernel, source, target
 from gaussnode.engines.kernels.panels import (
     AHEAD,
@@ -33,18 +32,16 @@ from gaussnode.engines.kernels.panels import (
 from gaussnode.engines.kernels.vectors import (
     BYTES,
     LANES,
-    Vector,
-    any_lane,
+    Address,
+    address_of,
     first_lanes,
     lane_sum,
-    load_first,
     prefetch,
     repeated,
     store,
-    store_first,
     where,
 )
-from gaussnode.maths.engine import Array
+from gaussnode.engines.protocol import Array
 
 # The vectors of points that `centred_sums` adds up in registers before it goes back to its totals.
 RUN = 16
@@ -219,30 +216,3 @@ def quadratic_features(columns: Array, features: Array) -> None:
             for n in range(count):
                 features[row, n] = columns[i, n] * columns[j, n]
             row += 1
-
-
-@inlined
-def _store_ahead(address: Address, count: int, values: Vector) -> None:
-    prefetch(address + AHEAD)
-    store_first(address, count, values)
-
-
-@kernel(types.boolean, types.Array(types.float64, 2, "C", readonly=True), types.Array(types.float64, 3, "C"))
-def outer_products(points: Array, products: Array) -> bool:
-    """Straight into row order. Says whether none overflowed."""
-    count, size = points.shape
-    overflowed = first_lanes(0)
-    for n in range(count):
-        prefetch(address_of(points) + 8 * n * size + AHEAD)
-        point = address_of(points) + 8 * n * size
-        for j in range(0, size, LANES):
-            part = load_first(point + 8 * j, size - j)
-            overflowed |= part * part == math.inf
-            if size <= LANES:
-                for i in range(size):
-                    _store_ahead(address_of(products) + 8 * (n * size + i) * size, size, points[n, i] * part)
-        for i in range(size if size > LANES else 0):
-            factor, row = points[n, i], address_of(products) + 8 * (n * size + i) * size
-            for j in range(0, size, LANES):
-                _store_ahead(row + 8 * j, size - j, factor * load_first(point + 8 * j, size - j))
-    return not any_lane(overflowed)

@@ -26,7 +26,7 @@ from gaussnode.engines.kernels.panels import (
     tile_products,
 )
 from gaussnode.engines.kernels.vectors import LANES, Vector, repeated, sqrt, where
-from gaussnode.maths.engine import Array
+from gaussnode.engines.protocol import Array
 
 # The lower triangle, and its reflection above the diagonal.
 MIRRORED = 3
@@ -161,14 +161,9 @@ def solve_lower(lower: Array, vectors: Array, solutions: Array) -> None:
     release(memory)
 
 
-@kernel(types.void, source(3), source(3), types.int64, types.boolean, types.float64, source(3), target(3))
-def row_products(
-    left: Array, right: Array, triangle: int, symmetric: bool, sign: float, base: Array, products: Array
-) -> None:
-    """left rightᵀ. `triangle` is that of `left`; `symmetric` says that `right` is the same array.
-
-    Unless `sign` is 0, a symmetric product is multiplied by it and added to `base`.
-    """
+@kernel(types.void, source(3), source(3), types.int64, types.boolean, target(3))
+def row_products(left: Array, right: Array, triangle: int, symmetric: bool, products: Array) -> None:
+    """left rightᵀ. `triangle` is that of `left`; `symmetric` says that `right` is the same array."""
     (count, rows, columns), inner = products.shape, left.shape[2]
     a, memory = new_panel(rows if symmetric else rows + columns, inner)
     b = below(a, 0 if symmetric else rows)
@@ -188,9 +183,6 @@ def row_products(
                 put_four(sums, i[1], j, tile[1])
                 put_four(sums, i[2], j, tile[2])
                 put_four(sums, i[3], j, tile[3])
-        for row in range(rows if sign else 0):
-            for column in range(row + 1):
-                sums[row, column] = lanes_of(base, start)[row, column] + sign * sums[row, column]
         _scatter(sums, MIRRORED if symmetric else FULL, products, start)
     release(memory)
     release(more_memory)

@@ -1,7 +1,8 @@
 """A SIMD register as a Numba type, with the operators of a number.
 
 Numba vectorises only innermost loops, and so keeps no tile of sums in registers. A kernel that is written on
-these values says what shares a register, and LLVM splits them to fit the processor that it finds.
+these values says what shares a register, and LLVM splits them to fit the processor that it finds. All of the
+engine's LLVM IR is in this file.
 """
 
 import operator
@@ -14,13 +15,46 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from gaussnode.engines.kernels.addresses import ADDRESS
-
 LANES = 8
 BYTES = 8 * LANES
 
 # Eight doubles, integers or truth values. A plain number beside one stands for itself in every lane.
 Vector: TypeAlias = Any
+# A place in memory: add a number of bytes to move it. An integer would not do, since LLVM may regroup a sum of
+# integers, take an offset of 0 for a null pointer, and drop the store through it.
+Address: TypeAlias = Any
+
+
+class _AddressType(types.Type):  # type: ignore[misc]
+    pass
+
+
+ADDRESS, _BYTE = _AddressType("Address"), ir.IntType(8)
+register_model(_AddressType)(models.OpaqueModel)
+type_callable(operator.add)(
+    lambda _: lambda address, step: ADDRESS if address == ADDRESS and isinstance(step, types.Integer) else None
+)
+
+
+def _moved(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return builder.gep(values[0], [context.cast(builder, values[1], signature.args[1], types.intp)])
+
+
+def _address_of(_: Any, array: Any) -> Any:
+    """Of its first number."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.bitcast(context.make_array(array)(context, builder, values[0]).data, _BYTE.as_pointer())
+
+    return ADDRESS(array), generate
+
+
+def _as_integer(_: Any, address: Any) -> Any:
+    return types.int64(address), lambda _, builder, __, values: builder.ptrtoint(values[0], ir.IntType(64))
+
+
+lower_builtin(operator.add, _AddressType, types.Integer)(_moved)
+address_of, as_integer = intrinsic(_address_of), intrinsic(_as_integer)
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -196,11 +230,6 @@ def lane_sum(builder: Any, value: Any) -> Any:
     for half in (4, 2, 1):
         value = builder.fadd(value, _shuffled(builder, value, value, [lane ^ half for lane in range(LANES)]))
     return builder.extract_element(value, _INDEX(0))
-
-
-@_instruction(types.float64, _DOUBLES)
-def lane_minimum(builder: Any, value: Any) -> Any:
-    return _call(builder, "llvm.vector.reduce.fmin.v8f64", ir.DoubleType(), value)
 
 
 @_instruction(_DOUBLES, _DOUBLES)

@@ -1,0 +1,1 @@
+"""Going through a batch: blocks, threads, and the status of each item."""

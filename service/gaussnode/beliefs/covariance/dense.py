@@ -1,0 +1,246 @@
+"""Covariances that are held as full matrices or Cholesky factors. Each other view is computed on first use."""
+
+from typing import NamedTuple
+
+from gaussnode.batching.items import redone, take_items
+from gaussnode.beliefs.covariance.base import FAR_FROM_SINGULAR, Definite, triangularised
+from gaussnode.beliefs.lazy import once
+from gaussnode.engines.arrays import all_true, joined
+from gaussnode.engines.linear import take_coordinates, take_submatrices
+from gaussnode.engines.protocol import Array, Engine, Norms
+
+# Past this dimension, substitution is about as fast as a product with the inverse factor, which is slow to make.
+LARGEST_INVERTED = 400
+# More points than this repay inverting a factor for them.
+FEW_POINTS = 64
+
+
+class _Full(Definite):
+    """Submatrices by way of the root, which loses no digits."""
+
+    def select(self, indices: Array) -> Definite:
+        return Spanned(self.engine, take_coordinates(self.engine, self.root(), indices))
+
+    def without(self, missing: Array) -> Definite:
+        xp, rows = self.engine.xp, missing[:, :, None]
+        parts = [xp.where(rows, 0.0, self.root()), xp.where(rows, xp.eye(self.dimension), 0.0)]
+        return Spanned(self.engine, joined(self.engine, parts, 2))
+
+
+class Factored(_Full):
+    """Known by its lower factor L."""
+
+    def __init__(self, engine: Engine, lower: Array) -> None:
+        self.engine, self._lower, (self.batch, self.dimension, _) = engine, lower, lower.shape
+
+    @property
+    def inverse(self) -> Definite:
+        # A fresh view each time: a cycle would keep large factors alive until the collector ran.
+        return Inverse(self)
+
+    def root(self) -> Array:
+        return self._lower
+
+    @once
+    def matrix(self) -> Array:
+        return self.engine.gram(self.root(), "lower")
+
+    def diagonal(self) -> Array:
+        return self.engine.dot(self.root(), self.root())
+
+    @once
+    def half_log_det(self) -> Array:
+        return self.engine.xp.sum(self.engine.xp.log(self.engine.diagonal(self.root())), axis=-1)
+
+    @once
+    def inverse_root(self) -> Array:
+        """L⁻¹."""
+        return self.engine.invert_lower(self.root())
+
+    @once
+    def inverse_matrix(self) -> Array:
+        return self.engine.gram(self.inverse_root().mT, "upper")
+
+    @once
+    def inverse_diagonal(self) -> Array:
+        return self.engine.dot(self.inverse_root().mT, self.inverse_root().mT)
+
+    @once
+    def inverse_cholesky(self) -> Array:
+        return triangularised(self.engine, self.inverse_root().mT)
+
+    @once
+    def unexplained(self) -> Array:
+        """Lᵢᵢ²/Aᵢᵢ (B, D): the share of each variance that is left once the earlier coordinates are known."""
+        pivots = self.engine.diagonal(self.root())
+        result: Array = pivots * pivots / self.diagonal()
+        return result
+
+    @once
+    def norms(self) -> Norms:
+        if self.dimension > LARGEST_INVERTED:
+            return self.engine.squared_norms(self.root(), "inverse of lower")
+        return self.engine.squared_norms(self.inverse_root(), "lower")
+
+    @once
+    def inverse_norms(self) -> Norms:
+        return self.engine.squared_norms(self.root().mT, "upper")
+
+    def whitened_norms(self, points: int) -> Norms | None:
+        return self.norms() if points > min(self.dimension, FEW_POINTS) else None
+
+    def is_worth_inverting(self, columns: Array) -> bool:
+        """A product with the inverse factor is faster than substitution, once enough columns share it."""
+        return bool(columns.shape[-1] * (columns.shape[0] if self.batch == 1 else 1) > min(self.dimension, FEW_POINTS))
+
+    def whiten_columns(self, columns: Array) -> Array:
+        if self.is_worth_inverting(columns):
+            return self.engine.matmul(self.inverse_root(), columns, "lower")
+        return self.engine.solve_lower(self.root(), columns)
+
+    def colour_columns(self, columns: Array) -> Array:
+        return self.engine.matmul(self.root(), columns, "lower")
+
+    @once
+    def is_far_from_singular(self) -> Array:
+        # The determinant of the correlations needs no inverse, and no variance inflation is over its reciprocal.
+        proved = self.engine.xp.prod(self.unexplained(), axis=-1) > 1 / FAR_FROM_SINGULAR
+        return proved if all_true(self.engine, proved) else proved | super().is_far_from_singular()
+
+    def take(self, items: Array) -> "Factored":
+        return Factored(self.engine, take_items(self.engine, self.root(), items))
+
+
+class Dense(Factored):
+    """Known by its entries, which are exact. Where they are not positive definite, the factor has NaN."""
+
+    def __init__(self, engine: Engine, entries: Array, lower: Array | None = None) -> None:
+        self.engine, self.entries, self.lower, (self.batch, self.dimension, _) = engine, entries, lower, entries.shape
+        self.batch = self.batch if lower is None else lower.shape[0]
+
+    @once
+    def root(self) -> Array:
+        return self.engine.cholesky(self.entries) if self.lower is None else self.lower
+
+    def matrix(self) -> Array:
+        return self.entries
+
+    def diagonal(self) -> Array:
+        return self.engine.diagonal(self.entries)
+
+    def take(self, items: Array) -> "Dense":
+        return Dense(self.engine, *take_items(self.engine, (self.entries, self.root()), items))
+
+    def select(self, indices: Array) -> Definite:
+        part = Dense(self.engine, take_submatrices(self.engine, self.entries, indices))
+        if all_true(self.engine, far := part.is_far_from_singular()):
+            return part
+        # In another order, a matrix that is nearly singular may not factorise.
+        (lower,) = redone(self.engine, ~far, (part.root(),), lambda whole: (_Full.select(whole, indices).root(),), self)
+        return Dense(self.engine, part.entries, lower)
+
+    def without(self, missing: Array) -> Definite:
+        xp, size = self.engine.xp, self.dimension
+        # By arithmetic, which is three times as fast as `where` on a mask with no pattern.
+        kept = xp.astype(~missing, xp.float64)
+        matrix = self.entries * kept[:, :, None]
+        matrix *= kept[:, None, :]
+        cells = xp.reshape(matrix, (matrix.shape[0], size * size))
+        cells[:, :: size + 1] += 1 - kept
+        return Dense(self.engine, xp.reshape(cells, matrix.shape))
+
+
+class Accepted(Dense):
+    """Entries that are known to pass the checks on an input, and so can be written out as they are."""
+
+
+class Semidefinite(NamedTuple):
+    """Covariances root·rootᵀ that may have no inverse. What needs one in `dense` holds only for the items that do."""
+
+    dense: Dense
+    root: Array
+
+
+class Spanned(Factored):
+    """span·spanᵀ + `noise`, for a `span` (B, D, M) of any rank. It may be singular: see `checks.full_rank`."""
+
+    def __init__(self, engine: Engine, span: Array, noise: Semidefinite | None = None) -> None:
+        self.engine, self.span, self.noise, (self.batch, self.dimension, _) = engine, span, noise, span.shape
+        self.batch = noise.dense.batch if noise and self.batch == 1 else self.batch
+
+    @once
+    def root(self) -> Array:
+        return triangularised(
+            self.engine, joined(self.engine, [self.span, self.noise.root], 2) if self.noise else self.span
+        )
+
+    @once
+    def matrix(self) -> Array:
+        return self.engine.gram(self.span) + self.noise.dense.entries if self.noise else self.engine.gram(self.span)
+
+    def diagonal(self) -> Array:
+        return self.engine.diagonal(self.matrix())
+
+    def is_far_from_singular(self) -> Array:
+        # The inverse is no larger than the noise's, which bounds the inflations with no need to factorise.
+        if self.noise and all_true(
+            self.engine, self.diagonal() * self.noise.dense.inverse_diagonal() < FAR_FROM_SINGULAR
+        ):
+            return self.engine.xp.ones(1, dtype=self.engine.xp.bool)
+        return Dense(self.engine, self.matrix()).is_far_from_singular()
+
+
+class Conditional(Factored):
+    """The covariance of the other coordinates once the first `known` are (the Schur complement)."""
+
+    def __init__(self, whole: Factored, known: int) -> None:
+        super().__init__(whole.engine, whole.root()[:, known:, known:])
+        self.whole = whole
+
+    def is_far_from_singular(self) -> Array:
+        # Knowing coordinates raises no variance inflation. A variance can still underflow.
+        proved = self.whole.is_far_from_singular()
+        is_safe = all_true(self.engine, proved) and all_true(self.engine, self.engine.diagonal(self.root()) > 1e-140)
+        return proved if is_safe else super().is_far_from_singular()
+
+
+class Inverse(_Full):
+    """The inverse of a factored matrix."""
+
+    root_triangle = "upper"
+
+    def __init__(self, of: Factored) -> None:
+        self.of, self.engine, self.batch, self.dimension = of, of.engine, of.batch, of.dimension
+
+    @property
+    def inverse(self) -> Definite:
+        return self.of
+
+    def root(self) -> Array:
+        return self.of.inverse_root().mT
+
+    def matrix(self) -> Array:
+        return self.of.inverse_matrix()
+
+    def cholesky(self) -> Array:
+        return self.of.inverse_cholesky()
+
+    def diagonal(self) -> Array:
+        return self.of.inverse_diagonal()
+
+    def half_log_det(self) -> Array:
+        return -self.of.half_log_det()
+
+    def whiten_columns(self, columns: Array) -> Array:
+        return self.engine.matmul(self.of.root().mT, columns, "upper")
+
+    def colour_columns(self, columns: Array) -> Array:
+        if self.of.is_worth_inverting(columns):
+            return self.engine.matmul(self.root(), columns, "upper")
+        return self.engine.solve_lower(self.of.root(), columns, transposed=True)
+
+    def whitened_norms(self, points: int) -> Norms | None:
+        return self.of.inverse_norms()
+
+    def take(self, items: Array) -> Definite:
+        return Inverse(self.of.take(items))

@@ -1,1 +1,0 @@
-"""The multivariate normal: forms, densities and algebra."""

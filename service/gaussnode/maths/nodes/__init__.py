@@ -1,1 +1,0 @@
-"""Costs, messages and updates of the two variational nodes."""

@@ -1,0 +1,1 @@
+"""One Gaussian, estimated from rows."""

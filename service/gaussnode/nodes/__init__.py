@@ -1,0 +1,1 @@
+"""The two nodes: beliefs in, and costs, messages and updated beliefs out."""

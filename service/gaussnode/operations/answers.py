@@ -1,0 +1,45 @@
+"""Describing what a route answers, for the OpenAPI document and for `outputs`. No answer is validated against it."""
+
+from typing import Literal, NamedTuple
+
+
+class Result(NamedTuple):
+    """One field: an array whose `axes` are named by letters, or an object with these `fields`."""
+
+    description: str
+    axes: str = ""
+    batch: Literal["request", "none", "own"] = "request"
+    """Whether it has the batch axes of the request, none, or that of one input."""
+    unbounded: bool = False
+    """A log-probability, distance, divergence or cost, which saturates and is no error when it overflows."""
+    item: Literal["Number", "MaybeNumber", "Integer", "Boolean"] = "Number"
+    fields: "Fields | None" = None
+    or_fields: "Fields | None" = None
+    """It is an array or an object, as what was sent is."""
+    always: bool = False
+    default: bool = True
+    """Whether it comes when `outputs` is not sent."""
+
+
+class Fields:
+    """An object. `name` is that of its OpenAPI schema."""
+
+    def __init__(self, name: str, description: str = "", /, **fields: Result) -> None:
+        self.name, self.description, self.fields = name, description, fields
+
+    def at(self, path: str) -> Result:
+        first, _, rest = path.partition("/")
+        inner = self.fields[first].fields or self.fields[first].or_fields
+        return inner.at(rest) if inner and rest else self.fields[first]
+
+
+COST_RESULT = Fields(
+    "CostResult",
+    "Minus the evidence lower bound, in nats, with every constant kept.",
+    cost_p=Result("−⟨ln p(x | parents)⟩ of each item.", unbounded=True),
+    cost_q=Result("⟨ln q(x)⟩ of each item; 0 if x is observed.", unbounded=True),
+    cost=Result("The sum of those two, unweighted.", unbounded=True),
+    total=Result(
+        "The weighted sum of `cost_p`, plus `cost_q` once for each belief about x.", batch="none", unbounded=True
+    ),
+)

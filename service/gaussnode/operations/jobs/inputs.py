@@ -1,0 +1,178 @@
+"""Inputs as they were sent. `read` checks one and gives its belief, or refuses at its place in the request."""
+
+from typing import NamedTuple, TypeVar
+
+from gaussnode.batching.status import Status, failing, overflowing, require
+from gaussnode.beliefs.covariance import checks
+from gaussnode.beliefs.covariance.base import Definite
+from gaussnode.beliefs.covariance.dense import Semidefinite
+from gaussnode.beliefs.covariance.diagonal import Diagonal
+from gaussnode.beliefs.forms import InputForm, from_form
+from gaussnode.beliefs.gaussian import Gaussian
+from gaussnode.beliefs.precision import Gammas, PrecisionMoments, Wishart
+from gaussnode.beliefs.summary import Summary
+from gaussnode.beliefs.tails import Fitted
+from gaussnode.engines.arrays import EPSILON
+from gaussnode.engines.protocol import Array, Device
+from gaussnode.errors import Place
+
+T = TypeVar("T")
+
+# A scatter may be indefinite by this share of its diagonal, from rounding in sums and merges.
+SCATTER_ROUNDING = 1e-9
+
+
+def accepted(device: Device, checked: tuple[T, Status], place: Place) -> T:
+    """A formula's value, unless its status has a fault."""
+    require(device, checked[1], place)
+    return checked[0]
+
+
+class GivenFitted(NamedTuple):
+    """How a Gaussian was estimated. Each field is (B)."""
+
+    rows: Array
+    ddof: Array
+    effective_rows: Array | None
+    rows_place: Place
+    ddof_place: Place
+
+    def read(self, device: Device) -> Fitted:
+        require(
+            device,
+            failing(device, self.ddof >= self.rows, "out_of_range", "`ddof` must be below `count`."),
+            self.ddof_place,
+        )
+        worth = self.rows if self.effective_rows is None else self.effective_rows
+        return Fitted(worth, self.ddof / self.rows * worth)
+
+
+class GivenGaussian(NamedTuple):
+    """The two fields of a form. `place` is that of the second."""
+
+    form: InputForm
+    vector: Array
+    spread: Array
+    place: Place
+    fitted: GivenFitted | None = None
+
+    @property
+    def shared(self) -> bool:
+        """Whether the whole batch has one covariance."""
+        return bool(self.spread.shape[0] == 1 and (self.form != "second_moment" or self.vector.shape[0] == 1))
+
+    @property
+    def width(self) -> int:
+        """The numbers that a row holds once read."""
+        dimension = int(self.vector.shape[-1])
+        return dimension if self.shared or self.form == "variance" else dimension**2
+
+    def read(self, device: Device) -> Gaussian:
+        if self.fitted:
+            self.fitted.read(device)
+        gaussian = accepted(device, from_form(device, self.form, self.vector, self.spread), self.place)
+        if self.form == "natural":
+            require(device, overflowing(device, gaussian.mean), Place(self.place.pointer.removesuffix("2") + "1"))
+        return gaussian
+
+
+class GivenNoise(NamedTuple):
+    """Variances (B, M), or positive definite covariances (B, M, M)."""
+
+    spread: Array
+    place: Place
+
+    @property
+    def shared(self) -> bool:
+        return bool(self.spread.shape[0] == 1)
+
+    def read(self, device: Device) -> Definite | Semidefinite:
+        if self.spread.ndim == 2:
+            return Diagonal(device, self.spread)
+        return accepted(device, checks.definite(device, self.spread), self.place)
+
+
+class GivenSemidefinite(GivenNoise):
+    def read(self, device: Device) -> Semidefinite:
+        return accepted(device, checks.semidefinite(device, self.spread), self.place)
+
+
+class GivenSummary(NamedTuple):
+    """With the `weight` (B) by which to scale it. `place` is the scatter's."""
+
+    summary: Summary
+    weight: Array
+    place: Place
+    effective_count: Array | None = None
+
+    @property
+    def shared(self) -> bool:
+        return bool(self.summary.scatter.shape[0] == 1)
+
+    def read(self, device: Device) -> Summary:
+        xp, (total, mean, scatter) = device.xp, self.summary
+        scatter, status = checks.symmetric(device, scatter)
+        diagonal = device.diagonal(scatter)
+        indefinite = ~checks.definite_within(
+            device, scatter, xp.where(diagonal == 0, 1e-300, SCATTER_ROUNDING * diagonal)
+        )
+        reason = "The scatter has a direction of negative variance. Send a summary as `fit` returned it."
+        require(device, status + failing(device, indefinite, "not_positive_definite", reason), self.place)
+        weight = xp.where(total > 0, self.weight, 0.0)
+        return Summary(weight * total, mean, weight[:, None, None] * scatter)
+
+
+class GivenWishart(NamedTuple):
+    dof: Array
+    inverse_scale: Array
+    place: Place
+    dof_place: Place
+
+    @property
+    def shared(self) -> bool:
+        return bool(self.dof.shape[0] == self.inverse_scale.shape[0] == 1)
+
+    def read(self, device: Device) -> Wishart:
+        least = self.inverse_scale.shape[-1] - 1
+        reason = f"A Wishart needs `dof` above D − 1 = {least}."
+        require(device, failing(device, self.dof <= least, "out_of_range", reason), self.dof_place)
+        return Wishart(self.dof, accepted(device, checks.definite(device, self.inverse_scale), self.place))
+
+
+class GivenPrecision(NamedTuple):
+    """⟨Λ⟩, with ⟨ln|Λ|⟩ unless Λ is known exactly."""
+
+    mean: Array
+    place: Place
+    mean_log_det: Array | None = None
+    log_det_place: Place = Place("")
+
+    @property
+    def shared(self) -> bool:
+        return bool(self.mean.shape[0] == 1)
+
+    def read(self, device: Device) -> PrecisionMoments:
+        precision = accepted(device, checks.definite(device, self.mean), self.place)
+        if self.mean_log_det is None:
+            return PrecisionMoments(precision.inverse, device.xp.zeros(1))
+        gap = self.mean_log_det - 2 * precision.half_log_det()
+        rounding = 1e-6 + 4 * EPSILON * precision.dimension * precision.largest_inflation()
+        reason = (
+            "mean_log_det is above the log-determinant of `mean`, which no distribution allows. Send ⟨ln|Λ|⟩ of "
+            "the precision, or the matrix alone if it is known exactly."
+        )
+        require(device, failing(device, gap > rounding, "out_of_range", reason), self.log_det_place)
+        return PrecisionMoments(precision.inverse, gap)
+
+
+class MomentsOf(NamedTuple):
+    """A distribution over a precision, of which only the moments are wanted."""
+
+    belief: GivenWishart | Gammas
+
+    @property
+    def shared(self) -> bool:
+        return bool(self.belief[0].shape[0] == self.belief[1].shape[0] == 1)
+
+    def read(self, device: Device) -> PrecisionMoments:
+        return self.belief.moments(device) if isinstance(self.belief, Gammas) else self.belief.read(device).moments()

@@ -1,0 +1,68 @@
+"""Fitting a mixture, and scoring under one."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from gaussnode.batching.blocks import Results, Runner
+from gaussnode.batching.status import require
+from gaussnode.engines.arrays import count_true, with_batch
+from gaussnode.engines.protocol import Array
+from gaussnode.errors import Place
+from gaussnode.models.mixture import fit as model
+from gaussnode.models.mixture.components import Prior
+from gaussnode.models.mixture.score import Posterior, mixed
+from gaussnode.operations.jobs.inputs import GivenGaussian, GivenWishart
+from gaussnode.operations.jobs.scores import all_pairs_width, score_all_pairs
+
+# Rows with nulls are grouped by pattern within a block, so those blocks are this many times longer.
+MISSING_BLOCKS = 16
+
+
+class GivenPrior(NamedTuple):
+    concentration: float
+    mean: Array
+    mean_weight: Array
+    wishart: GivenWishart
+
+
+def fit(runner: Runner, x: Array, weights: Array | None, size: int, given: GivenPrior | None, *options: Any) -> Results:
+    return model.fit(runner, x, weights, size, given and Prior(*given[:3], given.wishart.read(runner.device)), *options)
+
+
+def score(
+    runner: Runner,
+    x: Array,
+    weights: Array,
+    given: GivenGaussian,
+    posterior: Posterior | None,
+    has_missing: bool,
+    outputs: Collection[str],
+) -> Results:
+    engine, xp, (count,), dimension = runner.device, runner.device.xp, weights.shape, x.shape[1]
+    gaussians = runner.read_whole(given)
+    gaussians, log_weights = (
+        gaussians._replace(mean=with_batch(engine, gaussians.mean, count)),
+        xp.log(weights / xp.sum(weights)),
+    )
+
+    def of_block(rows: Array) -> Results:
+        wanted = ["mahalanobis_squared", "log_normaliser"] if posterior else ["log_density"]
+        scores = score_all_pairs(runner, rows, gaussians, has_missing, wanted)
+        seen = count_true(engine, ~xp.isnan(rows)) if has_missing else xp.full(1, float(dimension))
+        logs = log_weights + (
+            posterior.log_density(engine, dimension, seen, *map(scores.__getitem__, wanted))
+            if posterior
+            else scores["log_density"]
+        )
+        log_density, shares, totals, status = mixed(engine, logs)
+        if "responsibilities" in outputs or "component" in outputs:
+            require(engine, status, Place("/x", x.shape[0] > 1))
+        results = {"log_density": log_density} | (
+            {"component": xp.argmax(logs, axis=1)} if "component" in outputs else {}
+        )
+        results |= {"responsibilities": shares / totals[:, None]} if "responsibilities" in outputs else {}
+        return {name: results[name] for name in outputs}
+
+    return runner.map(
+        of_block, [x], max(count // MISSING_BLOCKS, 1) if has_missing else all_pairs_width(engine, gaussians)
+    )

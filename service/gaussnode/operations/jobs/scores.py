@@ -1,0 +1,155 @@
+"""Scoring points under Gaussians. Rows with nulls are grouped by pattern where enough of them share a covariance."""
+
+from collections.abc import Collection
+
+from gaussnode.batching.blocks import Results, Runner
+from gaussnode.batching.items import batch_length, take_items
+from gaussnode.batching.patterns import Group, group_rows, map_groups
+from gaussnode.batching.status import failing, require
+from gaussnode.beliefs import tails
+from gaussnode.beliefs.covariance.base import Definite
+from gaussnode.beliefs.covariance.diagonal import Diagonal
+from gaussnode.beliefs.density import CompletedScore, MaskedScore, Score
+from gaussnode.beliefs.gaussian import Gaussian
+from gaussnode.beliefs.missing import suits_completion
+from gaussnode.engines.arrays import with_batch
+from gaussnode.engines.protocol import Array, Device
+from gaussnode.errors import Place
+from gaussnode.operations.jobs.inputs import GivenFitted, GivenGaussian
+
+# With fewer rows than this to a Gaussian, grouping them by pattern costs more than it saves.
+WORTH_GROUPING = 32
+WORTH_GROUPING_WORK = 2**19
+SUMMED = ("total",)
+_PER_COORDINATE = ("z_scores", "imputed")
+_FROM_DISTANCES = frozenset(("observed_count", "log_tail_probability"))
+
+
+def _named(score: Score, outputs: Collection[str]) -> Results:
+    return {name: getattr(score, name)() for name in outputs}
+
+
+def log_density(
+    runner: Runner,
+    x: Array,
+    given: GivenGaussian,
+    all_pairs: bool,
+    has_missing: bool,
+    outputs: Collection[str],
+) -> Results:
+    """Each output as (N, …), or (N, K, …) for all pairs. `total` is summed over the first axis."""
+    engine, xp = runner.device, runner.device.xp
+    wanted = {"mahalanobis_squared" if name in _FROM_DISTANCES else name for name in outputs}
+    if all_pairs:
+        results = score_all_pairs(runner, x, runner.read_whole(given), has_missing, wanted)
+    elif has_missing:
+        results = _score_with_missing(runner, x, given, wanted)
+    else:
+        # Under one dense Gaussian, a distance is a primitive's work on the rows as they lie.
+        direct = batch_length(given) == 1 and given.form != "variance" and wanted.isdisjoint(_PER_COORDINATE)
+        width = engine.points_width(1, x.shape[1]) if direct else given.width
+        results = runner.map(
+            lambda *block: _named(Score(engine, *block), wanted), [x, given], width, SUMMED, not direct
+        )
+    if not _FROM_DISTANCES.isdisjoint(outputs):
+        distances = results["mahalanobis_squared"]
+        seen = xp.count_nonzero(~xp.isnan(x), axis=-1) if has_missing else xp.full(1, x.shape[-1])
+        seen = seen[:, None] if all_pairs else seen
+        results["observed_count"] = xp.broadcast_to(seen, distances.shape)
+        if "log_tail_probability" in outputs:
+            results["log_tail_probability"] = _log_tails(runner, distances, xp.astype(seen, xp.float64), given.fitted)
+    if "z_scores" in outputs:
+        lost = xp.isnan(results["z_scores"]) & ~xp.isnan(x[:, None, :] if all_pairs else x)
+        reason = "A z-score is beyond the range of a double. Rescale the inputs."
+        require(engine, failing(engine, lost, "out_of_range", reason), Place("/x"))
+    return {name: results[name] for name in outputs}
+
+
+def _log_tails(runner: Runner, distances: Array, seen: Array, given: GivenFitted | None) -> Array:
+    engine, all_pairs = runner.device, distances.ndim == 2
+    if not distances.size:
+        return distances
+    if fitted := given and given.read(engine):
+        per_item = not all_pairs and fitted.rows.shape[0] > 1
+        require(engine, tails.enough_rows(engine, fitted, seen if per_item else engine.xp.max(seen)), given.rows_place)
+        fitted = tails.Fitted(fitted.rows[None, :], fitted.ddof[None, :]) if all_pairs else fitted
+    width = 4 * (distances.shape[1] if all_pairs else 1)
+    return runner.map(lambda *block: {"tail": tails.log_tail(engine, *block)}, [distances, seen, fitted], width)["tail"]
+
+
+def all_pairs_width(device: Device, gaussians: Gaussian, outputs: Collection[str] = ()) -> int:
+    count, dimension = gaussians.batch, gaussians.covariance.dimension
+    per_coordinate = isinstance(gaussians.covariance, Diagonal) or "z_scores" in outputs
+    return count * dimension if per_coordinate else device.points_width(count, dimension)
+
+
+def score_all_pairs(
+    runner: Runner, x: Array, gaussians: Gaussian, has_missing: bool, outputs: Collection[str]
+) -> Results:
+    engine, xp, (rows, dimension), count = runner.device, runner.device.xp, x.shape, gaussians.batch
+
+    def complete(block: Array) -> Results:
+        return _named(Score(engine, block[:, None, :], gaussians), outputs)
+
+    def masked(block: Array) -> Results:
+        def of_pairs(pairs: Array) -> Results:
+            points = take_items(engine, block, pairs // count)
+            return _named(MaskedScore(engine, points, take_items(engine, gaussians, pairs % count)), per_pair)
+
+        per_pair = {"log_density" if name == "total" else name for name in outputs}
+        flat = runner.map(of_pairs, [xp.arange(block.shape[0] * count)], _masked_width(gaussians.covariance))
+        grid = {name: xp.reshape(value, (block.shape[0], count, *value.shape[1:])) for name, value in flat.items()}
+        return {name: xp.sum(grid["log_density"], axis=0) if name == "total" else grid[name] for name in outputs}
+
+    if not (has_missing and count):
+        return runner.map(complete, [x], all_pairs_width(engine, gaussians, outputs), SUMMED)
+    if rows < WORTH_GROUPING * count:
+        return runner.map(masked, [x], count * dimension, SUMMED)
+    groups = group_rows(engine, xp.isnan(x))
+    each = [
+        _score_groups(runner, x, take_items(engine, gaussians, xp.full(1, item)), groups, outputs)
+        for item in range(count)
+    ]
+    return {name: xp.stack([scores[name] for scores in each], axis=int(name != "total")) for name in outputs}
+
+
+def _score_with_missing(runner: Runner, x: Array, given: GivenGaussian, outputs: Collection[str]) -> Results:
+    engine, count, dimension = runner.device, batch_length((x, given)), x.shape[-1]
+    if given.shared and given.form != "variance" and count > 1 and count * dimension**3 >= WORTH_GROUPING_WORK:
+        x = with_batch(engine, x, count)
+        groups = group_rows(engine, engine.xp.isnan(x))
+        return _score_groups(runner, x, given.read(engine), groups, outputs)
+    width = dimension if given.form == "variance" else dimension**2
+    return runner.map(lambda *block: _named(MaskedScore(engine, *block), outputs), [x, given], width, SUMMED)
+
+
+def _score_groups(
+    runner: Runner, x: Array, gaussian: Gaussian, groups: list[Group], outputs: Collection[str]
+) -> Results:
+    engine, xp, covariance, dimension = runner.device, runner.device.xp, gaussian.covariance, x.shape[-1]
+    fast = not isinstance(covariance, Diagonal) and suits_completion(covariance)
+
+    def of_group(rows: Array, columns: Array) -> Results:
+        points = xp.take(x, rows, axis=0)
+        centred = Gaussian(take_items(engine, gaussian.mean, rows), covariance)
+        if columns.shape[1] == 0:
+            return _named(Score(engine, points, centred), outputs)
+        if fast:
+            return _named(CompletedScore(engine, points, centred, columns), outputs)
+        return _named(
+            MaskedScore(engine, points, centred, xp.isnan(points[:1, :]) if columns.shape[0] == 1 else None), outputs
+        )
+
+    def width(group: Group) -> int:
+        patterns, lacking = group.columns.shape
+        if patterns == 1 or lacking == 0:
+            return int(dimension)
+        if not fast:
+            return _masked_width(covariance)
+        return int(lacking * dimension if "z_scores" in outputs else max(dimension, lacking**2))
+
+    return map_groups(runner, of_group, groups, width, SUMMED)
+
+
+def _masked_width(covariance: Definite) -> int:
+    return covariance.dimension if isinstance(covariance, Diagonal) else covariance.dimension**2

@@ -2,10 +2,13 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
 from typing import NamedTuple
 
 from gaussnode.errors import Refusal, refusal
 from gaussnode.settings import Settings
+
+LONGEST_PASS_SECONDS = 0.002
 
 
 class Disconnected(Exception):
@@ -91,17 +94,21 @@ class Shares:
 
 
 class LoopTurns:
-    """Lets only a few requests work in each pass of the event loop.
+    """Puts a request off to a later pass of the event loop, if this one has already been long.
 
     The loop accepts one connection a pass. If a pass served every busy client, a health probe would wait for seconds.
     """
 
     def __init__(self) -> None:
-        self._turns = asyncio.Semaphore(2)
+        self._queue, self._pass, self._began = asyncio.Lock(), 0.0, 0.0
 
     async def take(self) -> None:
-        await self._turns.acquire()
-        asyncio.get_running_loop().call_soon(self._turns.release)
+        # uvloop reads its clock once a pass.
+        if (this_pass := asyncio.get_running_loop().time()) != self._pass:
+            self._pass, self._began = this_pass, monotonic()
+        if self._queue.locked() or monotonic() - self._began > LONGEST_PASS_SECONDS:
+            async with self._queue:
+                await asyncio.sleep(0)
 
 
 class Admission:

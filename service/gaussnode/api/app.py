@@ -22,7 +22,7 @@ from starlette.exceptions import HTTPException
 from gaussnode.api import openapi, problems
 from gaussnode.api.admission import Admission
 from gaussnode.api.gateway import Gateway
-from gaussnode.api.logs import logger
+from gaussnode.api.logs import AccessLog, logger
 from gaussnode.api.metrics import Metrics
 from gaussnode.api.pipeline import Service
 from gaussnode.api.status import EngineInfo, EnginesInfo, Health, Info
@@ -48,7 +48,7 @@ def create_app(settings: Settings | None = None, engines: Engines | None = None)
     for formula in FUSABLE:
         engines.cpu.fuse(formula)  # Compiled now, so that no request waits for it.
     service = Service(settings, engines, Admission(settings, engines.cpu.threads))
-    metrics = Metrics()
+    metrics, access_log = Metrics(), AccessLog()
 
     def announce_engines() -> None:
         if seeks_gpu:
@@ -68,6 +68,7 @@ def create_app(settings: Settings | None = None, engines: Engines | None = None)
         yield {"stall_seconds": settings.stall_seconds}
         # The requests that the server has just cancelled have their 503 to send.
         await asyncio.sleep(0.1)
+        access_log.flush()
 
     site: FastAPI = FastAPIOffline(
         title="gaussnode",
@@ -81,7 +82,7 @@ def create_app(settings: Settings | None = None, engines: Engines | None = None)
     _add_status_routes(site, service, metrics)
     site.mount("/page", StaticFiles(directory=PAGE))
     site.get("/")(lambda: FileResponse(PAGE / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY}))
-    return Gateway(service, site, metrics)
+    return Gateway(service, site, metrics, access_log)
 
 
 def _add_status_routes(site: FastAPI, service: Service, metrics: Metrics) -> None:

@@ -12,8 +12,17 @@ from gaussnode.api import problems
 from gaussnode.errors import Refusal, refusal
 
 MAX_HEADER_BYTES = 2**16
-# The key, in a request's ASGI state, of a future that is done once the connection has ended.
-CLOSED = "connection_closed"
+
+
+class Peer:
+    """What a request knows of its connection, which puts this in its ASGI state."""
+
+    def __init__(self) -> None:
+        self.closed: asyncio.Future[None] = asyncio.Future()
+        self.awaited_since: float | None = monotonic()
+        """Since when the service has been waiting for headers, or for the next part of a body."""
+        self.refusal: Refusal | None = None
+        """What the connection answered by itself, before it closed."""
 
 
 class _Flow(FlowControl):
@@ -31,11 +40,10 @@ class _Flow(FlowControl):
 class Connection(HttpToolsProtocol):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.closed = self.loop.create_future()
         self.stall_seconds: float = self.app_state["stall_seconds"]
-        self.app_state = {CLOSED: self.closed}
+        self.peer = Peer()
+        self.app_state = {"peer": self.peer}
         self.header_bytes, self.in_headers, self.upgrading = 0, False, False
-        self.awaited_since: float | None = monotonic()
         self.drained_at = monotonic()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -46,12 +54,12 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.watchdog.cancel()
-        self.closed.set_result(None)
+        self.peer.closed.set_result(None)
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
-        if self.awaited_since is None and self.is_idle():
-            self.awaited_since = monotonic()
+        if self.peer.awaited_since is None and self.is_idle():
+            self.peer.awaited_since = monotonic()
         self.header_bytes += len(data)
         while data:
             try:
@@ -74,7 +82,8 @@ class Connection(HttpToolsProtocol):
             raise _headers_too_large()
         self.upgrading = self.parser.should_upgrade()
         if not self.upgrading:
-            self.header_bytes, self.in_headers, self.awaited_since = 0, False, None
+            self.header_bytes, self.in_headers = 0, False
+            self.peer.awaited_since = None
             super().on_headers_complete()
         elif self.parser.get_method() == b"CONNECT":
             raise refusal("method_not_allowed", "This service is not a proxy.")
@@ -123,15 +132,15 @@ class Connection(HttpToolsProtocol):
         if now - self.drained_at > self.stall_seconds:
             # `close` would wait for the client to read.
             self.transport.abort()
-        elif self.awaited_since is not None and now - self.awaited_since > self.stall_seconds:
-            reason = f"The headers took over {self.stall_seconds:g} s. Send the request again."
-            self.refuse(refusal("upload_timeout", reason) if self.in_headers else None)
+        elif now - (self.peer.awaited_since or now) > self.stall_seconds:
+            reason = f"The request stalled for {self.stall_seconds:g} s. Send it again."
+            self.refuse(refusal("upload_timeout", reason) if self.in_headers or not self.is_idle() else None)
 
     def refuse(self, refused: Refusal | None) -> None:
         """Close the connection, after answering with a problem unless another answer has begun."""
         answering = self.cycle is not None and self.cycle.response_started and not self.cycle.response_complete
         if refused and not (answering or self.transport.is_closing()):
-            body = problems.encode(problems.document_of(refused))
+            self.peer.refusal, body = refused, problems.encode(problems.document_of(refused))
             headers = b"content-type: %s\r\ncontent-length: %d\r\nconnection: close" % (problems.MEDIA_TYPE, len(body))
             self.transport.write(STATUS_LINE[problems.status_of(refused)] + headers + b"\r\n\r\n" + body)
         self.transport.close()

@@ -9,8 +9,8 @@ from starlette.types import Message, Receive, Scope, Send
 
 from gaussnode.api import problems
 from gaussnode.api.admission import Disconnected, Pool, Shares
-from gaussnode.api.connection import CLOSED
-from gaussnode.errors import Refusal, refusal
+from gaussnode.api.connection import Peer
+from gaussnode.errors import Refusal
 from gaussnode.settings import Settings
 from gaussnode.wire.documents import Body, Chunk, even_pieces, too_large
 
@@ -27,8 +27,7 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
         self.scope, self.receive, self.send, self.settings = scope, receive, send, settings
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        # Only our own server says when a connection ends.
-        self.closed: asyncio.Future[None] = scope.get("state", {}).get(CLOSED) or asyncio.Future()
+        self.peer: Peer = scope.get("state", {}).get("peer") or Peer()
         self.id, self.status, self.engine, self.code = b"", 0, "none", ""
         self.unread, self.awaits_continue, self.streaming = True, b"expect" in self.headers, False
 
@@ -44,19 +43,14 @@ class Exchange:
                 expected = declared or (pool.largest_share // 2 if 2 * size < pool.largest_share else pool.capacity)
                 is_quick = (expected - size) * arriving < size * QUICK_UPLOAD_SECONDS
                 await shares.hold(pool, expected if is_quick else size, expected)
-            started, mark = monotonic(), size + PROGRESS_BYTES
+            self.peer.awaited_since, mark = (started := monotonic()), size + PROGRESS_BYTES
             try:
-                async with asyncio.timeout(self.settings.stall_seconds):
-                    while self.unread and size <= mark:
-                        piece = await self._next_piece()
-                        self._enforce_size(size + len(piece))
-                        body[size : size + len(piece)] = piece
-                        size += len(piece)
-            except TimeoutError:
-                self.unread = False
-                reason = f"The body stalled for {self.settings.stall_seconds:g} s. Send it again."
-                raise refusal("upload_timeout", reason) from None
-            arriving += monotonic() - started
+                while self.unread and size <= mark:
+                    piece = await self._next_piece()
+                    self._enforce_size(size := size + len(piece))
+                    body += piece
+            finally:
+                self.peer.awaited_since, arriving = None, arriving + monotonic() - started
         shares.shrink(pool, size)
         return body
 
@@ -80,7 +74,7 @@ class Exchange:
             if self.awaits_continue:
                 # The client may now send its body or not, so its next request could not be told from it.
                 message["headers"].append((b"connection", b"close"))
-        if self.closed.done():
+        if self.peer.closed.done():
             raise Disconnected
         await self.send(message)
 

@@ -13,9 +13,10 @@ from starlette.types import Receive, Scope, Send
 
 from gaussnode.api.admission import Disconnected, LoopTurns, overloaded
 from gaussnode.api.exchange import Exchange
-from gaussnode.api.logs import access_logger, internal_error
+from gaussnode.api.logs import AccessLog, internal_error
 from gaussnode.api.metrics import Metrics
 from gaussnode.api.pipeline import Service
+from gaussnode.api.problems import status_of
 from gaussnode.errors import Refusal, refusal
 from gaussnode.operations.catalogue import OPERATIONS
 
@@ -28,8 +29,8 @@ _QUIET_ROUTES = ("/health/live", "/health/ready", "/metrics")
 class Gateway:
     """The ASGI app. Operations are found by one lookup, and everything else is the FastAPI app's."""
 
-    def __init__(self, service: Service, site: FastAPI, metrics: Metrics) -> None:
-        self.service, self.site, self.metrics = service, site, metrics
+    def __init__(self, service: Service, site: FastAPI, metrics: Metrics, access_log: AccessLog) -> None:
+        self.service, self.site, self.metrics, self.access_log = service, site, metrics, access_log
         self.operations = {f"/v1/{path}": operation for path, operation in OPERATIONS.items()}
         self.routes = {*self.operations, *(getattr(route, "path", "") for route in site.routes)}
         self.key_digests = [_digest(key.get_secret_value().encode()) for key in service.settings.api_keys]
@@ -48,19 +49,15 @@ class Gateway:
         try:
             await self.answer(exchange)
         except Disconnected:
-            exchange.status = CLIENT_LEFT
+            refused = exchange.peer.refusal
+            exchange.status, exchange.code = (
+                (status_of(refused), refused.code) if refused else (CLIENT_LEFT, exchange.code)
+            )
         seconds = perf_counter() - started
         route = scope["path"] if scope["path"] in self.routes else "other"
         self.metrics.record(route, exchange.engine, exchange.status, seconds)
         if settings.access_log and not (exchange.status == 200 and route in _QUIET_ROUTES):
-            fields = {
-                "request_id": exchange.id.decode(),
-                "route": route,
-                "engine": exchange.engine,
-                "status": exchange.status,
-            }
-            fields |= {"code": exchange.code or None, "milliseconds": round(1e3 * seconds, 3)}
-            access_logger.info("request", extra={"fields": fields})
+            self.access_log.record(exchange.id, route, exchange.engine, exchange.status, exchange.code, seconds)
         return None
 
     async def answer(self, exchange: Exchange) -> None:

@@ -59,7 +59,7 @@ class Service:
         return self.settings.model_copy(update={"max_structure_bytes": smaller})
 
     async def serve(self, operation: Operation, exchange: Exchange) -> None:
-        shares = Shares(self.settings, exchange.closed)
+        shares = Shares(self.settings, exchange.peer.closed)
         try:
             await _Call(self, operation, exchange, shares).run()
         finally:

@@ -26,7 +26,6 @@ _STATUSES: dict[Code, int] = {
 }
 HEADERS: dict[Code, list[tuple[bytes, bytes]]] = {
     "unauthorized": [(b"www-authenticate", b"Bearer")],
-    "upload_timeout": [(b"connection", b"close")],
     "overloaded": [(b"retry-after", b"%d" % RETRY_AFTER_SECONDS)],
 }
 

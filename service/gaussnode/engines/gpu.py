@@ -44,7 +44,7 @@ def fused(formula: Callable[..., T]) -> Callable[..., T]:
 def _to_device(array: Array) -> Array:
     """`cupy.asarray` would copy it through pinned memory, rounded up to a power of two and never given back."""
     copy: Array = cupy.empty(array.shape, array.dtype)
-    copy.set(array)
+    copy.set(array)  # type: ignore[attr-defined]
     return copy
 
 

@@ -42,24 +42,29 @@ class Skipping:
         def of_items(kept: Array) -> Results:
             for tensor, values in self.members:
                 tensor.values, tensor.kept = (values, None) if kept.all() else (values[kept], kept)
-            return compute()
+            try:
+                return compute()
+            finally:  # If a GPU fails, the CPU starts from the whole request.
+                for tensor, values in self.members:
+                    tensor.values, tensor.kept = values, None
 
         while True:
             items = np.flatnonzero(self.kept)
-            # A lone item looks just like what the batch shares. An empty batch tells the two apart.
-            empty = of_items(np.zeros_like(self.kept)) if len(items) == 1 < len(self.kept) else None
+            # A lone item, and its fault, look just like what the batch shares. An empty batch tells the two apart.
+            is_lone = len(items) == 1 < len(self.kept)
             try:
-                results = of_items(self.kept.copy())
+                results = of_items(self.kept)
+                break
             except ItemRefusal as refused:
-                if refused.items is None and empty is None:
+                if refused.items is None and not is_lone:
                     raise
                 self.drop(refused.renumbered(items))
-            else:
-                lengths = {path: value.shape[:1] for path, value in (empty or results).items()}
-                by_item = (0,) if empty else (len(items),)
-                return {
-                    path: self.with_nulls(each) if lengths[path] == by_item else each for path, each in results.items()
-                }
+        try:
+            probe, length = (of_items(np.zeros_like(self.kept)), 0) if is_lone else (results, len(items))
+        except ItemRefusal:  # A shared prior that is out of range with no data, whose results are all shared too.
+            return results
+        shared = {path for path, value in probe.items() if value.shape[:1] != (length,)}
+        return {path: value if path in shared else self.with_nulls(value) for path, value in results.items()}
 
     def with_nulls(self, values: Array) -> Array:
         if self.kept.all():

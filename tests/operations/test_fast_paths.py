@@ -31,10 +31,11 @@ def same_gaussian(got, expected, tolerance=1e-9):
 
 @pytest.fixture
 def both_ways(monkeypatch):
-    """Make a call as it is, and then by QR alone."""
+    """Make a call as it is, and then by QR alone: with neither the Kalman gain nor the normal equations."""
 
     def called(call):
         quick = call()
+        monkeypatch.setattr(update, "MOST_NARROWING", 0.0)
         monkeypatch.setattr(update, "MOST_INFLATION", 0.0)
         return quick, call()
 

@@ -7,7 +7,7 @@ from scipy import stats
 
 from gaussnode.batching.items import arrays_in
 from gaussnode.operations.jobs import scalar_node as scalar
-from gaussnode.operations.jobs.scalar_node import Belief, Node
+from gaussnode.operations.jobs.scalar_node import GivenScalar, Node
 from tests.support.gaussians import close
 
 COSTS = ["cost_p", "cost_q", "cost", "total"]
@@ -15,7 +15,7 @@ UPDATE = ["posterior", "kl"]
 
 
 def belief(*fields):
-    return Belief(*(None if field is None else np.array(field, float, ndmin=1) for field in fields))
+    return GivenScalar(*(None if field is None else np.array(field, float, ndmin=1) for field in fields))
 
 
 def test_the_cost_against_quadrature(run):
@@ -54,7 +54,7 @@ def test_gradients_against_finite_differences(run, random, kinds):
             return random.uniform(low, low + 1, random.choice([1, 20]))
 
         beliefs = [
-            Belief(field(-0.5), field(0.5) if kind == "gaussian" else None, field(2) if kind == "exp" else None)
+            GivenScalar(field(-0.5), field(0.5) if kind == "gaussian" else None, field(2) if kind == "exp" else None)
             for kind in kinds
         ]
         node = Node(*beliefs, field(0.0))
@@ -116,7 +116,7 @@ def test_update_log_precision_minimises_total_plus_kl(run, random):
     node = Node(belief(random.normal(size=40), 0.1), belief(0.2, 0.3), belief(1.0, 4.0), random.uniform(size=40))
     results = run(scalar.update_log_precision, node, [*UPDATE, "mean_exp"])
     mean, variance = results["posterior/mean"], results["posterior/variance"]
-    gradients = run(scalar.gradients, node._replace(log_precision=Belief(mean, variance)), ["log_precision"])
+    gradients = run(scalar.gradients, node._replace(log_precision=GivenScalar(mean, variance)), ["log_precision"])
     close(gradients["log_precision/mean"], -(mean - 1) / 4)
     close(gradients["log_precision/variance"], (1 / variance - 1 / 4) / 2)
     close(results["kl"], ((variance + (mean - 1) ** 2) / 4 - 1 - np.log(variance / 4)) / 2)

@@ -33,4 +33,4 @@ def holds(got, shown):
         return all(holds(got[name], value) for name, value in shown.items())
     if isinstance(shown, list):
         return len(got) == len(shown) and all(map(holds, got, shown))
-    return got == (shown if isinstance(shown, str) else pytest.approx(shown, rel=1e-9))
+    return got == (shown if isinstance(shown, str | None) else pytest.approx(shown, rel=1e-9))

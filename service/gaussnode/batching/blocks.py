@@ -17,7 +17,7 @@ from gaussnode.errors import Refusal
 T = TypeVar("T")
 Results: TypeAlias = dict[str, Array]
 
-# Blocks go to threads, and are summed, in so many stripes. So the number of threads cannot change a result.
+# Blocks form at most this many fixed groups, so the order of a sum does not depend on the number of threads.
 STRIPES = 48
 
 
@@ -48,7 +48,7 @@ class Runner(NamedTuple):
         return self.device.upload([array])[0]
 
     def read_whole(self, given: Any) -> Any:
-        """An input that every row meets. Its own batch is not the rows', so its faults are no row's."""
+        """An input that every row meets. A fault in it refuses the request, and cannot be skipped as one row's."""
         try:
             return self.read([map_leaves(self.device.arrange, given)])[0]
         except ItemRefusal as refused:
@@ -81,7 +81,8 @@ class Runner(NamedTuple):
     ) -> Results:
         """Give `formula` the same rows of each input, and join its results, or add up those `summed` (None is all).
 
-        `width` is the numbers a row in its widest temporary. Rows that only the engine reads need no `arrange`.
+        An input that has a `read` method reaches `formula` as the result of that method. `width`, the numbers for
+        each row in the largest temporary, sizes the blocks. `arrange` lays each block out for elementwise work.
         """
         device, count = self.device, batch_length(tuple(inputs))
         if count == 1:

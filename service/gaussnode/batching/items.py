@@ -26,10 +26,9 @@ def map_leaves(change: Callable[[Any], Any], tree: Any, having: str = "shape") -
 
 
 def batch_length(tree: Any) -> int:
-    if not isinstance(tree, tuple):
-        return int(tree.shape[0]) if hasattr(tree, "shape") else 1
-    for branch in tree:
-        if branch is not None and (length := batch_length(branch)) != 1:
+    for branch in tree if isinstance(tree, tuple) else (tree,):
+        length: int = batch_length(branch) if isinstance(branch, tuple) else getattr(branch, "shape", (1,))[0]
+        if length != 1:
             return length
     return 1
 
@@ -42,7 +41,7 @@ def take_items(engine: Engine, tree: Tree, items: Array) -> Tree:
             return leaf if leaf.shape[0] == 1 else engine.take(leaf, items)
         return leaf.take(items) if hasattr(leaf, "take") else leaf
 
-    taken: Tree = map_leaves(take, tree, "__class__")
+    taken: Tree = map_leaves(take, tree, having="__class__")  # Which every leaf has.
     return taken
 
 
@@ -66,7 +65,7 @@ def redone(
 
 
 def refine(engine: Engine, values: Array, where: Array, slower: Callable[..., Array], *inputs: Array) -> Array:
-    """Likewise for an elementwise formula, in place."""
+    """Compute the elements marked in `where` again by a `slower` elementwise formula, in place."""
     if any_true(engine, where):
         values[where] = slower(*(engine.xp.broadcast_to(array, where.shape)[where] for array in inputs))
     return values

@@ -15,18 +15,13 @@ class Score:
     """Complete points `x` (N, D), or (N, 1, D) to meet each of K Gaussians."""
 
     def __init__(self, engine: Engine, x: Array, gaussian: Gaussian) -> None:
-        self.engine, self.xp, self.x, self.gaussian, self.covariance = (
-            engine,
-            engine.xp,
-            x,
-            gaussian,
-            gaussian.covariance,
-        )
+        self.engine, self.xp, self.x = engine, engine.xp, x
+        self.gaussian, self.covariance = gaussian, gaussian.covariance
 
     @once
     def log_density(self) -> Array:
         """−(d² + p ln 2π + ln|Σ|)/2 over the p coordinates seen."""
-        return -0.5 * self.mahalanobis_squared() - self.log_normaliser()
+        return -0.5 * self.mahalanobis_squared() - self.log_volume()
 
     def total(self) -> Array:
         return self.xp.sum(self.log_density(), axis=0)
@@ -35,7 +30,8 @@ class Score:
     def mahalanobis_squared(self) -> Array:
         return self.covariance.distance_between(self.x, self.gaussian.mean)
 
-    def log_normaliser(self) -> Array:
+    def log_volume(self) -> Array:
+        """ln|2πΣ|/2."""
         logs = self.covariance.half_log_det() + 0.5 * self.covariance.dimension * LOG_2PI
         return logs if self.x.ndim == 2 else with_batch(self.engine, logs, self.gaussian.batch)[None, :]
 
@@ -50,11 +46,8 @@ class Score:
         return xp.where(missing, xp.nan, scores) if any_true(self.engine, missing) else scores
 
     def imputed(self) -> Array:
-        return (
-            self.x
-            if self.x.ndim == 2
-            else self.xp.broadcast_to(self.x, (self.x.shape[0], self.gaussian.batch, self.x.shape[2]))
-        )
+        x = self.x
+        return x if x.ndim == 2 else self.xp.broadcast_to(x, (x.shape[0], self.gaussian.batch, x.shape[2]))
 
     def deviations(self) -> Array:
         return self.x - self.gaussian.mean
@@ -78,7 +71,7 @@ class MaskedScore(Score):
     def mahalanobis_squared(self) -> Array:
         return self.covariance.distance_squared(self.deviations())
 
-    def log_normaliser(self) -> Array:
+    def log_volume(self) -> Array:
         # Nothing seen has a density of exactly 1, whatever the determinants round to.
         seen = count_true(self.engine, ~self.missing)
         return self.xp.where(seen > 0, self.half_log_det() + 0.5 * LOG_2PI * seen, 0.0)
@@ -103,10 +96,8 @@ class CompletedScore(MaskedScore):
 
     def __init__(self, engine: Engine, x: Array, gaussian: Gaussian, columns: Array) -> None:
         Score.__init__(self, engine, x, gaussian)
-        self.missing, self.completion = (
-            engine.xp.isnan(x),
-            Completion(engine, self.covariance, x - gaussian.mean, columns),
-        )
+        self.missing = engine.xp.isnan(x)
+        self.completion = Completion(engine, self.covariance, x - gaussian.mean, columns)
 
     def deviations(self) -> Array:
         return self.completion.deviations()

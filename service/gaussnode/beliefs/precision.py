@@ -14,14 +14,14 @@ LARGE_SHAPE = 30.0
 
 
 class PrecisionMoments(NamedTuple):
-    """All that a node needs of a precision Λ: ⟨Λ⟩⁻¹, and `log_det_gap` = ⟨ln|Λ|⟩ − ln|⟨Λ⟩|, which is at most 0."""
+    """All that a node needs of a precision Λ: `noise` = ⟨Λ⟩⁻¹, and `log_det_gap` = ⟨ln|Λ|⟩ − ln|⟨Λ⟩| ≤ 0."""
 
-    covariance: Definite
+    noise: Definite
     log_det_gap: Array
 
     def mean_log_det(self) -> Array:
         """⟨ln|Λ|⟩."""
-        result: Array = self.log_det_gap - 2 * self.covariance.half_log_det()
+        result: Array = self.log_det_gap - 2 * self.noise.half_log_det()
         return result
 
 
@@ -42,7 +42,7 @@ class Wishart(NamedTuple):
         return Dense(engine, self.inverse_scale.matrix() / dof, self.inverse_scale.cholesky() / engine.xp.sqrt(dof))
 
     def divergence_from(self, prior: "Wishart") -> Array:
-        """That of two Wisharts with the same mean, plus (n₀/2)(tr R − D − ln|R|) for R = ⟨Λ⟩₀⁻¹⟨Λ⟩."""
+        """KL(self‖prior): the KL if their means agreed, plus (n₀/2)(tr R − D − ln|R|) for R = ⟨Λ⟩₀⁻¹⟨Λ⟩."""
         engine = self.inverse_scale.engine
         shape, offsets = self._shapes()
         shapes = engine.xp.sum(_shape_divergence(engine, shape, prior._shapes()[0], offsets), axis=-1)

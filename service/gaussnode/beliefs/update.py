@@ -80,7 +80,7 @@ class Readings(NamedTuple):
     noise: Definite
     whitened_matrix: Array
     made: Array
-    """How many were made. The others have rows of zeros."""
+    """The count of readings that are not null. The others have rows of zeros."""
 
     def precision(self) -> Array:
         return self.noise.engine.gram(self.root())
@@ -162,11 +162,8 @@ def update_entries(engine: Engine, evidence: Sequence[Evidence], origin: Array) 
     crossed, predicted, innovation = other.predicted(first.gaussian)
     # With `predicted` LLᵀ and G = L⁻¹·crossed, the mean gains GᵀL⁻¹·innovation, and the covariance loses GᵀG.
     gain, whitened = engine.solve_lower(predicted.root(), crossed).mT, predicted.whiten(innovation)
-    mean, entries, misfit = (
-        mean + matvec(engine, gain, whitened),
-        prior.matrix() - engine.gram(gain),
-        engine.dot(whitened, whitened),
-    )
+    mean, entries = mean + matvec(engine, gain, whitened), prior.matrix() - engine.gram(gain)
+    misfit = engine.dot(whitened, whitened)
     kept = engine.diagonal(entries) * MOST_NARROWING > prior.diagonal() + LEAST_VARIANCE
 
     def cost() -> Array:
@@ -177,10 +174,8 @@ def update_entries(engine: Engine, evidence: Sequence[Evidence], origin: Array) 
         return Posterior(Gaussian(mean, Accepted(engine, entries)), OK, cost)
     plain = update(engine, evidence, origin)
     matrix, status = checks.writable_matrix(plain.gaussian.covariance, "covariance")
-    mean, entries = (
-        xp.where(trusted[:, None], mean, plain.gaussian.mean),
-        xp.where(trusted[:, None, None], entries, matrix),
-    )
+    mean = xp.where(trusted[:, None], mean, plain.gaussian.mean)
+    entries = xp.where(trusted[:, None, None], entries, matrix)
     status = only_among(engine, plain.status + status, ~trusted)
     return Posterior(Gaussian(mean, Accepted(engine, entries)), status, lambda: xp.where(trusted, cost(), plain.cost()))
 

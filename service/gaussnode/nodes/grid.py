@@ -26,29 +26,29 @@ class Grid(NamedTuple):
     runner: Runner
     all_pairs: bool = False
 
-    def of_x(self, values: Array) -> Array:
+    def place_x(self, values: Array) -> Array:
         """Lay values (N, …) that belong to x on the grid."""
         return values[:, None, ...]
 
-    def of_parent(self, values: Array) -> Array:
+    def place_parent(self, values: Array) -> Array:
         return values[None, ...] if self.all_pairs else values[:, None, ...]
 
     def apply(self, parent_method: Callable[[Array], Array], vectors: Array) -> Array:
         """Apply a method of a parent's covariance to vectors (N, K, D)."""
-        return parent_method(vectors) if self.all_pairs else self.of_x(parent_method(vectors[:, 0, :]))
+        return parent_method(vectors) if self.all_pairs else self.place_x(parent_method(vectors[:, 0, :]))
 
-    def relative_traces(self, of_x: Definite, noise: Definite) -> Array:
-        """tr(noise⁻¹ Cov x) for each item. Where many share a `noise`, it is far faster from the entries."""
-        if not (self.all_pairs or (noise.batch == 1 and isinstance(of_x, Dense))):
-            return self.of_x(relative_trace(of_x, noise))
-        traces, size = traces_of_all_pairs(of_x, noise.inverse)
+    def relative_traces(self, x_covariance: Definite, noise: Definite) -> Array:
+        """tr(noise⁻¹ Cov x) for each item. A shared `noise` makes it one product, redone where that cancels."""
+        if not (self.all_pairs or (noise.batch == 1 and isinstance(x_covariance, Dense))):
+            return self.place_x(relative_trace(x_covariance, noise))
+        traces, size = traces_of_all_pairs(x_covariance, noise.inverse)
         return redo_pairs(
-            self.runner, traces, ~(traces > LEAST_SHARE * size), relative_trace, of_x, noise, noise.dimension**2
+            self.runner, traces, ~(traces > LEAST_SHARE * size), relative_trace, x_covariance, noise, noise.dimension**2
         )
 
 
 class Along(Enum):
-    """Where a belief's batch lies. The value is the axis of the grid that is summed over."""
+    """Where a belief's batch lies. The value is the axis that is summed over: a row's belief sums its columns."""
 
     ROWS = 1
     COLUMNS = 0

@@ -48,18 +48,19 @@ Belief = Array | Gaussian
 
 
 def mean_of(belief: Belief | Pooled) -> Array:
-    return belief.mean if isinstance(belief, tuple) else belief
+    return belief.mean if isinstance(belief, Gaussian | Pooled) else belief
 
 
 def cost_p(grid: Grid, x: Belief, mean: Belief, precision: PrecisionMoments) -> Array:
-    """(tr(⟨Λ⟩S) − ⟨ln|Λ|⟩ + D ln 2π)/2 for each item (N, K), with tr(⟨Λ⟩S) = dᵀ⟨Λ⟩d + tr(⟨Λ⟩Cov x) + tr(⟨Λ⟩Cov μ)."""
-    noise = precision.covariance  # ⟨Λ⟩⁻¹
-    trace = grid.apply(noise.distance_squared, grid.of_x(mean_of(x)) - grid.of_parent(mean_of(mean)))
+    """(tr(⟨Λ⟩S) − ⟨ln|Λ|⟩ + D ln 2π)/2 for each item (N, K). The trace has a term for each part of S."""
+    noise = precision.noise  # ⟨Λ⟩ is held as its inverse, the covariance of the noise.
+    d = grid.place_x(mean_of(x)) - grid.place_parent(mean_of(mean))
+    trace = grid.apply(noise.distance_squared, d)  # dᵀ⟨Λ⟩d
     if isinstance(x, Gaussian):
-        trace = trace + grid.relative_traces(x.covariance, noise)
+        trace = trace + grid.relative_traces(x.covariance, noise)  # tr(⟨Λ⟩ Cov x)
     if isinstance(mean, Gaussian):
-        trace = trace + grid.of_parent(relative_trace(mean.covariance, noise))
-    cost: Array = 0.5 * (trace + grid.of_parent(noise.dimension * LOG_2PI - precision.mean_log_det()))
+        trace = trace + grid.place_parent(relative_trace(mean.covariance, noise))  # tr(⟨Λ⟩ Cov μ)
+    cost: Array = 0.5 * (trace + grid.place_parent(noise.dimension * LOG_2PI - precision.mean_log_det()))
     return cost
 
 
@@ -75,17 +76,17 @@ def message_to_mean(grid: Grid, to: Receiver, x: Belief | Pooled, precision: Pre
 
 def message_to_x(grid: Grid, to: Receiver, mean: Belief, precision: PrecisionMoments) -> Natural:
     """Σ w·(⟨Λ⟩⟨μ⟩, −⟨Λ⟩/2)."""
-    phi1 = _summed_products(grid, to, precision, grid.of_parent(mean_of(mean)), to.sum_about_mean)
+    phi1 = _summed_products(grid, to, precision, grid.place_parent(mean_of(mean)), to.sum_about_mean)
     return Natural(phi1, -0.5 * summed_precision(grid, to, precision))
 
 
 def message_to_precision(grid: Grid, to: Receiver, x: Belief | Pooled, mean: Belief) -> PrecisionMessage:
     """Σ w·(−S/2, 1/2)."""
-    deviations = to.without_weightless(grid.of_x(mean_of(x)) - grid.of_parent(mean_of(mean)))
+    deviations = to.without_weightless(grid.place_x(mean_of(x)) - grid.place_parent(mean_of(mean)))
     spread = to.sum_outer(deviations)
     if isinstance(x, Pooled):
         spread = spread + (x.sums.second + 2 * outer(x.sums.first, deviations[:, 0, :]))
-    for belief, place in ((x, grid.of_x), (mean, grid.of_parent)):
+    for belief, place in ((x, grid.place_x), (mean, grid.place_parent)):
         if isinstance(belief, Gaussian):
             spread = spread + to.sum(place(belief.covariance.matrix()))
     return PrecisionMessage(-0.5 * symmetrised(spread), 0.5 * to.total())
@@ -93,11 +94,11 @@ def message_to_precision(grid: Grid, to: Receiver, x: Belief | Pooled, mean: Bel
 
 def message_to_gammas(grid: Grid, to: Receiver, x: Belief | Pooled, mean: Belief) -> PrecisionMessage:
     """That message for a diagonal precision, which needs only the diagonal of S."""
-    deviations = to.without_weightless(grid.of_x(mean_of(x)) - grid.of_parent(mean_of(mean)))
+    deviations = to.without_weightless(grid.place_x(mean_of(x)) - grid.place_parent(mean_of(mean)))
     spread = to.sum(deviations * deviations)
     if isinstance(x, Pooled):
         spread = spread + (x.sums.second[:, 0, :] + 2 * x.sums.first * deviations[:, 0, :])
-    for belief, place in ((x, grid.of_x), (mean, grid.of_parent)):
+    for belief, place in ((x, grid.place_x), (mean, grid.place_parent)):
         if isinstance(belief, Gaussian):
             spread = spread + to.sum(place(belief.covariance.diagonal()))
     return PrecisionMessage(-0.5 * spread, 0.5 * to.total())
@@ -105,16 +106,16 @@ def message_to_gammas(grid: Grid, to: Receiver, x: Belief | Pooled, mean: Belief
 
 def summed_precision(grid: Grid, to: Receiver, precision: PrecisionMoments) -> Array:
     """Σ w⟨Λ⟩."""
-    return symmetrised(to.sum(grid.of_parent(precision.covariance.inverse.matrix())))
+    return symmetrised(to.sum(grid.place_parent(precision.noise.inverse.matrix())))
 
 
 def summed_pull(
     grid: Grid, to: Receiver, x: Belief | Pooled, precision: PrecisionMoments, centre: Array | None = None
 ) -> Array:
-    """Σ w⟨Λ⟩(⟨x⟩ − centre)."""
-    points = grid.of_x(mean_of(x)) if centre is None else grid.of_x(mean_of(x)) - grid.of_parent(centre)
+    """Σ w⟨Λ⟩(⟨x⟩ − centre): minus the gradient of the cost by a mean that is at `centre`."""
+    points = grid.place_x(mean_of(x)) if centre is None else grid.place_x(mean_of(x)) - grid.place_parent(centre)
     if isinstance(x, Pooled):
-        return precision.covariance.solve(to.sum(points) + x.sums.first)
+        return precision.noise.solve(to.sum(points) + x.sums.first)
     return _summed_products(grid, to, precision, points, to.sum_about_mean if centre is None else to.sum)
 
 
@@ -122,7 +123,7 @@ def _summed_products(
     grid: Grid, to: Receiver, precision: PrecisionMoments, vectors: Array, add: Callable[[Array], Array]
 ) -> Array:
     """Σ w⟨Λ⟩v. If the items of each sum share their ⟨Λ⟩, it multiplies only once."""
-    noise = precision.covariance
+    noise = precision.noise
     if noise.batch == 1 or to.along is Along.COLUMNS:
         return noise.solve(add(vectors))
     return add(grid.apply(noise.solve, vectors))

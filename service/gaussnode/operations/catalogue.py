@@ -1,4 +1,4 @@
-"""Every operation of the service, by its path."""
+"""Every operation, by its path: each `Route` of these modules that has a `path` is served at POST /v1/<path>."""
 
 from gaussnode.operations import algebra, densities, fitting, mixture, regression, scalar_node, vector_node, volatility
 from gaussnode.operations.operation import Operation

@@ -198,7 +198,8 @@ class ScoreRequest(BatchRoute):
             reading_scratch(given, whole=True) + 4 * count * dimension + 3 * x.values.size * x.has_missing,
             scoring_launches(x, count),
         )
-        return Job(estimate, mixture.score, (x.values, weights, given, posterior, x.has_missing, self.outputs), shapes)
+        arguments = (x.values, x.place, weights, given, posterior, x.has_missing, self.outputs)
+        return Job(estimate, mixture.score, arguments, shapes)
 
     def shaped(self, path: str, value: Array, shapes: Shapes) -> Array:
         return shaped_like(self.x, value)

@@ -11,7 +11,7 @@ from gaussnode.engines.protocol import Array
 from gaussnode.errors import Place
 from gaussnode.operations.answers import COST_RESULT, Fields, Result
 from gaussnode.operations.estimate import PASS, Estimate
-from gaussnode.operations.jobs import scalar_node
+from gaussnode.operations.jobs import scalar_node as jobs
 from gaussnode.operations.route import BatchRoute, Job
 from gaussnode.operations.schema import Input, NotNegative, Number, Positive, values_of
 from gaussnode.operations.shapes import Shapes, is_batched, shaped_like
@@ -60,10 +60,10 @@ Mean = Annotated[Tensor | MeanBelief, NumbersOr(Numbers(), MeanBelief)]
 LogPrecision = Annotated[Tensor | LogPrecisionBelief, NumbersOr(Numbers(), LogPrecisionBelief)]
 
 
-def _belief(belief: AnyBelief) -> scalar_node.Belief:
+def _belief(belief: AnyBelief) -> jobs.GivenScalar:
     if isinstance(belief, Tensor):
-        return scalar_node.Belief(belief.values)
-    return scalar_node.Belief(
+        return jobs.GivenScalar(belief.values)
+    return jobs.GivenScalar(
         belief.mean.values, values_of(belief.variance), values_of(getattr(belief, "mean_exp", None))
     )
 
@@ -74,13 +74,11 @@ class NodeRequest(BatchRoute):
     weights: NotNegative | None = None
     """In the shape of the costs. How many times each item's `cost_p` counts in sums."""
 
-    def job(self, mean: AnyBelief, v: AnyBelief, work: Callable[..., Results], each: int, passes: int = 30) -> Job:
-        """The result has so many numbers for `each` item."""
+    def job(self, mean: AnyBelief, v: AnyBelief, work: Callable[..., Results], results: int, passes: int = 30) -> Job:
         shapes, place = Shapes(self), getattr(getattr(v, "mean_exp", None), "place", Place(""))
-        node = scalar_node.Node(_belief(self.x), _belief(mean), _belief(v), values_of(self.weights), place)
-        estimate = Estimate(
-            1, shapes.numbers, each * shapes.items, shapes.items * passes * PASS, 3 * each * shapes.items
-        )
+        node = jobs.Node(_belief(self.x), _belief(mean), _belief(v), values_of(self.weights), place)
+        numbers = results * shapes.items
+        estimate = Estimate(1, shapes.numbers, numbers, shapes.items * passes * PASS, 3 * numbers)
         return Job(estimate, work, (node, self.outputs), shapes)
 
 
@@ -98,7 +96,7 @@ class ScalarCostRequest(_WholeNode):
     result = COST_RESULT
 
     def prepare(self) -> Job:
-        return self.job(self.mean, self.log_precision, scalar_node.cost, len(set(self.outputs) - {"total"}))
+        return self.job(self.mean, self.log_precision, jobs.cost, len(set(self.outputs) - {"total"}))
 
 
 BELIEF_GRADIENT = Fields(
@@ -124,7 +122,7 @@ class GradientsRequest(_WholeNode):
     )
 
     def prepare(self) -> Job:
-        return self.job(self.mean, self.log_precision, scalar_node.gradients, 2 * len(self.outputs))
+        return self.job(self.mean, self.log_precision, jobs.gradients, 2 * len(self.outputs))
 
     def shaped(self, path: str, value: Array, shapes: Shapes) -> Array:
         return shaped_like(attrgetter(path.replace("/", "."))(self), value)
@@ -163,7 +161,7 @@ class ScalarUpdateMeanRequest(_Update):
     result = Fields("ScalarUpdateMeanResult", "With the batch axis of the prior.", **_UPDATED)
 
     def prepare(self) -> Job:
-        return self.job(self.prior, self.log_precision, scalar_node.update_mean, self.numbers_for_each())
+        return self.job(self.prior, self.log_precision, jobs.update_mean, self.numbers_for_each())
 
 
 class UpdateLogPrecisionRequest(_Update):
@@ -182,4 +180,4 @@ class UpdateLogPrecisionRequest(_Update):
 
     def prepare(self) -> Job:
         passes = 200 if is_batched(self.prior) else 30
-        return self.job(self.mean, self.prior, scalar_node.update_log_precision, self.numbers_for_each(), passes)
+        return self.job(self.mean, self.prior, jobs.update_log_precision, self.numbers_for_each(), passes)

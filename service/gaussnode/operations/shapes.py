@@ -70,7 +70,7 @@ class Shapes:
     @property
     def items(self) -> int:
         """What to estimate by. An empty batch counts as one item, since the other side of it is still gone through."""
-        return max(self.rows.length, 1) * max(self.columns.length if self.all_pairs else 1, 1)
+        return (self.rows.length or 1) * ((self.all_pairs and self.columns.length) or 1)
 
     def _bind(self, tensor: Tensor, pointer: str, batch: Batch) -> None:
         shape = tensor.values.shape

@@ -12,7 +12,7 @@ from gaussnode.errors import refusal
 from gaussnode.operations.answers import COST_RESULT, Fields, Result
 from gaussnode.operations.estimate import PASS, Estimate, matrix_scratch, matrix_work
 from gaussnode.operations.gaussians import EXAMPLE, GAUSSIAN, Form, Gaussian
-from gaussnode.operations.jobs import vector_node
+from gaussnode.operations.jobs import vector_node as jobs
 from gaussnode.operations.jobs.inputs import GivenGaussian, GivenPrecision, GivenWishart, MomentsOf
 from gaussnode.operations.route import Job, PairedRoute
 from gaussnode.operations.schema import Input, Matrix, Number, PositiveVector
@@ -68,11 +68,11 @@ Belief = Annotated[Tensor | Gaussian, NumbersOr(Numbers("D"), Gaussian)]
 Precision = Annotated[Tensor | PrecisionBelief, NumbersOr(Numbers("DD"), PrecisionBelief)]
 
 
-def _belief(belief: Tensor | Gaussian) -> vector_node.GivenBelief:
+def _belief(belief: Tensor | Gaussian) -> jobs.GivenBelief:
     return belief.values if isinstance(belief, Tensor) else belief.given()
 
 
-def _precision(belief: Tensor | PrecisionBelief) -> vector_node.GivenMoments:
+def _precision(belief: Tensor | PrecisionBelief) -> jobs.GivenMoments:
     if isinstance(belief, Tensor):
         return GivenPrecision(belief.values, belief.place)
     if belief.mean is None or belief.mean_log_det is None:
@@ -86,11 +86,11 @@ class NodeRequest(PairedRoute):
     weights: Annotated[Tensor, Numbers(batch_axes=2, sign="not_negative")] | None = None
     """In the shape of the costs, or one number. How many times each item's `cost_p` counts in sums."""
 
-    def node(self) -> tuple[vector_node.Node, Shapes]:
+    def node(self) -> tuple[jobs.Node, Shapes]:
         all_pairs = self.is_all_pairs()
         shapes = Shapes(self, ["x"], all_pairs, apart=["weights"])
         weights = None if self.weights is None else _on_grid(self.weights, shapes)
-        return vector_node.Node(_belief(self.x), weights, all_pairs, shapes.columns.length, shapes["D"]), shapes
+        return jobs.Node(_belief(self.x), weights, all_pairs, shapes.columns.length, shapes["D"]), shapes
 
 
 def _on_grid(weights: Tensor, shapes: Shapes) -> Array:
@@ -114,17 +114,15 @@ def _on_grid(weights: Tensor, shapes: Shapes) -> Array:
 
 
 def _estimate(
-    node: vector_node.Node, shapes: Shapes, parents: tuple[object, ...], results: int, matrices: int = 0
+    node: jobs.Node, shapes: Shapes, parents: tuple[object, ...], results: int, matrices: int = 0
 ) -> Estimate:
     """`matrices` are those that the operation sums or makes, beside the ones that it reads."""
     dimension = node.dimension
-    read = sum(map(vector_node.matrices_in, (node.x, *parents)))
+    read = sum(map(jobs.matrices_in, (node.x, *parents)))
     dense = bool(read or matrices)
     work = (read + matrices) * 2 * matrix_work(dimension) + PASS * results
     work += shapes.items * dimension * (6 * PASS + 4 * dimension * dense)
-    held = (
-        matrices + dense + node.all_pairs * sum(count for count in map(vector_node.matrices_in, parents) if count > 1)
-    )
+    held = matrices + dense + node.all_pairs * sum(count for count in map(jobs.matrices_in, parents) if count > 1)
     scratch = held * matrix_scratch(dimension) + 6 * dimension * (shapes.columns.length if node.all_pairs else 1)
     return Estimate(dimension, shapes.numbers, results, work, scratch)
 
@@ -147,7 +145,7 @@ class VectorCostRequest(_WholeNode):
         node, shapes = self.node()
         parents = (_belief(self.mean), _precision(self.precision))
         estimate = _estimate(node, shapes, parents, shapes.result_numbers(self.outputs, {"total": 0}))
-        return Job(estimate, vector_node.cost, (node, *parents, self.outputs), shapes)
+        return Job(estimate, jobs.cost, (node, *parents, self.outputs), shapes)
 
 
 GAUSSIAN_MESSAGE = Fields(
@@ -185,14 +183,14 @@ class MessagesRequest(_WholeNode):
         matrices = sum(batch_length(receivers[name]) for name in self.outputs)
         estimate = _estimate(node, shapes, (mean, precision), matrices * node.dimension * (node.dimension + 1), 1)
 
-        return Job(estimate, vector_node.messages, (node, mean, precision, set(self.outputs)), shapes)
+        return Job(estimate, jobs.messages, (node, mean, precision, set(self.outputs)), shapes)
 
     def shaped(self, path: str, value: Array, shapes: Shapes) -> Array:
         return shaped_like(getattr(self, path.partition("/")[0].removeprefix("to_")), value)
 
 
 def _update_estimate(
-    node: vector_node.Node, shapes: Shapes, parent: object, prior: object, outputs: Collection[str]
+    node: jobs.Node, shapes: Shapes, parent: object, prior: object, outputs: Collection[str]
 ) -> Estimate:
     count, dimension = batch_length(prior), node.dimension
     dense = isinstance(prior, GivenGaussian | GivenWishart) or "moments" in outputs
@@ -224,7 +222,7 @@ class VectorUpdateMeanRequest(NodeRequest):
         precision, prior = _precision(self.precision), self.prior.given()
         estimate = _update_estimate(node, shapes, precision, prior, ["posterior"])
         arguments = (node, precision, prior, self.form, self.outputs)
-        return Job(estimate, vector_node.update_mean, arguments, shapes)
+        return Job(estimate, jobs.update_mean, arguments, shapes)
 
     def shaped(self, path: str, value: Array, shapes: Shapes) -> Array:
         return shaped_like(self.prior, value)
@@ -270,7 +268,7 @@ class UpdatePrecisionRequest(NodeRequest):
         mean, prior = _belief(self.mean), self.prior.distribution()
         estimate = _update_estimate(node, shapes, mean, prior, {"posterior"} | {"moments"} & set(self.outputs))
         arguments = (node, mean, prior, self.outputs)
-        return Job(estimate, vector_node.update_precision, arguments, shapes)
+        return Job(estimate, jobs.update_precision, arguments, shapes)
 
     def shaped(self, path: str, value: Array, shapes: Shapes) -> Array:
         return shaped_like(self.prior, value)

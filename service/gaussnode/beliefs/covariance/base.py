@@ -26,7 +26,8 @@ class Definite(ABC):
 
     @property
     @abstractmethod
-    def inverse(self) -> "Definite": ...
+    def inverse(self) -> "Definite":
+        """A view of the same factor. Nothing is inverted until its entries are asked for."""
 
     @abstractmethod
     def root(self) -> Array:

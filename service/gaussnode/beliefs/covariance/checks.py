@@ -65,7 +65,7 @@ def factorised(
     """Symmetric matrices that should be positive definite."""
     accepted = Accepted(engine, matrices)
     weak = failing(engine, weak_pivots(accepted, margin), code, reason)
-    return accepted, weak and overflowing(engine, matrices) + weak
+    return accepted, overflowing(engine, matrices) + weak if weak else OK
 
 
 def definite(engine: Engine, matrices: Array) -> tuple[Accepted, Status]:
@@ -150,4 +150,4 @@ def full_rank(computed: Factored) -> Status:
     )
     lost = failing(engine, ~(computed.inflation() < (TOLERABLE_SHIFT / EPSILON) ** 2), "ill_conditioned", reason)
     no_pivot = failing(engine, ~(engine.diagonal(computed.root()) > 0), "ill_conditioned", reason)
-    return lost and overflowing(engine, computed.diagonal()) + no_pivot + lost
+    return overflowing(engine, computed.diagonal()) + no_pivot + lost if lost else OK

@@ -23,6 +23,7 @@ from gaussnode.engines.kernels.vectors import (
     load_first,
     load_repeated,
     prefetch,
+    store,
 )
 from gaussnode.engines.protocol import Array
 
@@ -56,8 +57,14 @@ def _read(numbers: Array, start: int) -> Vector:
 def _write(values: Vector, numbers: Array, start: int) -> None:
     first, second = halves(values)
     quarters = halves(first) + halves(second)
-    for line in range(4):
-        store_lanes(address_of(numbers) + 8 * start + line * BYTES, len(numbers) - start - line * LANES, quarters[line])
+    address, left = address_of(numbers) + 8 * start, len(numbers) - start
+    # With a branch for each vector, LLVM would compute them one after another, at under half the speed.
+    if left >= _STEP:
+        for line in range(4):
+            store(address + line * BYTES, quarters[line])
+    else:
+        for line in range(4):
+            store_lanes(address + line * BYTES, left - line * LANES, quarters[line])
 
 
 @cache

@@ -66,11 +66,11 @@ class Components:
 
     @property
     def gaussians(self) -> Gaussian:
-        return Gaussian(self.mean, self.moments().covariance)
+        return Gaussian(self.mean, self.moments().noise)
 
     @once
     def distance_from_prior(self) -> Array:
-        return self.moments().covariance.distance_squared(self.mean - self.prior.mean)
+        return self.moments().noise.distance_squared(self.mean - self.prior.mean)
 
     def log_weights(self, total_concentration: float) -> Array:
         """⟨ln π⟩."""
@@ -117,7 +117,7 @@ class Components:
     def learned_prior(self) -> Prior:
         """The diagonal prior that these posteriors diverge least from."""
         xp, (count, dimension) = self.engine.xp, self.mean.shape
-        precisions = xp.sum(self.moments().covariance.inverse.diagonal(), axis=0, keepdims=True)
+        precisions = xp.sum(self.moments().noise.inverse.diagonal(), axis=0, keepdims=True)
         offsets = xp.sum(self.prior_share * (dimension / self.mean_weight + self.distance_from_prior()), keepdims=True)
         mean_weight = xp.minimum(count * dimension / offsets, DEFAULT_MEAN_WEIGHT)
         return diagonal_prior(self.engine, mean_weight, count * self.prior.wishart.dof / precisions)

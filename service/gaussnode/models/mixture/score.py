@@ -14,14 +14,14 @@ class Posterior(NamedTuple):
     dof: Array
 
     def log_density(
-        self, engine: Engine, dimension: int, seen: Array, distances: Array, log_normalisers: Array
+        self, engine: Engine, dimension: int, seen: Array, distances: Array, log_volumes: Array
     ) -> Array:
         """Of each component's prediction, a Student t with ν − D + 1 degrees of freedom, from its Gaussian's scores."""
         xp, half_seen, half_dof = engine.xp, 0.5 * seen[:, None], 0.5 * (self.dof - (dimension - 1))
         # The t's squared distance over its degrees of freedom is the Gaussian's over this.
         widening = self.dof * (1 + 1 / self.mean_weight)
         constant = log_gamma_ratio(engine, half_dof, half_seen) - half_seen * xp.log(0.5 * widening)
-        result: Array = constant - log_normalisers - (half_dof + half_seen) * xp.log1p(distances / widening)
+        result: Array = constant - log_volumes - (half_dof + half_seen) * xp.log1p(distances / widening)
         return result
 
 

@@ -32,6 +32,7 @@ def fit(runner: Runner, x: Array, weights: Array | None, size: int, given: Given
 def score(
     runner: Runner,
     x: Array,
+    place: Place,
     weights: Array,
     given: GivenGaussian,
     posterior: Posterior | None,
@@ -46,7 +47,7 @@ def score(
     )
 
     def of_block(rows: Array) -> Results:
-        wanted = ["mahalanobis_squared", "log_normaliser"] if posterior else ["log_density"]
+        wanted = ["mahalanobis_squared", "log_volume"] if posterior else ["log_density"]
         scores = score_all_pairs(runner, rows, gaussians, has_missing, wanted)
         seen = count_true(engine, ~xp.isnan(rows)) if has_missing else xp.full(1, float(dimension))
         logs = log_weights + (
@@ -56,7 +57,7 @@ def score(
         )
         log_density, shares, totals, status = mixed(engine, logs)
         if "responsibilities" in outputs or "component" in outputs:
-            require(engine, status, Place("/x", x.shape[0] > 1))
+            require(engine, status, place)
         results = {"log_density": log_density} | (
             {"component": xp.argmax(logs, axis=1)} if "component" in outputs else {}
         )

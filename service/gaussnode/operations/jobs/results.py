@@ -38,6 +38,6 @@ def with_fitted(device: Device, results: Results, fitted: GivenFitted | None) ->
     return results | {f"gaussian/fitted/{name}": with_batch(device, each, count) for name, each in fields}
 
 
-def selected(results: Results, outputs: Collection[str] | None) -> Results:
-    """The results that lie under these top-level names, or all of them."""
-    return {path: value for path, value in results.items() if outputs is None or path.partition("/")[0] in outputs}
+def selected(results: Results, outputs: Collection[str]) -> Results:
+    """The results that lie under these top-level names."""
+    return {path: value for path, value in results.items() if path.partition("/")[0] in outputs}

@@ -14,7 +14,7 @@ from gaussnode.errors import Place
 from gaussnode.nodes import scalar
 from gaussnode.operations.jobs.results import selected
 
-# About as many arrays of a block are alive at once.
+# About this many temporaries for each item are alive at once, which sets the size of a block.
 WIDTH = 4
 # Multiplying residuals by this or by its inverse, which is exact, brings their squares into range.
 RESCUE_SCALE = 2.0**540
@@ -25,7 +25,7 @@ GRADIENTS = (
 )
 
 
-class Belief(NamedTuple):
+class GivenScalar(NamedTuple):
     """A number (B) known exactly, a Gaussian, or for a log-precision ⟨v⟩ with ⟨exp v⟩."""
 
     mean: Array
@@ -52,11 +52,11 @@ class Moments(NamedTuple):
 
 
 class Node(NamedTuple):
-    """The belief that an update is for stands in as its prior."""
+    """x and its parents, as sent. In an update, the place of the parent that is updated holds its prior."""
 
-    x: Belief
-    mean: Belief
-    log_precision: Belief
+    x: GivenScalar
+    mean: GivenScalar
+    log_precision: GivenScalar
     weights: Array | None
     mean_exp_place: Place = Place("")
 
@@ -67,10 +67,13 @@ class Node(NamedTuple):
             possible = xp.log(mean_exp) >= v - 2e-7 * (1 + xp.abs(v))
             reason = "`mean_exp` is below exp(mean), which no distribution allows. Send ⟨exp v⟩, or `variance` instead."
             require(device, failing(device, ~possible, "out_of_range", reason), self.mean_exp_place)
-        x, x_variance, *others = (xp.zeros(1) if each is None else each for belief in self[:3] for each in belief[:2])
+        x_variance, m_variance, v_variance = (
+            xp.zeros(1) if each.variance is None else each.variance for each in (self.x, self.mean, self.log_precision)
+        )
         # Each result has every item, even if it is only Var x that has the batch.
-        moments = (with_batch(device, x, batch_length(self)), x_variance, *others)
-        return Moments._make((*moments, mean_exp, xp.ones(1) if self.weights is None else self.weights))
+        x, weight = with_batch(device, self.x.mean, batch_length(self)), self.weights
+        weight = xp.ones(1) if weight is None else weight
+        return Moments(x, x_variance, self.mean.mean, m_variance, v, v_variance, mean_exp, weight)
 
 
 def _summed(runner: Runner, node: Node, message: Callable[[Moments], Sequence[Array]]) -> Iterable[Array]:
@@ -86,13 +89,14 @@ def cost(runner: Runner, node: Node, outputs: Collection[str]) -> Results:
     device, xp, x_is_shared = runner.device, runner.device.xp, batch_length(node.x) == 1
 
     def of_block(at: Moments) -> Results:
-        cost_p, cost_q, both, weighted = device.fuse(scalar.costs)(*at[:5], at.precision_root(device), at.weight)
+        formula, fourth_root = device.fuse(scalar.costs), at.precision_root(device)
+        cost_p, cost_q, both, weighted = formula(at.x, at.x_variance, at.m, at.m_variance, at.v, fourth_root, at.weight)
         results = {"cost_p": cost_p, "cost_q": cost_q, "cost": both}
         if "total" in outputs:
             results["total"] = xp.sum(weighted) if x_is_shared else xp.sum(weighted) + xp.sum(cost_q)
         return {name: results[name] for name in outputs}
 
-    results = runner.map(of_block, [node], WIDTH, ["total"])
+    results = runner.map(of_block, [node], WIDTH, ["total"])  # `Node.read` makes each block's `Moments`.
     if "total" in outputs and x_is_shared and node.x.variance is not None:
         # cost_q counts once for each belief about x.
         results["total"] = results["total"] + scalar.cost_q(xp, node.x.variance)[0]
@@ -106,22 +110,22 @@ def gradients(runner: Runner, node: Node, outputs: Collection[str]) -> Results:
     x_is_shared, summed = batch_length(node.x) == 1, [path for path, array in sent.items() if array.shape[0] == 1]
 
     def of_block(at: Moments) -> Results:
-        by = dict(
-            zip(GRADIENTS, device.fuse(scalar.gradients)(*at[:4], at.precision_root(device), at.weight), strict=True)
-        )
+        formula, fourth_root = device.fuse(scalar.gradients), at.precision_root(device)
+        slopes = formula(at.x, at.x_variance, at.m, at.m_variance, fourth_root, at.weight)
+        by = dict(zip(GRADIENTS, slopes, strict=True))
         if at.mean_exp is not None:
             # With ⟨exp v⟩ sent apart, ⟨v⟩ is left only in the term −⟨v⟩/2.
             by["log_precision/mean"] = with_batch(device, -0.5 * at.weight, at.x.shape[0])
         if x_is_shared:
-            # cost_q counts only once, below. cost_p meets the two variances alike.
+            # cost_q counts only once, below. What is left is ∂cost_p/∂Var x = ∂cost_p/∂Var m.
             by["x/variance"] = by["mean/variance"]
         return {path: device.xp.sum(by[path], keepdims=True) if path in summed else by[path] for path in sent}
 
     results = runner.map(of_block, [node], WIDTH, summed)
     if x_is_shared and "x/variance" in sent:
         results["x/variance"] = results["x/variance"] - 0.5 / sent["x/variance"]
-    numbers = {f"{name}/mean": name for name in outputs if len(arrays_in(getattr(node, name))) == 1}
-    return {numbers.get(path, path): value for path, value in results.items()}
+    sent_as_numbers = {f"{name}/mean": name for name in outputs if len(arrays_in(getattr(node, name))) == 1}
+    return {sent_as_numbers.get(path, path): value for path, value in results.items()}
 
 
 def _posterior(device: Device, solved: tuple[Array, Array, Array], outputs: Collection[str]) -> Results:
@@ -142,7 +146,7 @@ def update_mean(runner: Runner, node: Node, outputs: Collection[str]) -> Results
         return _posterior(device, device.fuse(scalar.update_mean)(*prior, *received), outputs)
 
     if batch_length(node.mean) == 1:
-        return posterior(node.mean[:2], _summed(runner, node, message))
+        return posterior((node.mean.mean, node.mean.variance), _summed(runner, node, message))
     return runner.map(lambda at: posterior((at.m, at.m_variance), message(at)), [node], WIDTH)
 
 
@@ -150,7 +154,8 @@ def update_log_precision(runner: Runner, node: Node, outputs: Collection[str]) -
     device, xp = runner.device, runner.device.xp
 
     def message(scale: float, at: Moments) -> Sequence[Array]:
-        spread = device.fuse(scalar.message_to_log_precision)(*at[:4], at.weight, xp.full(1, scale))
+        formula = device.fuse(scalar.message_to_log_precision)
+        spread = formula(at.x, at.x_variance, at.m, at.m_variance, at.weight, xp.full(1, scale))
         return spread, with_batch(device, at.weight, spread.shape[0])
 
     def posterior(prior: Sequence[Array | None], received: Callable[[float], Iterable[Array]]) -> Results:
@@ -163,5 +168,6 @@ def update_log_precision(runner: Runner, node: Node, outputs: Collection[str]) -
         return _posterior(device, device.fuse(scalar.update_log_precision)(*prior, weight, logs), outputs)
 
     if batch_length(node.log_precision) == 1:
-        return posterior(node.log_precision[:2], lambda scale: _summed(runner, node, partial(message, scale)))
+        prior = (node.log_precision.mean, node.log_precision.variance)
+        return posterior(prior, lambda scale: _summed(runner, node, partial(message, scale)))
     return runner.map(lambda at: posterior((at.v, at.v_variance), partial(message, at=at)), [node], WIDTH)

@@ -29,12 +29,12 @@ PRIOR = Place("/prior")
 
 
 class Node(NamedTuple):
-    """`weights` is (N or 1, K or 1), with one column unless `all_pairs`. `parents` is the length of their batch."""
+    """`weights` is (N or 1, K or 1), with one column unless `all_pairs`. `parent_count` is the parents' batch."""
 
     x: GivenBelief | Pooled
     weights: Array | None
     all_pairs: bool
-    parents: int
+    parent_count: int
     dimension: int
 
     def along(self, parent: object) -> Along:
@@ -47,7 +47,7 @@ class Node(NamedTuple):
     def pooled(self, runner: Runner, parents: tuple[object, ...], full: bool) -> "Node":
         """Observed rows that share all their parents, as one item. `full` keeps their whole scatter matrix."""
         x, weights = self.x, self.weights
-        if isinstance(x, tuple) or x.shape[0] < 2 or batch_length(parents) != 1:
+        if isinstance(x, GivenGaussian | Pooled) or x.shape[0] < 2 or batch_length(parents) != 1:
             return self
         if weights is not None:
             by_row = weights if weights.shape[1] == 1 else runner.device.xp.sum(weights, axis=1, keepdims=True)
@@ -63,20 +63,26 @@ class Node(NamedTuple):
         targets: dict[str, Along],
         sends_matrices: bool = False,
     ) -> Results:
-        """Run `formula(grid, weights, x, *parents)` over blocks of rows. `targets` says where each result goes."""
+        """Run `formula(grid, weights, x, *parents)` on each block's beliefs. `targets` says where each result goes."""
         device, grid = runner.device, Grid(runner, self.all_pairs)
-        by_row, columns = ((self.x,), self.parents) if self.all_pairs else ((self.x, *parents), 1)
-        by_column = [runner.read_whole(parent) for parent in parents] if self.all_pairs else []
-        rows = batch_length((self.weights, self.x)) if self.all_pairs or isinstance(self.x, Pooled) else self.parents
+        if self.all_pairs:
+            by_row: list[object] = [self.x]
+            by_column = [runner.read_whole(parent) for parent in parents]
+            rows, columns = batch_length((self.weights, self.x)), self.parent_count
+        else:
+            by_row, by_column = [self.x, *parents], []
+            rows, columns = 1 if isinstance(self.x, Pooled) else self.parent_count, 1
         weights = with_batch(device, device.xp.ones((1, 1)) if self.weights is None else self.weights, rows)
 
-        def of_block(shares: Array, *beliefs: object) -> Results:
-            return formula(grid, with_batch(device, shares.mT, columns).mT, *beliefs, *by_column)
+        def of_block(row_weights: Array, *beliefs: object) -> Results:
+            item_weights = device.xp.broadcast_to(row_weights, (row_weights.shape[0], columns))
+            return formula(grid, item_weights, *beliefs, *by_column)
 
-        square = sends_matrices and (Along.ROWS in targets.values() or isinstance(self.x, GivenGaussian))
-        square = square or any(matrices_in(each) > 1 for each in by_row)
+        row_has_matrix = sends_matrices and (Along.ROWS in targets.values() or isinstance(self.x, GivenGaussian))
+        row_has_matrix = row_has_matrix or any(matrices_in(each) > 1 for each in by_row)
         summed = [name for name, along in targets.items() if along is not Along.ROWS]
-        return runner.map(of_block, [weights, *by_row], self.dimension * max(columns, self.dimension * square), summed)
+        width = self.dimension * max(columns, self.dimension * row_has_matrix)
+        return runner.map(of_block, [weights, *by_row], width, summed)
 
 
 def matrices_in(given: Any) -> int:
@@ -93,17 +99,18 @@ def cost(runner: Runner, node: Node, mean: GivenBelief, precision: GivenMoments,
 
     def of_items(grid: Grid, weights: Array, x: Belief, mean: Belief, precision: PrecisionMoments) -> Results:
         cost_p = xp.broadcast_to(vector.cost_p(grid, x, mean, precision), weights.shape)
-        own = with_batch(device, vector.cost_q(device, x), weights.shape[0])
-        cost_q = xp.broadcast_to(own[:, None], weights.shape)
+        cost_q_by_row = with_batch(device, vector.cost_q(device, x), weights.shape[0])
+        cost_q = xp.broadcast_to(cost_q_by_row[:, None], weights.shape)
         results = {"cost_p": cost_p, "cost_q": cost_q} | ({"cost": cost_p + cost_q} if "cost" in outputs else {})
         results = {name: each if node.all_pairs else each[:, 0] for name, each in results.items() if name in outputs}
         if "total" in outputs:
             total = xp.sum(cost_p if node.weights is None else weighted(xp, weights, cost_p))
-            results["total"] = total + xp.sum(own) if node.x_along is Along.ROWS else total
+            results["total"] = total + xp.sum(cost_q_by_row) if node.x_along is Along.ROWS else total
         return results
 
     results = node.run(runner, of_items, (mean, precision), {"total": Along.SHARED})
     if "total" in outputs and node.x_along is Along.SHARED and isinstance(node.x, GivenGaussian):
+        # A shared x has one cost_q, which is added after the blocks so that it counts once.
         results["total"] = results["total"] + vector.cost_q(device, node.x.read(device))[0]
     return results
 
@@ -136,7 +143,7 @@ def update_mean(
     def sums(grid: Grid, weights: Array, x: Belief, precision: PrecisionMoments) -> Results:
         to = Receiver(device, weights, along)
         matrix = vector.summed_precision(grid, to, precision)
-        return {"weight": to.total(), "x": to.sum(grid.of_x(vector.mean_of(x))), "precision": matrix}
+        return {"weight": to.total(), "x": to.sum(grid.place_x(vector.mean_of(x))), "precision": matrix}
 
     def pulls(grid: Grid, weights: Array, x: Belief, precision: PrecisionMoments, centre: Array) -> Results:
         return {"pull": vector.summed_pull(grid, Receiver(device, weights, along), x, precision, centre)}
@@ -150,7 +157,7 @@ def update_mean(
         )
 
     data = node.run(runner, sums, (precision,), dict.fromkeys(("weight", "x", "precision"), along), True)
-    # A second pass, about the data's centre, takes out the rounding of the first: many sds, far from the origin.
+    # Far from the origin, rounding can put the first pass off by many sds. So a second sums about its result.
     centre = share_of(device, data["x"], data["weight"][:, None])
     pull = node.run(runner, pulls, (precision, centre), {"pull": along})["pull"]
     return runner.map(posteriors, [prior, data["weight"], data["precision"], centre, pull], 2 * node.dimension**2)
@@ -178,7 +185,7 @@ def update_precision(
         results = {f"posterior/{name}": value for name, value in fields.items() if "posterior" in outputs}
         if "moments" in outputs:
             results["moments/mean"] = accepted(
-                device, checks.writable_matrix(moments.covariance.inverse, "precision"), PRIOR
+                device, checks.writable_matrix(moments.noise.inverse, "precision"), PRIOR
             )
             results["moments/mean_log_det"] = moments.mean_log_det()
         return results | ({"kl": kl} if "kl" in outputs else {})

@@ -50,9 +50,8 @@ class Gateway:
             await self.answer(exchange)
         except Disconnected:
             refused = exchange.peer.refusal
-            exchange.status, exchange.code = (
-                (status_of(refused), refused.code) if refused else (CLIENT_LEFT, exchange.code)
-            )
+            exchange.status = status_of(refused) if refused else CLIENT_LEFT
+            exchange.code = refused.code if refused else exchange.code
         seconds = perf_counter() - started
         route = scope["path"] if scope["path"] in self.routes else "other"
         self.metrics.record(route, exchange.engine, exchange.status, seconds)

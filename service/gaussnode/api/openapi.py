@@ -120,9 +120,8 @@ class _Components:
         properties = {name: field(each) for name, each in answer.fields.items()} | (more or {})
         schema = {"type": "object", "description": answer.description, "properties": properties}
         schema["required"] = [name for name, each in answer.fields.items() if each.always]
-        self.models[answer.name] = {key: value for key, value in schema.items() if value} | {
-            "additionalProperties": False
-        }
+        self.models[answer.name] = {key: value for key, value in schema.items() if value}
+        self.models[answer.name]["additionalProperties"] = False
         return _ref(answer.name)
 
     def variant(self, name: str, packed: bool = False, batch: int | None = None) -> JsonSchema:

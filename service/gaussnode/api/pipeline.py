@@ -186,9 +186,8 @@ class _Call:
             # A full card gives a MemoryError from CuPy's pool, and a RuntimeError from any CUDA library.
             if self.preference == "gpu" and not isinstance(error, MemoryError | RuntimeError):
                 raise
-            logger.warning(
-                "the GPU failed", exc_info=error, extra={"fields": {"request_id": self.exchange.id.decode()}}
-            )
+            fields = {"request_id": self.exchange.id.decode()}
+            logger.warning("the GPU failed", exc_info=error, extra={"fields": fields})
         # Out of the handler, where the traceback no longer holds the device's arrays.
         with suppress(RuntimeError):
             gpu.release_memory()

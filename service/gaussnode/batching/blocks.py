@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from gaussnode.batching.items import arrays_in, batch_length, map_leaves
+from gaussnode.batching.items import arrays_in, batch_length, is_shared, map_leaves
 from gaussnode.batching.status import ItemRefusal, together
 from gaussnode.batching.threads import in_order
 from gaussnode.batching.watch import Watch
@@ -16,6 +16,9 @@ from gaussnode.errors import Refusal
 
 T = TypeVar("T")
 Results: TypeAlias = dict[str, Array]
+Formula: TypeAlias = Callable[..., Results]
+# The names of the results that are added up over the rows. None is all of them.
+Summed: TypeAlias = Collection[str] | None
 
 # Blocks form at most this many fixed groups, so the order of a sum does not depend on the number of threads.
 STRIPES = 48
@@ -24,14 +27,14 @@ STRIPES = 48
 class Runner(NamedTuple):
     """What one job runs on.
 
-    An input that has a `read` method is checked and factorised by it: once if it says that it is `shared`, and
+    An input that has a `read` method is checked and factorised by it: once if the batch shares it, and
     otherwise block by block, so that its factors never leave the cache.
     """
 
     device: Device
     watch: Watch = Watch()
 
-    def compute(self, job: Callable[..., Results], arguments: tuple[Any, ...]) -> Results:
+    def compute(self, job: Formula, arguments: tuple[Any, ...]) -> Results:
         """`job(self, *arguments)` from host arrays to host arrays: one upload, and one download."""
         # Overflow is found in the results, where it can be named.
         with np.errstate(all="ignore"):
@@ -72,14 +75,9 @@ class Runner(NamedTuple):
             yield result
 
     def map(
-        self,
-        formula: Callable[..., Results],
-        inputs: Sequence[Any],
-        width: int,
-        summed: Collection[str] | None = (),
-        arrange: bool = True,
+        self, formula: Formula, inputs: Sequence[Any], width: int, summed: Summed = (), arrange: bool = True
     ) -> Results:
-        """Give `formula` the same rows of each input, and join its results, or add up those `summed` (None is all).
+        """Give `formula` the same rows of each input, and join its results, or add up those `summed`.
 
         An input that has a `read` method reaches `formula` as the result of that method. `width`, the numbers for
         each row in the largest temporary, sizes the blocks. `arrange` lays each block out for elementwise work.
@@ -87,75 +85,59 @@ class Runner(NamedTuple):
         device, count = self.device, batch_length(tuple(inputs))
         if count == 1:
             return formula(*self.read(inputs))
-        shared = iter(self.read([given for given in inputs if getattr(given, "shared", False)]))
-        inputs = [next(shared) if getattr(given, "shared", False) else given for given in inputs]
+        shared = iter(self.read(list(filter(is_shared, inputs))))
+        inputs = [next(shared) if is_shared(given) else given for given in inputs]
         if count > (step := device.rows_per_block(width)):
-            return _Blocks(self, formula, inputs, count, summed, arrange).run(step)
+            return self._in_blocks(formula, inputs, count, step, summed, arrange)
         results = formula(*self.read([map_leaves(device.arrange, given) for given in inputs] if arrange else inputs))
         if summed is None:
             return results
         return {name: value if name in summed else with_batch(device, value, count) for name, value in results.items()}
 
-    def sum(self, formula: Callable[..., Results], inputs: Sequence[Any], width: int, arrange: bool = True) -> Results:
+    def sum(self, formula: Formula, inputs: Sequence[Any], width: int, arrange: bool = True) -> Results:
         return self.map(formula, inputs, width, None, arrange)
 
+    def _in_blocks(
+        self, formula: Formula, inputs: Sequence[Any], count: int, step: int, summed: Summed, arrange: bool
+    ) -> Results:
+        device, joined, totals = self.device, Results(), Results()
 
-class _Blocks:
-    def __init__(
-        self,
-        runner: Runner,
-        formula: Callable[..., Results],
-        inputs: Sequence[Any],
-        count: int,
-        summed: Collection[str] | None,
-        arrange: bool,
-    ) -> None:
-        self.runner, self.formula, self.inputs = runner, formula, inputs
-        self.count, self.summed, self.arrange = count, summed, arrange
-        self.results: Results = {}
+        def cut(rows: slice, array: Array) -> Array:
+            if array.shape[0] == 1:
+                return array
+            return device.arrange(array[rows, ...]) if arrange else array[rows, ...]
 
-    def run(self, step: int) -> Results:
-        blocks = [slice(start, min(start + step, self.count)) for start in range(0, self.count, step)]
-        length = -(-len(blocks) // STRIPES)
-        stripes = [partial(self.stripe, blocks[first : first + length]) for first in range(0, len(blocks), length)]
-        totals: Results = {}
-        refusals: list[ItemRefusal] = []
-        for sums, refused in self.runner.in_threads(stripes):
+        def stripe(starts: range) -> tuple[Results, list[ItemRefusal]]:
+            sums, refusals = Results(), list[ItemRefusal]()
+            for rows in (slice(start, min(start + step, count)) for start in starts):
+                self.watch.checkpoint()
+                try:
+                    results = formula(*self.read([map_leaves(partial(cut, rows), each) for each in inputs]))
+                except ItemRefusal as refused:
+                    if refused.items is None and rows.stop - rows.start > 1:
+                        raise
+                    refusals = [together([*refusals, refused.renumbered(np.arange(rows.start, rows.stop))])]
+                    continue
+                for name, value in results.items():
+                    if summed is None or name in summed:
+                        joined.setdefault(name, value)  # To hold its place in the answer.
+                        _add(sums, {name: value})
+                        continue
+                    if name not in joined:
+                        # Of two threads that come here together, both keep the first array.
+                        joined.setdefault(name, device.xp.empty((count, *value.shape[1:]), dtype=value.dtype))
+                    device.store(joined[name][rows, ...], value)
+            return sums, refusals
+
+        starts, refusals = range(0, count, step), list[ItemRefusal]()
+        length = -(-len(starts) // STRIPES)
+        stripes = [partial(stripe, starts[first : first + length]) for first in range(0, len(starts), length)]
+        for sums, refused in self.in_threads(stripes):
             _add(totals, sums)
             refusals += refused
         if refusals:
             raise together(refusals)
-        return self.results | totals
-
-    def stripe(self, blocks: list[slice]) -> tuple[Results, list[ItemRefusal]]:
-        device, sums, refusals = self.runner.device, Results(), list[ItemRefusal]()
-        for rows in blocks:
-            self.runner.watch.checkpoint()
-            try:
-                results = self.formula(
-                    *self.runner.read([map_leaves(partial(self.cut, rows), each) for each in self.inputs])
-                )
-            except ItemRefusal as refused:
-                if refused.items is None and rows.stop - rows.start > 1:
-                    raise
-                refusals = [together([*refusals, refused.renumbered(np.arange(rows.start, rows.stop))])]
-                continue
-            for name, value in results.items():
-                is_sum = self.summed is None or name in self.summed
-                if name not in self.results:
-                    # Of two threads that come here together, both keep the first array. A sum only holds its place.
-                    whole = value if is_sum else device.xp.empty((self.count, *value.shape[1:]), dtype=value.dtype)
-                    self.results.setdefault(name, whole)
-                if is_sum:
-                    _add(sums, {name: value})
-                else:
-                    device.store(self.results[name][rows, ...], value)
-        return sums, refusals
-
-    def cut(self, rows: slice, array: Array) -> Array:
-        if array.shape[0] == 1:
-            return array
-        return self.runner.device.arrange(array[rows, ...]) if self.arrange else array[rows, ...]
+        return joined | totals
 
 
 def _add(totals: Results, more: Results) -> None:

@@ -19,9 +19,8 @@ def arrays_in(tree: Any) -> list[Array]:
 def map_leaves(change: Callable[[Any], Any], tree: Any, having: str = "shape") -> Any:
     """The same nest of tuples, with each leaf that has this attribute changed."""
     if isinstance(tree, tuple):
-        return tuple.__new__(
-            type(tree), [branch if branch is None else map_leaves(change, branch, having) for branch in tree]
-        )
+        branches = [branch if branch is None else map_leaves(change, branch, having) for branch in tree]
+        return tuple.__new__(type(tree), branches)
     return change(tree) if hasattr(tree, having) else tree
 
 
@@ -69,3 +68,8 @@ def refine(engine: Engine, values: Array, where: Array, slower: Callable[..., Ar
     if any_true(engine, where):
         values[where] = slower(*(engine.xp.broadcast_to(array, where.shape)[where] for array in inputs))
     return values
+
+
+def is_shared(given: Any) -> bool:
+    """Whether all items have the same matrices in this input. One whose vectors may still differ says so itself."""
+    return bool(given.shared) if hasattr(given, "shared") else batch_length(given) == 1

@@ -40,9 +40,8 @@ class Score:
         xp, scales, deviations, missing = self.xp, self.precision_scales(), self.deviations(), self.xp.isnan(self.x)
         scores = self.covariance.solve(deviations) / scales
         if any_true(self.engine, overflowed := ~xp.isfinite(scores) & ~missing):
-            scores = xp.where(
-                overflowed, self.covariance.solve(RESCUE_SCALE * deviations) / scales / RESCUE_SCALE, scores
-            )
+            rescued = self.covariance.solve(RESCUE_SCALE * deviations) / scales / RESCUE_SCALE
+            scores = xp.where(overflowed, rescued, scores)
         return xp.where(missing, xp.nan, scores) if any_true(self.engine, missing) else scores
 
     def imputed(self) -> Array:

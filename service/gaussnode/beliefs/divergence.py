@@ -16,9 +16,8 @@ LEAST_SHARE = 1e-4
 
 
 def divergence(p: Gaussian, q: Gaussian) -> Array:
-    result: Array = 0.5 * (
-        spread_divergence(p.covariance, q.covariance) + q.covariance.distance_squared(p.mean - q.mean)
-    )
+    spread = spread_divergence(p.covariance, q.covariance)
+    result: Array = 0.5 * (spread + q.covariance.distance_squared(p.mean - q.mean))
     return result
 
 

@@ -32,9 +32,8 @@ def from_form(engine: Engine, form: InputForm, vector: Array, spread: Array) -> 
         # A matrix that is singular or worse by more than rounding is wrong, and not merely rounded away.
         rounded = checks.definite_within(engine, covariance.entries, 4 * vector.shape[-1] * EPSILON * vector * vector)
         reason = "second_moment less mean·meanᵀ is checked. " + checks.NOT_DEFINITE
-        lost = (
-            failing(engine, checks.weak_pivots(covariance) & ~rounded[:, None], "not_positive_definite", reason) + lost
-        )
+        wrong = checks.weak_pivots(covariance) & ~rounded[:, None]
+        lost = failing(engine, wrong, "not_positive_definite", reason) + lost
     return Gaussian(vector, covariance), lopsided + lost
 
 

@@ -32,9 +32,8 @@ def product(engine: Engine, factors: Sequence[Factor], naturals: Sequence[Natura
         return quotient, status
     others, their_status, _ = update(engine, factors, factors[0].gaussian.mean)
     chosen, pair = divides[:, None, None], (quotient.precision, others.precision)
-    precision = Dense(
-        engine, xp.where(chosen, *(p.matrix() for p in pair)), xp.where(chosen, *(p.root() for p in pair))
-    )
+    entries, root = xp.where(chosen, *(p.matrix() for p in pair)), xp.where(chosen, *(p.root() for p in pair))
+    precision = Dense(engine, entries, root)
     status = only_among(engine, status, divides) + only_among(engine, their_status, ~divides)
     return Gaussian(xp.where(divides[:, None], quotient.mean, others.mean), precision.inverse), status
 
@@ -47,10 +46,8 @@ def _by_sums(
     mean = sharpest_mean(engine, factors, precision.dimension)
     # The second step takes out what the rounding of the summed precision left in the first.
     for _ in range(2):
-        pulls = [
-            *(each.pull(mean) for each in factors),
-            *(phi1 + 2 * matvec(engine, phi2, mean) for phi1, phi2 in naturals),
-        ]
+        pulls = [each.pull(mean) for each in factors]
+        pulls += [phi1 + 2 * matvec(engine, phi2, mean) for phi1, phi2 in naturals]
         mean = mean + precision.solve(total(pulls))
 
     tolerance = checks.pivot_tolerance(precision.dimension) * sizes

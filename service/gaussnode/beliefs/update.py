@@ -134,17 +134,13 @@ def update(engine: Engine, evidence: Sequence[Evidence], origin: Array) -> Poste
 
     is_short = xp.abs(step) * engine.diagonal(precision.root()) < LONGEST_STEP
     if all_true(engine, accurate := is_short & (precision.inflation() < MOST_INFLATION)):
-        return Posterior(
-            Gaussian(origin + step, precision.inverse), OK, lambda: misfit() / 2 + precision.half_log_det()
-        )
+        posterior = Gaussian(origin + step, precision.inverse)
+        return Posterior(posterior, OK, lambda: misfit() / 2 + precision.half_log_det())
     inexact, quick = ~xp.all(accurate, axis=-1), (origin + step, precision.root(), xp.zeros(1))
     mean, lower, qr_misfit = redone(engine, inexact, quick, partial(_by_qr, engine), *evidence)
     safe = Dense(engine, precision.entries, lower)
-    return Posterior(
-        Gaussian(mean, safe.inverse),
-        checks.full_rank(safe),
-        lambda: xp.where(inexact, qr_misfit, misfit()) / 2 + safe.half_log_det(),
-    )
+    posterior, status = Gaussian(mean, safe.inverse), checks.full_rank(safe)
+    return Posterior(posterior, status, lambda: xp.where(inexact, qr_misfit, misfit()) / 2 + safe.half_log_det())
 
 
 def update_entries(engine: Engine, evidence: Sequence[Evidence], origin: Array) -> Posterior:
@@ -196,9 +192,8 @@ def _by_qr(engine: Engine, *evidence: Evidence) -> tuple[Array, Array, Array]:
     mean = sharpest_mean(engine, [each for each in evidence if isinstance(each, Factor)], design.shape[1])
     moving, misfit = xp.ones((1, 1), dtype=xp.bool), xp.zeros(1)
     for _ in range(MOST_RESTARTS):
-        step, lower, left = _least_squares(
-            engine, design, joined(engine, [each.residual(mean) for each in evidence], 1)
-        )
+        target = joined(engine, [each.residual(mean) for each in evidence], 1)
+        step, lower, left = _least_squares(engine, design, target)
         mean, misfit = xp.where(moving, mean + step, mean), xp.where(moving[:, 0], left, misfit)
         # A long step to a small mean has rounded away that mean's digits. From there, the next step is short.
         long = (xp.abs(step) * engine.diagonal(lower) > RESTARTING_STEP) & (xp.abs(step) > 16 * xp.abs(mean))
@@ -232,6 +227,5 @@ def readings_of(matrix: Array, y: Array, noise: Definite) -> Readings:
 def log_evidence(prior: Gaussian, readings: Readings, posterior: Posterior) -> Array:
     """ln p(y) = −(misfit + ln|Λ'| + ln|Σ| + ln|N| + M ln 2π)/2, over the M readings that were made."""
     normalisers = 0.5 * LOG_2PI * readings.made + readings.noise.half_log_det()
-    return readings.noise.engine.xp.where(
-        readings.made > 0, -(posterior.cost() + prior.covariance.half_log_det()) - normalisers, 0.0
-    )
+    logs = -(posterior.cost() + prior.covariance.half_log_det()) - normalisers
+    return readings.noise.engine.xp.where(readings.made > 0, logs, 0.0)

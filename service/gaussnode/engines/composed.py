@@ -10,9 +10,7 @@ from gaussnode.engines.protocol import Array, Engine, LinearMap, Norms, Sums
 def squared_norms(engine: Engine, matrices: Array, kind: LinearMap) -> Norms:
     def of_rows(centres: Array, rows: Array) -> Array:
         columns = (rows[None, ...] - centres[:, None, :]).mT
-        mapped = (
-            engine.solve_lower(matrices, columns) if kind == "inverse of lower" else engine.matmul(matrices, columns)
-        )
+        mapped = (engine.solve_lower if kind == "inverse of lower" else engine.matmul)(matrices, columns)
         norms = engine.dot(mapped.mT, mapped.mT).mT
         return engine.xp.where(engine.xp.isnan(norms), math.inf, norms)
 
@@ -29,9 +27,8 @@ def centred_sums(engine: Engine, rows: Array, centres: Array, weights: Array | N
         shares = weights[:, None, :]
         deviations = xp.where(shares > 0, deviations, 0.0)
         total, first = engine.dot(weights, ones), engine.dot(deviations, shares)
-        second = (
-            weighted_gram(engine, deviations, shares)
-            if full
-            else engine.dot(shares * deviations, deviations)[:, None, :]
-        )
+        if full:
+            second = weighted_gram(engine, deviations, shares)
+        else:
+            second = engine.dot(shares * deviations, deviations)[:, None, :]
     return Sums(with_batch(engine, total, second.shape[0]), first, second)

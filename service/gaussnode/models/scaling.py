@@ -51,9 +51,8 @@ def scaling_of(runner: Runner, x: Array, weights: Array | None, place: Place) ->
                 break
             kept_range = _extremes(runner, x, (centre - reach * scale, centre + reach * scale))
             # The range of the values that are kept shows cheaply where they are all equal, or not much narrower.
-            may_narrow = (kept_range[1] - kept_range[0] > 1 / WIDEST_RANGE) & (
-                kept_range[1] - kept_range[0] < 32 * narrowing * scale
-            )
+            kept_spread = kept_range[1] - kept_range[0]
+            may_narrow = (kept_spread > 1 / WIDEST_RANGE) & (kept_spread < 32 * narrowing * scale)
             if not any_true(engine, may_narrow):
                 break
             inner_centre, inner_scale = _moments(runner, x, weights, kept_range[0], kept_range)

@@ -42,9 +42,8 @@ class Grid(NamedTuple):
         if not (self.all_pairs or (noise.batch == 1 and isinstance(x_covariance, Dense))):
             return self.place_x(relative_trace(x_covariance, noise))
         traces, size = traces_of_all_pairs(x_covariance, noise.inverse)
-        return redo_pairs(
-            self.runner, traces, ~(traces > LEAST_SHARE * size), relative_trace, x_covariance, noise, noise.dimension**2
-        )
+        cancelled = ~(traces > LEAST_SHARE * size)
+        return redo_pairs(self.runner, traces, cancelled, relative_trace, x_covariance, noise, noise.dimension**2)
 
 
 class Along(Enum):
@@ -96,9 +95,8 @@ class Receiver(NamedTuple):
         """`sum` in two passes, for vectors so far from the origin that the rounding of one would pile up."""
         total = self.total()[:, None]
         mean = share_of(self.engine, self.sum(vectors), total)
-        result: Array = total * mean + self.sum(
-            vectors - (mean[:, None, :] if self.along is Along.ROWS else mean[None, ...])
-        )
+        deviations = vectors - (mean[:, None, :] if self.along is Along.ROWS else mean[None, ...])
+        result: Array = total * mean + self.sum(deviations)
         return result
 
     def sum_outer(self, vectors: Array) -> Array:

@@ -36,7 +36,6 @@ Observed = Annotated[Tensor, Numbers("M")]
 Design = Annotated[Tensor, Numbers("MD")]
 NoiseCovariance = Annotated[Tensor, Numbers("MM")]
 
-
 POSTERIOR_RESULT = Fields(
     "PosteriorResult",
     gaussian=Result("In the form that was asked for.", fields=GAUSSIAN),
@@ -104,12 +103,7 @@ class ConditionRequest(BatchRoute):
         order = np.concatenate([known, np.setdiff1d(np.arange(dimension), known)])
         returned = (dimension - len(known)) * ("gaussian" in self.outputs)
         estimate = gaussian_estimate(shapes, dimension, returned, 1 if given.shared else shapes.items)
-        return Job(
-            estimate,
-            algebra.condition,
-            (given, order, self.values.values, self.form, self.outputs),
-            shapes,
-        )
+        return Job(estimate, algebra.condition, (given, order, self.values.values, self.form, self.outputs), shapes)
 
 
 class AffineRequest(BatchRoute):
@@ -224,7 +218,7 @@ class SampleRequest(BatchRoute):
     def prepare(self) -> Job:
         shapes = Shapes(self)
         given, dimension = self.gaussian.given(), shapes["D"]
-        # Kept in the self, which is prepared again if items are skipped.
+        # Kept in the request, which is prepared again if items are skipped.
         self.seed = seed = secrets.randbits(53) if self.seed is None else self.seed
         kept = next((tensor.kept for _, tensor in tensors_in(self) if tensor.kept is not None), None)
         numbers = shapes.items * min(self.count, 2**64) * dimension

@@ -77,9 +77,8 @@ class LogDensityRequest(PairedRoute):
         shapes = Shapes(self, ["x"], all_pairs)
         given, dimension = self.gaussian.given(), shapes["D"]
         diagonal = given.form == "variance"
-        work = reading_work(given) + shapes.items * len(outputs) * dimension * (
-            2 * PASS + (0 if diagonal else dimension)
-        )
+        per_output = dimension * (2 * PASS + (0 if diagonal else dimension))
+        work = reading_work(given) + shapes.items * len(outputs) * per_output
         work += 100 * PASS * shapes.items * ("log_tail_probability" in outputs)
         if not diagonal:
             grouped = shapes.rows.length >= scores.WORTH_GROUPING * shapes.columns.length if all_pairs else given.shared
@@ -117,9 +116,8 @@ class MomentsRequest(BatchRoute):
     def prepare(self) -> Job:
         shapes, outputs = Shapes(self), self.outputs
         given, dimension = self.gaussian.given(), shapes["D"]
-        results = shapes.result_numbers(
-            outputs, {"mean": dimension, "covariance": dimension**2, "second_moment": dimension**2}
-        )
+        sizes = {"mean": dimension, "covariance": dimension**2, "second_moment": dimension**2}
+        results = shapes.result_numbers(outputs, sizes)
         matrices = "covariance" in outputs or "second_moment" in outputs
         dense = matrices or given.form != "variance"
         work = reading_work(given) + PASS * results + dense * shapes.items * dimension**2

@@ -126,11 +126,8 @@ class FitRequest(BatchRoute):
         if any(listed) or self.x is not None:
             self = self.model_copy(update={"summaries": listed})
         shapes, x = Shapes(self, apart=["variance_floor"]), self.x
-        dimension, rows, has_missing = (
-            shapes["D"],
-            shapes.lengths.get("N", 0),
-            bool(x and x.has_missing and shapes.rows.length),
-        )
+        dimension, rows = shapes["D"], shapes.lengths.get("N", 0)
+        has_missing = bool(x and x.has_missing and shapes.rows.length)
         shrinkage = np.zeros(1) if self.shrinkage is None else getattr(self.shrinkage, "values", None)
         ddof = np.zeros(1) if self.ddof is None else self.ddof.values
         options = fitting.Options(ddof, shrinkage, _floor(self.variance_floor, dimension))
@@ -140,16 +137,13 @@ class FitRequest(BatchRoute):
         step = shapes.items * rows * dimension * (dimension + 4 * PASS)
         work = TYPICAL_EM_STEPS * (4 * step + estimate.work) if has_missing else step + estimate.work
         # A large fit goes through its rows in a group for each count of nulls, and a batch of them one at a time.
-        em_launches = (
-            TYPICAL_EM_STEPS * LAUNCHES * (1 if em.is_small(rows, dimension) else shapes.items * min(dimension, 10))
-        )
+        groups = 1 if em.is_small(rows, dimension) else shapes.items * min(dimension, 10)
+        scratch = parts * matrix_scratch(dimension) // 3 + rows * (1 + 4 * dimension * has_missing)
         estimate = estimate._replace(
             results=estimate.results * (1 + ("summary" in self.outputs)),
             work=work + list_work(parts, shapes.items, dimension),
-            scratch=estimate.scratch
-            + parts * matrix_scratch(dimension) // 3
-            + rows * (1 + 4 * dimension * has_missing),
-            launches=LAUNCHES + LIST_ENTRY_LAUNCHES * parts + has_missing * em_launches,
+            scratch=estimate.scratch + scratch,
+            launches=LAUNCHES * (1 + has_missing * TYPICAL_EM_STEPS * groups) + LIST_ENTRY_LAUNCHES * parts,
         )
         place = Place("/summaries") if x is None else x.place
         summaries = tuple(each.given() for each in self.summaries if each)

@@ -82,8 +82,6 @@ FITTED = Fields(
     ddof=Result("The divisor of the scatter was the count less this.", always=True),
     effective_count=Result("What the rows are worth, if some had nulls."),
 )
-
-
 GAUSSIAN = Fields(
     "GaussianOut",
     "The two fields of the form that was asked for. It is valid input as it stands.",
@@ -97,8 +95,6 @@ GAUSSIAN = Fields(
     precision_cholesky=Result("(D, D), lower triangular.", "DD"),
     fitted=Result("Present if it came from `fit`.", fields=FITTED),
 )
-
-
 GAUSSIAN_RESULT = Fields(
     "GaussianResult", gaussian=Result("In the form that was asked for.", fields=GAUSSIAN, always=True)
 )

@@ -48,8 +48,6 @@ COMPONENTS = Fields(
     mean=Result("(K, D).", "KD", always=True),
     covariance=Result("(K, D, D): the inverse of each expected precision.", "KDD", always=True),
 )
-
-
 MIXTURE_POSTERIOR = Fields(
     "MixturePosteriorOut",
     "With `gaussians`, the whole posterior: each Wishart's inverse scale is `dof` times the covariance.",
@@ -57,8 +55,6 @@ MIXTURE_POSTERIOR = Fields(
     mean_weight=Result("(K): β.", "K", always=True),
     dof=Result("(K): ν.", "K", always=True),
 )
-
-
 MIXTURE_MODEL = Fields(
     "MixtureModelOut",
     "Heaviest component first.",
@@ -103,14 +99,10 @@ class MixtureFitRequest(FitRequest):
         rows, dimension = shapes["N"], shapes["D"]
         size = min(self.components, rows, kmeans.SAMPLE_ROWS)
         sweep = rows * size * (2 * dimension**2 + 10 * PASS) + size * (8 * matrix_work(dimension) + COMPONENT_WORK)
-        work = starts * (
-            self.sweeps * (sweep + 50 * COMPONENT_WORK) + 20 * size * min(rows, kmeans.SAMPLE_ROWS) * (dimension + PASS)
-        )
-        scratch = (
-            rows * (2 * dimension + 4)
-            + (starts + 3) * size * 2 * matrix_scratch(dimension)
-            + 3 * size * kmeans.SAMPLE_ROWS
-        )
+        clustering = 20 * size * min(rows, kmeans.SAMPLE_ROWS) * (dimension + PASS)
+        work = starts * (self.sweeps * (sweep + 50 * COMPONENT_WORK) + clustering)
+        per_component = 2 * (starts + 3) * matrix_scratch(dimension) + 3 * kmeans.SAMPLE_ROWS
+        scratch = rows * (2 * dimension + 4) + size * per_component
         results = size * (dimension + 2) ** 2 + self.max_iterations
         given = prior and mixture.GivenPrior(
             prior.concentration,
@@ -120,9 +112,8 @@ class MixtureFitRequest(FitRequest):
         )
         weights = None if self.weights is None else self.weights.values[0]
         if weights is not None and not weights.sum() < 1e100:
-            raise refusal(
-                "out_of_range", "The weights are frequencies, and add up to over 1e100. Rescale them.", "/weights"
-            )
+            reason = "The weights are frequencies, and add up to over 1e100. Rescale them."
+            raise refusal("out_of_range", reason, "/weights")
 
         arguments = (self.x.values[0], weights, self.components, given, starts, self.seed)
         estimate = Estimate(dimension, shapes.numbers, results, work, scratch, starts * self.sweeps * SWEEP_LAUNCHES)
@@ -181,23 +172,16 @@ class ScoreRequest(BatchRoute):
             raise refusal("not_positive", "No component has any weight. Give at least one some.", "/model/weights")
         posterior = model.posterior and Posterior(model.posterior.mean_weight.values, model.posterior.dof.values)
         if posterior and (posterior.dof <= dimension - 1).any():
-            raise refusal(
-                "out_of_range", f"A Wishart needs `dof` above D − 1 = {dimension - 1}.", "/model/posterior/dof"
-            )
+            reason = f"A Wishart needs `dof` above D − 1 = {dimension - 1}."
+            raise refusal("out_of_range", reason, "/model/posterior/dof")
         results = shapes.rows.length * sum(count if name == "responsibilities" else 1 for name in self.outputs)
         dense = given.form != "variance"
         work = reading_work(given) + shapes.items * (dimension * (dense * dimension + 4 * PASS) + 10 * PASS)
         work += dense * missing_work(x, shapes.items, grouped=count <= 64)
 
         weights = np.broadcast_to(model.weights.values / model.weights.values.max(), count)
-        estimate = Estimate(
-            dimension,
-            shapes.numbers,
-            results,
-            work,
-            reading_scratch(given, whole=True) + 4 * count * dimension + 3 * x.values.size * x.has_missing,
-            scoring_launches(x, count),
-        )
+        scratch = reading_scratch(given, whole=True) + 4 * count * dimension + 3 * x.values.size * x.has_missing
+        estimate = Estimate(dimension, shapes.numbers, results, work, scratch, scoring_launches(x, count))
         arguments = (x.values, x.place, weights, given, posterior, x.has_missing, self.outputs)
         return Job(estimate, mixture.score, arguments, shapes)
 

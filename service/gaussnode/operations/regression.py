@@ -19,7 +19,6 @@ from gaussnode.wire.fields import Numbers, Tensor, invalid
 # The arrays of one number a row that the two rival fits keep, with their history.
 ROW_ARRAYS = 64
 
-
 REGRESSION_MODEL = Fields(
     "RegressionModelOut",
     "y ~ N((1, x)·weights, exp(−(1, z)·noise_weights)), in the data's units. A Gaussian has `covariance`, or "
@@ -60,9 +59,8 @@ class RegressionFitRequest(FitRequest):
         scratch = rows * (ROW_ARRAYS + sum(sizes) + max(sizes)) + 12 * matrix_scratch(max(sizes))
 
         arguments = (self.x.values[0], self.y.values[0], z and z.values[0], self.heavy_tails)
-        estimate = Estimate(
-            max(sizes), shapes.numbers, results, self.sweeps * sweep, scratch, 3 * self.sweeps * SWEEP_LAUNCHES
-        )
+        work, launches = self.sweeps * sweep, 3 * self.sweeps * SWEEP_LAUNCHES
+        estimate = Estimate(max(sizes), shapes.numbers, results, work, scratch, launches)
         return Job(estimate, self.scheduled(regression.fit), arguments, shapes)
 
 
@@ -83,11 +81,8 @@ class RegressionModel(Input):
 def _coefficients(gaussian: Gaussian, pointer: str, inputs: Tensor) -> GivenGaussian:
     shapes = Shapes(gaussian, pointer=pointer)
     if shapes.rows.present:
-        raise refusal(
-            "shape_mismatch",
-            "A model has one Gaussian here, with no batch axis. Send it as `fit` returned it.",
-            pointer,
-        )
+        reason = "A model has one Gaussian here, with no batch axis. Send it as `fit` returned it."
+        raise refusal("shape_mismatch", reason, pointer)
     columns = shapes["D"] - 1
     if not len(inputs.values):
         inputs.values = inputs.values.reshape(0, columns)
@@ -148,9 +143,8 @@ class PredictRequest(BatchRoute):
         )
         outputs = [name for name in self.outputs if name != "log_density" or self.y is not None]
         size = max(belief.vector.shape[1] for belief in beliefs)
-        work = 2 * matrix_work(size) + shapes.items * (
-            2 * size * (size + PASS) + (400 if model.tail_dof is None else 4000) * PASS
-        )
+        quadrature = (400 if model.tail_dof is None else 4000) * PASS
+        work = 2 * matrix_work(size) + shapes.items * (2 * size * (size + PASS) + quadrature)
         estimate = Estimate(size, shapes.numbers, shapes.items * len(outputs), work, 2 * matrix_scratch(size))
         arguments = (*beliefs, model.tail_dof, x.values, z.values, values_of(self.y), z.place, self.level, outputs)
         return Job(estimate, regression.predict, arguments, shapes)

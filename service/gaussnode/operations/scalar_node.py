@@ -63,9 +63,8 @@ LogPrecision = Annotated[Tensor | LogPrecisionBelief, NumbersOr(Numbers(), LogPr
 def _belief(belief: AnyBelief) -> jobs.GivenScalar:
     if isinstance(belief, Tensor):
         return jobs.GivenScalar(belief.values)
-    return jobs.GivenScalar(
-        belief.mean.values, values_of(belief.variance), values_of(getattr(belief, "mean_exp", None))
-    )
+    mean_exp = getattr(belief, "mean_exp", None)
+    return jobs.GivenScalar(belief.mean.values, values_of(belief.variance), values_of(mean_exp))
 
 
 class NodeRequest(BatchRoute):

@@ -103,9 +103,8 @@ def _on_grid(weights: Tensor, shapes: Shapes) -> Array:
         values = weights.values = values.reshape(0, shapes.columns.length)
     if values.ndim != len(sides):
         wanted = describe_shape(tuple(side.length for side in sides))
-        raise refusal(
-            "shape_mismatch", f"This is {describe_shape(values.shape)}. Send {wanted}, as the costs are.", "/weights"
-        )
+        reason = f"This is {describe_shape(values.shape)}. Send {wanted}, as the costs are."
+        raise refusal("shape_mismatch", reason, "/weights")
     for axis, side in enumerate(sides):
         side.join(weights, "/weights", axis=axis)
     if values.ndim == 2:
@@ -154,8 +153,6 @@ GAUSSIAN_MESSAGE = Fields(
     phi1=Result("(D).", "D", batch="own", always=True),
     phi2=Result("(D, D).", "DD", batch="own", always=True),
 )
-
-
 PRECISION_MESSAGE = Fields(
     "PrecisionMessage",
     "Natural parameters, with the batch axis of the precision.",
@@ -236,8 +233,6 @@ PRECISION_POSTERIOR = Fields(
     concentration=Result("Gammas, (D).", "D"),
     rate=Result("Gammas, (D).", "D"),
 )
-
-
 MOMENTS_OF_PRECISION = Fields(
     "PrecisionMoments",
     "All that the node needs of a precision.",

@@ -18,7 +18,6 @@ STEP_ARRAYS = 48
 # What Python spends on making each series ready, as operations.
 SERIES_WORK = 8_000_000
 
-
 PATH = Fields(
     "PathOut",
     "The marginals of the chain u. It is a smoother: each step has seen the whole series.",

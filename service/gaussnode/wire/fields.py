@@ -68,10 +68,8 @@ class Numbers:
         if isinstance(values, Unreadable):
             raise invalid((values.code, values.reason, self._item(values.index, values.rank)))
         values, finite = self._with_axes(values), is_finite(values)
-        batch_axes, has_missing = (
-            values.ndim - len(self.axes),
-            not finite and self.missing and bool(np.isnan(values).any()),
-        )
+        batch_axes = values.ndim - len(self.axes)
+        has_missing = not finite and self.missing and bool(np.isnan(values).any())
         tensor = Tensor(values if batch_axes else values[None], self.axes, batch_axes, has_missing)
         for wrong, code, remedy in () if finite and self.sign == "any" else self._forbidden(values, finite):
             if not np.count_nonzero(wrong):
@@ -80,10 +78,8 @@ class Numbers:
             if not (info.context and len(tensor.values) > 1):
                 raise invalid(*tensor.flaws)
             items = np.count_nonzero(wrong.reshape(len(wrong), -1), axis=1) > 0
-            tensor.flawed_items, values[wrong] = (
-                items if tensor.flawed_items is None else items | tensor.flawed_items,
-                1.0,
-            )
+            tensor.flawed_items = items if tensor.flawed_items is None else items | tensor.flawed_items
+            values[wrong] = 1.0  # Harmless, for the checks that come before the item is dropped.
         return tensor
 
     def _forbidden(self, values: Array, finite: bool) -> Iterator[tuple[Array, Code, str]]:

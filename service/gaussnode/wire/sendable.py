@@ -27,9 +27,8 @@ def sendable(value: Any, path: Path = ()) -> Any:
         return value
     if all(isinstance(each, str | Mapping) for each in value):
         return [sendable(each, (*path, index)) for index, each in enumerate(value)]
-    return _floats(
-        np.array([np.asarray(each).tolist() if hasattr(each, "__array__") else each for each in value], object), path
-    )
+    rows = [np.asarray(each).tolist() if hasattr(each, "__array__") else each for each in value]
+    return _floats(np.array(rows, object), path)
 
 
 def _floats(array: NDArray[Any], path: Path, columns: Sequence[object] | None = None) -> NDArray[Any]:
@@ -51,17 +50,10 @@ def _floats(array: NDArray[Any], path: Path, columns: Sequence[object] | None = 
 def _not_an_array(array: NDArray[Any], foreign: set[type], path: Path, columns: Sequence[object] | None) -> Exception:
     index, found = next((index, each) for index, each in np.ndenumerate(array) if type(each) in foreign)
     if isinstance(found, list | tuple):
-        row = next(
-            (
-                at
-                for at, each in enumerate(array)
-                if np.shape(np.array(each, object)) != np.shape(np.array(array[0], object))
-            ),
-            index[0],
-        )
-        return refusal(
-            "shape_mismatch", "The array is ragged. Give every row the length of the first.", json_pointer((*path, row))
-        )
+        shapes = [np.shape(np.array(each, object)) for each in array]
+        row = next((at for at, shape in enumerate(shapes) if shape != shapes[0]), index[0])
+        reason = "The array is ragged. Give every row the length of the first."
+        return refusal("shape_mismatch", reason, json_pointer((*path, row)))
     where = f"Column {columns[index[-1]]!r}" if columns is not None else "This row" if array.ndim > 1 else "This"
     reason = f"{where} holds a {type(found).__name__}. Convert it to numbers, or leave it out."
     return refusal("invalid_request", reason, json_pointer((*path, *index[:1])))

@@ -122,10 +122,8 @@ def writable_matrix(result: Definite, name: str) -> tuple[Array, Status]:
     if isinstance(result, Accepted) or all_true(engine, result.is_far_from_singular()):
         return matrix, OK
     # An inflation is Aᵢᵢ/Lᵢᵢ² with coordinate i last. One order alone can hide a singular matrix in rounding.
-    nearness, diagonal = (
-        (RESULT_MARGIN * pivot_tolerance(result.dimension)) * result.inflation(),
-        engine.diagonal(matrix),
-    )
+    nearness = (RESULT_MARGIN * pivot_tolerance(result.dimension)) * result.inflation()
+    diagonal = engine.diagonal(matrix)
     near = ~engine.xp.all((nearness < 1 / result.dimension) & (diagonal > 0) & (diagonal < math.inf), axis=-1)
     if all_true(engine, ~near):
         return matrix, OK

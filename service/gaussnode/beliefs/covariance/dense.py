@@ -170,9 +170,8 @@ class Spanned(Factored):
 
     @once
     def root(self) -> Array:
-        return triangularised(
-            self.engine, joined(self.engine, [self.span, self.noise.root], 2) if self.noise else self.span
-        )
+        span = joined(self.engine, [self.span, self.noise.root], 2) if self.noise else self.span
+        return triangularised(self.engine, span)
 
     @once
     def matrix(self) -> Array:

@@ -107,12 +107,8 @@ def summarise_incomplete(
         return lambda part: _Em(runner, part).solved(sweeps)
 
     count, plain = batch_length(problem), problem._replace(shrinkage=xp.zeros(1), floor=None)
-    results: tuple[Array, ...] = (
-        start.mean,
-        start.scatter,
-        xp.zeros(limit.shape + x.shape[-1:], dtype=xp.bool),
-        xp.full(1, xp.inf),
-    )
+    none_collapsed = xp.zeros(limit.shape + x.shape[-1:], dtype=xp.bool)
+    results: tuple[Array, ...] = (start.mean, start.scatter, none_collapsed, xp.full(1, xp.inf))
     has_fallback = with_batch(engine, (shrinkage > 0) | (floor is not None), count)
     *_, collapsed, change = results = redone(engine, has_fallback, results, solved(SWEEPS_BEFORE_FALLBACK), plain)
     unsolved = with_batch(engine, xp.any(collapsed, axis=-1) | (change > NEARLY_SETTLED), count)
@@ -205,6 +201,5 @@ def _extrapolated(engine: Engine, longest: float, start: Gaussian, once: Gaussia
     mean = start.mean + length * (2 * means[0] + length * means[1])
     matrix = start.covariance.matrix() + length[:, :, None] * (2 * matrices[0] + length[:, :, None] * matrices[1])
     near = (divergence(twice, Gaussian(twice.mean, Dense(engine, matrix))) < 1.0)[:, None]
-    return Gaussian(
-        xp.where(near, mean, twice.mean), Dense(engine, xp.where(near[:, :, None], matrix, metric.matrix()))
-    )
+    matrix = xp.where(near[:, :, None], matrix, metric.matrix())
+    return Gaussian(xp.where(near, mean, twice.mean), Dense(engine, matrix))

@@ -54,9 +54,8 @@ class Components:
         self.prior_share = 1 / engine.xp.maximum(remoteness, 1.0) if prior.is_default else engine.xp.ones(1)
         self.prior_weight = prior.mean_weight * self.prior_share
         before = Summary(self.prior_weight, prior.mean, prior.wishart.inverse_scale.matrix())
-        self.mean_weight, self.mean, matrix = merge(
-            engine, before, summary._replace(scatter=summary.scatter + of_points)
-        )
+        of_rows = summary._replace(scatter=summary.scatter + of_points)
+        self.mean_weight, self.mean, matrix = merge(engine, before, of_rows)
         self.wishart = Wishart(prior.wishart.dof + summary.total, Dense(engine, matrix))
         self.concentration = prior.concentration + summary.total
 
@@ -80,10 +79,8 @@ class Components:
     def cost_at_mean(self, runner: Runner) -> Array:
         """cost_p of a row at its component's mean. That mean's covariance is (βΛ)⁻¹, which adds D/2β."""
         row = Gaussian(self.mean, Diagonal(self.engine, self.point_variance[None, :]))
-        result: Array = (
-            vector.cost_p(Grid(runner), row, self.mean, self.moments())[:, 0]
-            + 0.5 * self.mean.shape[1] / self.mean_weight
-        )
+        cost_p = vector.cost_p(Grid(runner), row, self.mean, self.moments())[:, 0]
+        result: Array = cost_p + 0.5 * self.mean.shape[1] / self.mean_weight
         return result
 
     def divergence(self, size: int, total_concentration: float) -> Array:
@@ -105,9 +102,8 @@ class Components:
         def log_normaliser(wishart: Wishart, mean_weight: Array) -> Array:
             shapes = 0.5 * (wishart.dof[:, None] - xp.arange(dimension, dtype=xp.float64))
             gammas = xp.sum(engine.special.gammaln(shapes), axis=-1)
-            result: Array = (
-                gammas - wishart.dof * wishart.inverse_scale.half_log_det() - 0.5 * dimension * xp.log(mean_weight)
-            )
+            scale = wishart.dof * wishart.inverse_scale.half_log_det()
+            result: Array = gammas - scale - 0.5 * dimension * xp.log(mean_weight)
             return result
 
         before = log_normaliser(self.prior.wishart, self.prior_weight)

@@ -80,9 +80,8 @@ class Mixture(Fit):
         concentration = self.size * prior.concentration + float(engine.xp.sum(summary.total))
         offsets = components.log_weights(concentration) - components.cost_at_mean(self.runner)
         summary, evidence = assign(self.runner, data.columns, data.weights, components.gaussians, offsets)
-        return State(
-            components, summary, float(components.divergence(self.size, concentration) - evidence) + data.jacobian
-        )
+        cost = float(components.divergence(self.size, concentration) - evidence) + data.jacobian
+        return State(components, summary, cost)
 
     def step(self, state: State) -> State:
         return self.evaluate(self.prior or state.components.learned_prior(), state.summary)
@@ -115,10 +114,8 @@ class Mixture(Fit):
             if not keep_going():
                 break
             others = np.delete(np.arange(state.summary.total.shape[0]), pair)
-            first, second, rest = (
-                take_items(self.engine, state.summary, self.runner.to_device(each))
-                for each in (pair[:1], pair[1:], others)
-            )
+            groups = self.engine.upload([pair[:1], pair[1:], others])
+            first, second, rest = (take_items(self.engine, state.summary, each) for each in groups)
             parts = zip(merge(self.engine, first, second), rest, strict=True)
             trial = self.evaluate(state.components.prior, Summary(*map(self.engine.xp.concat, parts)))
             for _ in range(TRIAL_SWEEPS):
@@ -139,9 +136,7 @@ class Mixture(Fit):
             return Components(engine, state.components.prior, of, self.data.point_variance).log_evidence()
 
         def gain(first: Array, second: Array) -> Results:
-            together = evidence(
-                merge(engine, take_items(self.engine, summary, first), take_items(self.engine, summary, second))
-            )
+            together = evidence(merge(engine, take_items(engine, summary, first), take_items(engine, summary, second)))
             return {"gain": together - engine.xp.take(apart, first) - engine.xp.take(apart, second)}
 
         apart = evidence(summary)
@@ -182,20 +177,12 @@ def fit(
         sample = xp.take(data.columns, runner.to_device(rows), axis=1)
         labels = kmeans.cluster(runner.to_host(sample), shares, min(size, len(rows)), random, watch.keep_going)
         members = [np.flatnonzero(labels == label) for label in range(labels.max() + 1)]
-        each = [
-            summarise(
-                runner,
-                xp.take(sample, runner.to_device(ours), axis=1).mT[None, ...],
-                runner.to_device(shares[None, ours]),
-            )
-            for ours in members
-        ]
+        clusters = (engine.upload([ours, shares[None, ours]]) for ours in members)
+        each = [summarise(runner, xp.take(sample, ours, axis=1).mT[None, ...], worth) for ours, worth in clusters]
         return Summary(*map(xp.concat, zip(*each, strict=True)))
 
-    starts = [
-        Mixture(runner, data, size, prior, partial(start, attempt), schedule.tolerance > 0)
-        for attempt in range(restarts)
-    ]
+    merges = schedule.tolerance > 0
+    starts = [Mixture(runner, data, size, prior, partial(start, attempt), merges) for attempt in range(restarts)]
     outcome = converge(starts, np.array([data.total]), schedule, watch)
     best = starts[outcome.winner[0]].state
     assert best is not None
@@ -208,9 +195,8 @@ def _standardise(runner: Runner, x: Array, weights: Array | None, scaling: Scali
     variances = np.zeros(x.shape[1])
     if adds_point_variance:
         if all_true(engine, scaling.constant):
-            raise refusal(
-                "degenerate_data", "Every row is the same, so the data has no scale. Send a `prior`.", X.pointer
-            )
+            reason = "Every row is the same, so the data has no scale. Send a `prior`."
+            raise refusal("degenerate_data", reason, X.pointer)
         if total < 2:
             reason = (
                 f"The weights count rows, and add up to only {total:.3g}. Scale them to add up to the number of rows."

@@ -13,9 +13,7 @@ class Posterior(NamedTuple):
     mean_weight: Array
     dof: Array
 
-    def log_density(
-        self, engine: Engine, dimension: int, seen: Array, distances: Array, log_volumes: Array
-    ) -> Array:
+    def log_density(self, engine: Engine, dimension: int, seen: Array, distances: Array, log_volumes: Array) -> Array:
         """Of each component's prediction, a Student t with ν − D + 1 degrees of freedom, from its Gaussian's scores."""
         xp, half_seen, half_dof = engine.xp, 0.5 * seen[:, None], 0.5 * (self.dof - (dimension - 1))
         # The t's squared distance over its degrees of freedom is the Gaussian's over this.

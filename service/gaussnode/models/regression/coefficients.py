@@ -47,9 +47,8 @@ class Coefficients:
         engine, belief = self.engine, Gaussian(self.mean, self.precision.inverse)
         gap = self.slopes * self.slope_precision.moments(engine).log_det_gap
         prior = PrecisionMoments(Diagonal(engine, 1 / self.prior_precisions()), gap)
-        cost = vector.cost_p(Grid(self.runner), belief, engine.xp.zeros((1, 1)), prior)[0, :] + vector.cost_q(
-            engine, belief
-        )
+        cost_p = vector.cost_p(Grid(self.runner), belief, engine.xp.zeros((1, 1)), prior)[0, :]
+        cost = cost_p + vector.cost_q(engine, belief)
         result: Array = cost + self.slope_precision.divergence_from(engine, self.slope_prior)
         return result
 
@@ -62,10 +61,8 @@ class Coefficients:
 
         def of_block(rows: Array, curvature: Array, pull: Array) -> Results:
             whitened = precision.whiten(rows).mT
-            return {
-                "matrix": weighted_gram(engine, whitened[None, ...], curvature[None, None, :]),
-                "pull": whitened @ pull,
-            }
+            matrix = weighted_gram(engine, whitened[None, ...], curvature[None, None, :])
+            return {"matrix": matrix, "pull": whitened @ pull}
 
         sums = self.runner.sum(of_block, [self.design.mT, curvatures[0, :], pulls[0, :]], self.design.shape[0])
         prior = self.prior_precisions()

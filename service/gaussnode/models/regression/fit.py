@@ -142,10 +142,8 @@ def fit(
     target, log_scale = y_scaling.apply(runner, y[:, None]), xp.log(y_scaling.scale)
     floor = _noise_floor(engine, target[0, :])
     jacobian = count * float(log_scale[0])
-    rivals = [
-        Regression(runner, x_design, z_design, target, floor, jacobian, heavy)
-        for heavy in student.candidates(heavy_tails)
-    ]
+    tails = student.candidates(heavy_tails)
+    rivals = [Regression(runner, x_design, z_design, target, floor, jacobian, heavy) for heavy in tails]
     outcome = converge(rivals, np.array([count]), schedule, runner.watch)
     best = rivals[outcome.winner[0]].state
     widest = float(xp.max(0.5 * best.noise.variances - best.noise.values))

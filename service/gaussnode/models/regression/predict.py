@@ -41,9 +41,8 @@ class Noise:
             result: Array = -0.5 * (t * t + LOG_2PI)
             return result
         xp = self.engine.xp
-        constant = student.log_gamma_ratio(self.engine, xp.full(1, 0.5 * self.dof), 0.5) - 0.5 * math.log(
-            math.pi * self.dof
-        )
+        gammas = student.log_gamma_ratio(self.engine, xp.full(1, 0.5 * self.dof), 0.5)
+        constant = gammas - 0.5 * math.log(math.pi * self.dof)
         return constant - (self.dof + 1) * xp.log(xp.hypot(t / math.sqrt(self.dof), xp.ones(1)))
 
     def scales(self, nodes: Array, mean_variance: Array, v: Array, v_variance: Array) -> Array:
@@ -102,13 +101,11 @@ class Prediction:
         (nodes, shares), residual = noise.many, y - self.mean
         logs = _log_sum(engine, noise.log_density_at(nodes, residual, *self.spread) + xp.log(shares)[:, None])
         # Far out in a tail, the integrand's peak lies beyond the nodes.
-        surprise = xp.minimum(
-            residual**2 / (mean_variance + xp.exp(-v)), math.inf if noise.dof is None else noise.dof + 1
-        )
+        most = math.inf if noise.dof is None else noise.dof + 1
+        surprise = xp.minimum(residual**2 / (mean_variance + xp.exp(-v)), most)
         beyond_nodes = xp.sqrt(v_variance) * (2 + 0.5 * surprise) > 1.5
-        return refine(
-            engine, logs, beyond_nodes, partial(_log_density_about_peak, noise, noise.even[0]), residual, *self.spread
-        )
+        about_peak = partial(_log_density_about_peak, noise, noise.even[0])
+        return refine(engine, logs, beyond_nodes, about_peak, residual, *self.spread)
 
 
 def _log_sum(engine: Engine, logs: Array) -> Array:
@@ -124,9 +121,8 @@ def _log_density_about_peak(
     engine, xp = noise.engine, noise.engine.xp
 
     def integrand(nodes: Array) -> Array:
-        result: Array = noise.log_density_at(nodes, residual, mean_variance, v, v_variance) - 0.5 * (
-            nodes * nodes + LOG_2PI
-        )
+        logs = noise.log_density_at(nodes, residual, mean_variance, v, v_variance)
+        result: Array = logs - 0.5 * (nodes * nodes + LOG_2PI)
         return result
 
     # The peak is no farther out than where the noise is as large as the residual.

@@ -44,9 +44,8 @@ class Volatility(Fit):
     def __init__(self, runner: Runner, series: Series, heavy: bool) -> None:
         (count, length), engine, self.runner = series.y.shape, runner.device, runner
         self.members = np.split(np.arange(count), range(0, count, engine.rows_per_block(length))[1:])
-        self.blocks = list(
-            runner.in_threads([partial(_Block, engine, rows_of(series, rows), heavy) for rows in self.members])
-        )
+        starts = [partial(_Block, engine, rows_of(series, rows), heavy) for rows in self.members]
+        self.blocks = list(runner.in_threads(starts))
 
     def sweep(self, active: Array) -> Array:
         return self.move(_Block.sweep, active)
@@ -56,11 +55,8 @@ class Volatility(Fit):
 
     def move(self, how: Callable[[_Block, Array], None], active: Array) -> Array:
         chosen = [np.flatnonzero(active[members]) for members in self.members]
-        list(
-            self.runner.in_threads(
-                [partial(how, block, rows) for block, rows in zip(self.blocks, chosen, strict=True) if len(rows)]
-            )
-        )
+        moves = [partial(how, block, rows) for block, rows in zip(self.blocks, chosen, strict=True) if len(rows)]
+        list(self.runner.in_threads(moves))
         return np.concatenate([block.state.cost for block in self.blocks])
 
     def results(self, horizon: int) -> Results:

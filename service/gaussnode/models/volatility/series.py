@@ -45,9 +45,8 @@ def prepare(runner: Runner, y: Array, stuck_run_length: int | None, place: Place
     centre, scale, _ = scaling_of(runner, values[:, None], None, place)
     standard = np.where(seen, (y - centre) / scale, 0.0)
     rounding = max(grain_of(runner.device, standard[seen], len(values)).rounding_variance, LEAST_NOISE)
-    return Series(
-        standard[None], seen[None] * 1.0, np.array([len(values)], float), np.array([rounding]), centre, scale
-    ), ignored[None]
+    count = np.array([len(values)], float)
+    return Series(standard[None], seen[None] * 1.0, count, np.array([rounding]), centre, scale), ignored[None]
 
 
 def _suspect(values: Array, stuck_run_length: int | None) -> Array:

@@ -101,17 +101,8 @@ def start(engine: Engine, series: Series, heavy: bool) -> State:
     chain = Chain(prior.coupling, prior.anchor + 0.5 * series.seen)
     mean_variance = np.exp(-level) / series.observations
     tails = (student.FIRST_DOF * ones, outliers.FIRST_SHARE * ones) if heavy else (None, None)
-    beliefs = Beliefs(
-        path,
-        chain,
-        0 * ones,
-        mean_variance,
-        level,
-        FIRST_PERSISTENCE * ones,
-        FIRST_LOG_TAU * ones,
-        ones / steps,
-        *tails,
-    )
+    dynamics = (FIRST_PERSISTENCE * ones, FIRST_LOG_TAU * ones, ones / steps)
+    beliefs = Beliefs(path, chain, 0 * ones, mean_variance, level, *dynamics, *tails)
     return evaluate(engine, series, beliefs)
 
 
@@ -227,11 +218,9 @@ def _update_path(engine: Engine, series: Series, state: State) -> State:
 
     def propose(length: float, rows: Array) -> Beliefs:
         now, aim = rows_of((state.beliefs, target), rows)
-        return (
-            aim
-            if length == 1
-            else now._replace(path=now.path + length * (aim.path - now.path), chain=now.chain.toward(aim.chain, length))
-        )
+        if length == 1:
+            return aim
+        return now._replace(path=now.path + length * (aim.path - now.path), chain=now.chain.toward(aim.chain, length))
 
     return _search(engine, series, state, HALVINGS, propose, while_falling=False)
 

@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from gaussnode.batching.blocks import Results, Runner
-from gaussnode.batching.items import batch_length
+from gaussnode.batching.items import batch_length, is_shared
 from gaussnode.batching.status import ItemRefusal, failing, require
 from gaussnode.beliefs import gaussian as formulas
 from gaussnode.beliefs import update
@@ -33,9 +33,8 @@ def marginal(runner: Runner, given: GivenGaussian, indices: Array, form: Form) -
     def of_block(joint: Gaussian) -> Results:
         return written(runner.device, formulas.marginal(joint, indices), form)
 
-    return with_fitted(
-        runner.device, runner.map(of_block, [given], max(given.width, indices.shape[0] ** 2)), given.fitted
-    )
+    results = runner.map(of_block, [given], max(given.width, indices.shape[0] ** 2))
+    return with_fitted(runner.device, results, given.fitted)
 
 
 class _Reordered(NamedTuple):
@@ -54,10 +53,8 @@ class _Reordered(NamedTuple):
             return given.read(device)
         if given.form == "covariance":
             # A matrix that is far from singular is valid in every order, so it need not be factorised as it was sent.
-            vector, spread = (
-                take_coordinates(device, given.vector, order),
-                take_submatrices(device, given.spread, order),
-            )
+            vector = take_coordinates(device, given.vector, order)
+            spread = take_submatrices(device, given.spread, order)
             with suppress(ItemRefusal):
                 gaussian = given._replace(vector=vector, spread=spread).read(device)
                 if all_true(device, gaussian.covariance.is_far_from_singular()):
@@ -69,19 +66,15 @@ def condition(
     runner: Runner, given: GivenGaussian, order: Array, values: Array, form: Form, outputs: Collection[str]
 ) -> Results:
     """`order` lists the coordinates of `values` (B, M) and then the rest."""
-    known, dimension = values.shape[-1], order.shape[0]
+    device, known, dimension = runner.device, values.shape[-1], order.shape[0]
     # A shared covariance is the same object in every block.
     partition = cache(formulas.partition) if given.shared else formulas.partition
 
     def of_block(joint: Gaussian, seen: Array) -> Results:
         parts = partition(joint.covariance, known)
-        results = (
-            written(runner.device, formulas.conditional(joint.mean, parts, seen), form) if "gaussian" in outputs else {}
-        )
+        results = written(device, formulas.conditional(joint.mean, parts, seen), form) if "gaussian" in outputs else {}
         if "log_evidence" in outputs:
-            results["log_evidence"] = Score(
-                runner.device, seen, Gaussian(joint.mean[:, :known], parts.leading)
-            ).log_density()
+            results["log_evidence"] = Score(device, seen, Gaussian(joint.mean[:, :known], parts.leading)).log_density()
         return results
 
     width = max(dimension, (dimension - known) ** 2 * ("gaussian" in outputs)) if given.shared else dimension**2
@@ -123,14 +116,13 @@ def observe(
         posterior = solve(device, [update.Factor(prior), readings], prior.mean)
         require(device, posterior.status, FORM)
         results = written(device, posterior.gaussian, form) if "gaussian" in outputs else {}
-        return results | (
-            {"log_evidence": update.log_evidence(prior, readings, posterior)} if "log_evidence" in outputs else {}
-        )
+        if "log_evidence" in outputs:
+            results["log_evidence"] = update.log_evidence(prior, readings, posterior)
+        return results
 
-    noise_per_row = noise.spread.ndim == 3 and (not noise.shared or any_true(device, device.xp.isnan(y)))
-    return runner.map(
-        of_block, [given, matrix, y, noise], max(dimension * max(dimension, count), count**2 * noise_per_row)
-    )
+    noise_per_row = noise.spread.ndim == 3 and (not is_shared(noise) or any_true(device, device.xp.isnan(y)))
+    width = max(dimension * max(dimension, count), count**2 * noise_per_row)
+    return runner.map(of_block, [given, matrix, y, noise], width)
 
 
 class _GivenNatural(GivenGaussian):
@@ -153,15 +145,13 @@ def multiply(runner: Runner, given: Sequence[GivenGaussian], powers: Array | Non
     def of_block(exponents: Array | None, *factors: Gaussian | Natural) -> Results:
         terms = [(each, None if exponents is None else exponents[:, at : at + 1]) for at, each in enumerate(factors)]
         if form == "natural":
-            phi1, phi2 = accepted(
-                device, natural_product(device, [as_natural(each).to_power(power) for each, power in terms]), FACTORS
-            )
+            naturals = [as_natural(each).to_power(power) for each, power in terms]
+            phi1, phi2 = accepted(device, natural_product(device, naturals), FACTORS)
             return {"gaussian/phi1": phi1, "gaussian/phi2": phi2}
         if exponents is not None:
             reason = "Every power is 0, so nothing is left. Give some factor a positive power."
-            require(
-                device, failing(device, device.xp.all(exponents == 0, axis=1), "not_positive_definite", reason), FACTORS
-            )
+            nothing_left = device.xp.all(exponents == 0, axis=1)
+            require(device, failing(device, nothing_left, "not_positive_definite", reason), FACTORS)
         proper = [update.Factor(each, power) for each, power in terms if isinstance(each, Gaussian)]
         naturals = [each.to_power(power) for each, power in terms if isinstance(each, Natural)]
         if cancels:
@@ -179,13 +169,8 @@ def sample(runner: Runner, given: GivenGaussian, count: int, seed: int, kept: Ar
     standard = runner.to_device(standard_normal(seed, math.prod(shape)).reshape(shape))
     standard, results = standard if kept is None else standard[kept], {"seed": runner.device.xp.asarray(seed)}
     if standard.shape[0] != 1:
-        return (
-            runner.map(
-                lambda *block: {"x": formulas.draws(*block)}, [given, standard], max(given.width, count * shape[2])
-            )
-            | results
-        )
+        width = max(given.width, count * shape[2])
+        return runner.map(lambda *block: {"x": formulas.draws(*block)}, [given, standard], width) | results
     draws = partial(formulas.draws, given.read(runner.device))
-    return {
-        "x": runner.map(lambda z: {"x": draws(z[None, ...])[0, ...]}, [standard[0, ...]], shape[2])["x"][None, ...]
-    } | results
+    x = runner.map(lambda z: {"x": draws(z[None, ...])[0, ...]}, [standard[0, ...]], shape[2])["x"]
+    return {"x": x[None, ...]} | results

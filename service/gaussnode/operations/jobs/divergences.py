@@ -35,10 +35,8 @@ def kl_of_all_pairs(runner: Runner, p: GivenGaussian, q: GivenGaussian) -> Resul
         is_common = int(xp.count_nonzero(inexact)) > SMALLEST_SHARE * inexact.size
         for members, group in groups() if is_common else ():
             if any_true(device, near := xp.any(inexact & members, axis=1) & _is_near(rows.covariance, group.reference)):
-                pairs, found = (
-                    near[:, None] & members,
-                    group.spread_divergences(rows.covariance.take(xp.nonzero(near)[0])),
-                )
+                pairs = near[:, None] & members
+                found = group.spread_divergences(rows.covariance.take(xp.nonzero(near)[0]))
                 spreads[pairs], inexact[pairs] = (xp.reshape(each, (-1,)) for each in found)
         spreads = redo_pairs(runner, spreads, inexact, spread_divergence, rows.covariance, others.covariance, width)
         return {"kl": 0.5 * (spreads + others.covariance.distance_squared(rows.mean[:, None, :] - others.mean))}

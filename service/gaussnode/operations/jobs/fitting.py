@@ -87,14 +87,10 @@ def _effective_counts(
     xp = engine.xp
     effective = xp.zeros(1) if x is None else em.effective_count(engine, x, weights)
     for each in summaries:
-        effective = effective + each.weight * (
-            each.summary.total if each.effective_count is None else each.effective_count
-        )
+        worth = each.summary.total if each.effective_count is None else each.effective_count
+        effective = effective + each.weight * worth
     # Rows enough for a covariance are enough for a tail, however cautious.
     dimension = (summaries[0].summary.mean if x is None else x).shape[-1]
     counts = {"summary/": effective, "gaussian/fitted/": xp.maximum(effective, dimension + 1.0)}
-    return {
-        f"{part}effective_count": xp.minimum(count, results[f"{part}count"])
-        for part, count in counts.items()
-        if f"{part}count" in results
-    }
+    asked = (part for part in counts if f"{part}count" in results)
+    return {f"{part}effective_count": xp.minimum(counts[part], results[f"{part}count"]) for part in asked}

@@ -38,11 +38,8 @@ class GivenFitted(NamedTuple):
     ddof_place: Place
 
     def read(self, device: Device) -> Fitted:
-        require(
-            device,
-            failing(device, self.ddof >= self.rows, "out_of_range", "`ddof` must be below `count`."),
-            self.ddof_place,
-        )
+        status = failing(device, self.ddof >= self.rows, "out_of_range", "`ddof` must be below `count`.")
+        require(device, status, self.ddof_place)
         worth = self.rows if self.effective_rows is None else self.effective_rows
         return Fitted(worth, self.ddof / self.rows * worth)
 
@@ -82,10 +79,6 @@ class GivenNoise(NamedTuple):
     spread: Array
     place: Place
 
-    @property
-    def shared(self) -> bool:
-        return bool(self.spread.shape[0] == 1)
-
     def read(self, device: Device) -> Definite | Semidefinite:
         if self.spread.ndim == 2:
             return Diagonal(device, self.spread)
@@ -113,9 +106,8 @@ class GivenSummary(NamedTuple):
         xp, (total, mean, scatter) = device.xp, self.summary
         scatter, status = checks.symmetric(device, scatter)
         diagonal = device.diagonal(scatter)
-        indefinite = ~checks.definite_within(
-            device, scatter, xp.where(diagonal == 0, 1e-300, SCATTER_ROUNDING * diagonal)
-        )
+        slack = xp.where(diagonal == 0, 1e-300, SCATTER_ROUNDING * diagonal)
+        indefinite = ~checks.definite_within(device, scatter, slack)
         reason = "The scatter has a direction of negative variance. Send a summary as `fit` returned it."
         require(device, status + failing(device, indefinite, "not_positive_definite", reason), self.place)
         weight = xp.where(total > 0, self.weight, 0.0)
@@ -127,10 +119,6 @@ class GivenWishart(NamedTuple):
     inverse_scale: Array
     place: Place
     dof_place: Place
-
-    @property
-    def shared(self) -> bool:
-        return bool(self.dof.shape[0] == self.inverse_scale.shape[0] == 1)
 
     def read(self, device: Device) -> Wishart:
         least = self.inverse_scale.shape[-1] - 1
@@ -169,10 +157,6 @@ class MomentsOf(NamedTuple):
     """A distribution over a precision, of which only the moments are wanted."""
 
     belief: GivenWishart | Gammas
-
-    @property
-    def shared(self) -> bool:
-        return bool(self.belief[0].shape[0] == self.belief[1].shape[0] == 1)
 
     def read(self, device: Device) -> PrecisionMoments:
         return self.belief.moments(device) if isinstance(self.belief, Gammas) else self.belief.read(device).moments()

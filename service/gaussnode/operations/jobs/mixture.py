@@ -41,29 +41,22 @@ def score(
 ) -> Results:
     engine, xp, (count,), dimension = runner.device, runner.device.xp, weights.shape, x.shape[1]
     gaussians = runner.read_whole(given)
-    gaussians, log_weights = (
-        gaussians._replace(mean=with_batch(engine, gaussians.mean, count)),
-        xp.log(weights / xp.sum(weights)),
-    )
+    gaussians = gaussians._replace(mean=with_batch(engine, gaussians.mean, count))
+    log_weights = xp.log(weights / xp.sum(weights))
 
     def of_block(rows: Array) -> Results:
         wanted = ["mahalanobis_squared", "log_volume"] if posterior else ["log_density"]
         scores = score_all_pairs(runner, rows, gaussians, has_missing, wanted)
         seen = count_true(engine, ~xp.isnan(rows)) if has_missing else xp.full(1, float(dimension))
-        logs = log_weights + (
-            posterior.log_density(engine, dimension, seen, *map(scores.__getitem__, wanted))
-            if posterior
-            else scores["log_density"]
-        )
+        parts = [scores[name] for name in wanted]
+        logs = log_weights + (posterior.log_density(engine, dimension, seen, *parts) if posterior else parts[0])
         log_density, shares, totals, status = mixed(engine, logs)
         if "responsibilities" in outputs or "component" in outputs:
             require(engine, status, place)
-        results = {"log_density": log_density} | (
-            {"component": xp.argmax(logs, axis=1)} if "component" in outputs else {}
-        )
+        results = {"log_density": log_density}
+        results |= {"component": xp.argmax(logs, axis=1)} if "component" in outputs else {}
         results |= {"responsibilities": shares / totals[:, None]} if "responsibilities" in outputs else {}
         return {name: results[name] for name in outputs}
 
-    return runner.map(
-        of_block, [x], max(count // MISSING_BLOCKS, 1) if has_missing else all_pairs_width(engine, gaussians)
-    )
+    width = max(count // MISSING_BLOCKS, 1) if has_missing else all_pairs_width(engine, gaussians)
+    return runner.map(of_block, [x], width)

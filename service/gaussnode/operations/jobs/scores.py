@@ -48,9 +48,7 @@ def log_density(
         # Under one dense Gaussian, a distance is a primitive's work on the rows as they lie.
         direct = batch_length(given) == 1 and given.form != "variance" and wanted.isdisjoint(_PER_COORDINATE)
         width = engine.points_width(1, x.shape[1]) if direct else given.width
-        results = runner.map(
-            lambda *block: _named(Score(engine, *block), wanted), [x, given], width, SUMMED, not direct
-        )
+        results = runner.map(lambda *each: _named(Score(engine, *each), wanted), [x, given], width, SUMMED, not direct)
     if not _FROM_DISTANCES.isdisjoint(outputs):
         distances = results["mahalanobis_squared"]
         seen = xp.count_nonzero(~xp.isnan(x), axis=-1) if has_missing else xp.full(1, x.shape[-1])
@@ -106,10 +104,8 @@ def score_all_pairs(
     if rows < WORTH_GROUPING * count:
         return runner.map(masked, [x], count * dimension, SUMMED)
     groups = group_rows(engine, xp.isnan(x))
-    each = [
-        _score_groups(runner, x, take_items(engine, gaussians, xp.full(1, item)), groups, outputs)
-        for item in range(count)
-    ]
+    one_by_one = (take_items(engine, gaussians, xp.full(1, item)) for item in range(count))
+    each = [_score_groups(runner, x, gaussian, groups, outputs) for gaussian in one_by_one]
     return {name: xp.stack([scores[name] for scores in each], axis=int(name != "total")) for name in outputs}
 
 
@@ -136,9 +132,8 @@ def _score_groups(
             return _named(Score(engine, points, centred), outputs)
         if fast:
             return _named(CompletedScore(engine, points, centred, columns), outputs)
-        return _named(
-            MaskedScore(engine, points, centred, xp.isnan(points[:1, :]) if columns.shape[0] == 1 else None), outputs
-        )
+        pattern = xp.isnan(points[:1, :]) if columns.shape[0] == 1 else None
+        return _named(MaskedScore(engine, points, centred, pattern), outputs)
 
     def width(group: Group) -> int:
         patterns, lacking = group.columns.shape

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from gaussnode.batching.blocks import Results, Runner
-from gaussnode.batching.items import batch_length
+from gaussnode.batching.items import batch_length, is_shared
 from gaussnode.batching.status import overflowing, require
 from gaussnode.batching.sums import centred_sums
 from gaussnode.beliefs.covariance import checks
@@ -90,7 +90,7 @@ def matrices_in(given: Any) -> int:
     inner = given.belief if isinstance(given, MomentsOf) else given
     if not isinstance(inner, GivenGaussian | GivenPrecision | GivenWishart) or getattr(inner, "form", "") == "variance":
         return 0
-    return 1 if inner.shared else batch_length(inner)
+    return 1 if is_shared(inner) else batch_length(inner)
 
 
 def cost(runner: Runner, node: Node, mean: GivenBelief, precision: GivenMoments, outputs: Collection[str]) -> Results:
@@ -152,9 +152,9 @@ def update_mean(
         require(device, overflowing(device, matrix), Place("/precision"))
         after = accepted(device, vector.update_mean(device, before, weight, matrix, centre, pull), FORM)
         results = written(device, after, form, "posterior") if "posterior" in outputs else {}
-        return results | (
-            {"kl": device.xp.where(weight > 0, divergence(after, before), 0.0)} if "kl" in outputs else {}
-        )
+        if "kl" in outputs:
+            results["kl"] = device.xp.where(weight > 0, divergence(after, before), 0.0)
+        return results
 
     data = node.run(runner, sums, (precision,), dict.fromkeys(("weight", "x", "precision"), along), True)
     # Far from the origin, rounding can put the first pass off by many sds. So a second sums about its result.
@@ -184,13 +184,11 @@ def update_precision(
             moments, kl = wishart.moments(), wishart.divergence_from(before)
         results = {f"posterior/{name}": value for name, value in fields.items() if "posterior" in outputs}
         if "moments" in outputs:
-            results["moments/mean"] = accepted(
-                device, checks.writable_matrix(moments.noise.inverse, "precision"), PRIOR
-            )
+            mean_precision = checks.writable_matrix(moments.noise.inverse, "precision")
+            results["moments/mean"] = accepted(device, mean_precision, PRIOR)
             results["moments/mean_log_det"] = moments.mean_log_det()
         return results | ({"kl": kl} if "kl" in outputs else {})
 
     message = PrecisionMessage(**node.run(runner, sums, (mean,), {"phi1": along, "phi2": along}, not is_diagonal))
-    return runner.map(
-        posteriors, [prior, message], node.dimension if is_diagonal and "moments" not in outputs else node.dimension**2
-    )
+    width = node.dimension if is_diagonal and "moments" not in outputs else node.dimension**2
+    return runner.map(posteriors, [prior, message], width)

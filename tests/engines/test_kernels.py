@@ -8,7 +8,8 @@ import mpmath
 import numpy as np
 import pytest
 
-from gaussnode.beliefs.scalar import normal_tail, ratio_excess
+from gaussnode.beliefs.scalar import ratio_excess
+from gaussnode.beliefs.tails import normal_tail
 from gaussnode.engines.cpu import NumpyEngine
 from gaussnode.engines.kernels.draws import standard_normal
 from gaussnode.engines.protocol import FUSABLE

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gaussnode.beliefs.covariance.base import Definite
-from gaussnode.beliefs.covariance.dense import Conditional, Factored, Semidefinite, Spanned
+from gaussnode.beliefs.covariance.dense import Factored, Semidefinite, Spanned
 from gaussnode.beliefs.covariance.diagonal import Diagonal
 from gaussnode.beliefs.scalar import LOG_2PI
 from gaussnode.engines.linear import matvec, take_coordinates
@@ -54,7 +54,7 @@ class Partition(NamedTuple):
 def partition(covariance: Definite, count: int) -> Partition:
     whole = covariance if isinstance(covariance, Factored) else Factored(covariance.engine, covariance.cholesky())
     leading = Factored(whole.engine, whole.root()[:, :count, :count])
-    return Partition(leading, whole.root()[:, count:, :count], Conditional(whole, count))
+    return Partition(leading, whole.root()[:, count:, :count], Factored(whole.engine, whole.root()[:, count:, count:]))
 
 
 def conditional(mean: Array, parts: Partition, values: Array) -> Gaussian:

@@ -2,9 +2,6 @@
 
 import math
 
-from numpy.polynomial import Chebyshev, Polynomial
-from scipy.special import erfcx
-
 from gaussnode.engines.protocol import Array, Namespace, fusable
 
 LOG_2, LOG_2PI = math.log(2), math.log(2 * math.pi)
@@ -26,30 +23,3 @@ def ratio_excess(xp: Namespace, numerator: Array, denominator: Array) -> Array:
 def divergence(xp: Namespace, shift: Array, variance: Array, prior_variance: Array) -> Array:
     """KL(N(m₀ + shift, variance)‖N(m₀, prior_variance))."""
     return 0.5 * (ratio_excess(xp, variance, prior_variance) + shift * (shift / prior_variance))
-
-
-def _mills_series() -> tuple[float, ...]:
-    """(t + 4) times Mills' ratio, as a polynomial in (t − 4)/(t + 4) for t from 0 to 40. The highest power is first."""
-
-    def scaled_ratio(u: Array) -> Array:
-        t = 4 * (1 + u) / (1 - u)
-        result: Array = (t + 4) * math.sqrt(math.pi / 2) * erfcx(t / math.sqrt(2))
-        return result
-
-    series = Chebyshev.interpolate(scaled_ratio, 21, (-1, 36 / 44))
-    return tuple(series.convert(kind=Polynomial).coef[::-1].tolist())
-
-
-MILLS_SERIES = _mills_series()
-
-
-@fusable
-def normal_tail(xp: Namespace, t: Array) -> tuple[Array, Array]:
-    """The chance of a standard Gaussian above t ≥ 0, and t times its density there. `ndtr` takes ten times as long."""
-    near = xp.minimum(t, 40.0)
-    share, density = 1 / (near + 4), xp.exp(-0.5 * (near * near + LOG_2PI))
-    u = (near - 4) * share
-    series = 0.0 * u
-    for coefficient in MILLS_SERIES:
-        series = series * u + coefficient
-    return density * series * share, near * density

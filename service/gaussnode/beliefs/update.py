@@ -139,8 +139,8 @@ def update(engine: Engine, evidence: Sequence[Evidence], origin: Array) -> Poste
     inexact, quick = ~xp.all(accurate, axis=-1), (origin + step, precision.root(), xp.zeros(1))
     mean, lower, qr_misfit = redone(engine, inexact, quick, partial(_by_qr, engine), *evidence)
     safe = Dense(engine, precision.entries, lower)
-    posterior, status = Gaussian(mean, safe.inverse), checks.full_rank(safe)
-    return Posterior(posterior, status, lambda: xp.where(inexact, qr_misfit, misfit()) / 2 + safe.half_log_det())
+    cost = (qr_misfit if all_true(engine, inexact) else xp.where(inexact, qr_misfit, misfit())) / 2
+    return Posterior(Gaussian(mean, safe.inverse), checks.full_rank(safe), lambda: cost + safe.half_log_det())
 
 
 def update_entries(engine: Engine, evidence: Sequence[Evidence], origin: Array) -> Posterior:

@@ -9,11 +9,7 @@ from gaussnode.engines.protocol import Array
 
 
 def empty_batch(count: int, rows: int, columns: int) -> Array:
-    if count == 1:
-        return np.empty((1, rows, columns))
-    # A vector that straddles two cache lines takes twice as long to load.
-    memory, strides = np.empty(count * rows * columns + 7), (8, 8 * count * columns, 8 * count)
-    return np.ndarray((count, rows, columns), np.float64, memory, layouts.bytes_to_line(memory), strides)
+    return np.empty((rows, columns, count)).transpose(2, 0, 1)
 
 
 def turn(block: Array) -> Array:
@@ -25,12 +21,8 @@ def turn(block: Array) -> Array:
     return turned.reshape(block.shape)
 
 
-def is_laid(matrices: Array) -> bool:
-    return len(matrices) == 1 or matrices.strides[0] == 8
-
-
 def lay(matrices: Array) -> Array:
     """As the kernels take a batch: along memory, or one shared item."""
-    if is_laid(matrices):
+    if len(matrices) == 1 or matrices.strides[0] == 8:
         return matrices
     return matrices[:1] if matrices.strides[0] == 0 else turn(matrices)

@@ -100,7 +100,7 @@ class NumpyEngine:
 
     def centred_sums(self, rows: Array, centres: Array, weights: Array | None, full: bool) -> Sums:
         count, size = common_batch(rows, centres, *([] if weights is None else [weights])), rows.shape[2]
-        if full and size > WIDEST_SUMMED:
+        if full and count and size > WIDEST_SUMMED:
             return _wide_sums(self, rows, centres, weights, count)
         sums = empty_batch(count, size + 1 if full else 2, size + 1)
         shares = _NO_WEIGHTS if weights is None else np.ascontiguousarray(weights)
@@ -127,16 +127,9 @@ def _along_memory(rows: Array) -> Array:
 def _wide_sums(engine: NumpyEngine, rows: Array, centres: Array, weights: Array | None, count: int) -> Sums:
     """An item at a time, so that only one item's deviations are held."""
 
-    def item_of(array: Array, item: int) -> Array:
-        result: Array = array[item % len(array)][None]
-        return result
+    def of_item(item: int) -> Sums:
+        shares = None if weights is None else weights[item % len(weights)][None]
+        x, centre = rows[item % len(rows)][None], centres[item % len(centres)][None]
+        return composed.centred_sums(engine, x, centre, shares, True)
 
-    size = rows.shape[2]
-    sums = Sums(np.empty(count), np.empty((count, size)), np.empty((count, size, size)))
-    for item in range(count):
-        shares = None if weights is None else item_of(weights, item)
-        one = composed.centred_sums(engine, item_of(rows, item), item_of(centres, item), shares, True)
-        if count == 1:
-            return one
-        sums.total[item], sums.first[item], sums.second[item] = (each[0] for each in one)
-    return sums
+    return of_item(0) if count == 1 else Sums(*map(np.concatenate, zip(*map(of_item, range(count)), strict=True)))

@@ -1,6 +1,5 @@
 """The CuPy engine. Importing this module needs CuPy."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from types import SimpleNamespace
@@ -9,7 +8,6 @@ from typing import Any, TypeVar
 import cupy
 import cupyx.scipy.linalg
 import cupyx.scipy.special
-import numpy as np
 import scipy.special
 
 from gaussnode.engines import composed, lapack
@@ -20,8 +18,6 @@ T = TypeVar("T")
 
 # The numbers in one temporary of a block: enough to fill the card, and 512 MiB.
 BLOCK_NUMBERS = 2**26
-# Arrays up to this many numbers cross the bus together. A larger one gains nothing from being copied first.
-SMALL_TRANSFER = 2**16
 # CuPy's batched QR is a loop over the batch, so a batch larger than this takes Gram-Schmidt in step.
 QR_LOOP_LIMIT = 4
 # CuPy's batched `eigh` is Jacobi's method, which suits only small matrices. A vast batch overflows its workspace.
@@ -61,10 +57,10 @@ class CupyEngine:
     special: Any = SimpleNamespace(**vars(cupyx.scipy.special) | {"betainc": _betainc})
 
     def upload(self, arrays: Sequence[Array]) -> list[Array]:
-        return _transfer(arrays, np, _to_device)
+        return [_to_device(array) for array in arrays]
 
     def download(self, arrays: Sequence[Array]) -> list[Array]:
-        return _transfer(arrays, cupy, cupy.asnumpy)
+        return [cupy.asnumpy(array) for array in arrays]
 
     def rows_per_block(self, width: int) -> int:
         return max(1, BLOCK_NUMBERS // max(width, 1))
@@ -201,15 +197,3 @@ class CupyEngine:
     def release_memory(self) -> None:
         cupy.get_default_memory_pool().free_all_blocks()
         cupy.get_default_pinned_memory_pool().free_all_blocks()
-
-
-def _transfer(arrays: Sequence[Array], source: Any, move: Callable[[Array], Array]) -> list[Array]:
-    """Move arrays across the bus, all the small float ones in a single copy."""
-    small = [index for index, array in enumerate(arrays) if array.dtype == np.float64 and array.size <= SMALL_TRANSFER]
-    moved: dict[int, Array] = {}
-    if len(small) > 1:
-        together, start = move(source.concatenate([arrays[index].reshape(-1) for index in small])), 0
-        for index in small:
-            shape = arrays[index].shape
-            moved[index] = together[start : (start := start + math.prod(shape))].reshape(shape)
-    return [moved[index] if index in moved else move(array) for index, array in enumerate(arrays)]

@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 from gaussnode.engines.protocol import Array, Engine, Triangle
 
-SMALL_GRAM = 32
-
 
 def outer(left: Array, right: Array) -> Array:
     return left[..., :, None] * right[..., None, :]
@@ -23,10 +21,7 @@ def symmetrised(matrices: Array) -> Array:
 
 def weighted_gram(engine: Engine, columns: Array, weights: Array) -> Array:
     """Σ w·ccᵀ over the columns (B, D, n), with weights (B, 1, n) that are not negative."""
-    if columns.shape[1] > SMALL_GRAM or columns.shape[2] < SMALL_GRAM:
-        return engine.gram(columns * engine.xp.sqrt(weights))
-    # For few rows the square roots cost more than the half of the product that symmetry saves.
-    return symmetrised(engine.matmul(columns * weights, columns.mT))
+    return engine.gram(columns * engine.xp.sqrt(weights))
 
 
 def take_coordinates(engine: Engine, array: Array, indices: Array) -> Array:

@@ -16,10 +16,8 @@ LARGEST_IN_LANES, LARGEST_ALONE = 176, 32
 LARGEST_STREAMED = 10
 # Past this, LAPACK's QR is the faster.
 LARGEST_GRAM_SCHMIDT = 58
-# From this size a triangular product is faster than a full one: of a lone matrix, and in a batch.
-TRIANGULAR_PAYS, SKIPPING_PAYS = 96, 24
-# OpenBLAS has a general product for few rows that is several times as fast as its symmetric one.
-SYMMETRIC_PAYS = 20
+# From this size, a lone triangular product is faster than a full one.
+TRIANGULAR_PAYS = 96
 TRIANGLES = {"": panels.FULL, "lower": panels.LOWER, "upper": panels.UPPER, "inverse of lower": points.SOLVE}
 
 
@@ -37,13 +35,8 @@ def matmul(left: Array, right: Array, triangle: Triangle = "") -> Array:
     count, (rows, inner), columns = common_batch(left, right), left.shape[1:], right.shape[2]
     if count >= 8 and inner and max(rows, inner, columns) <= LARGEST_IN_LANES:
         return _batched_products(left, right, TRIANGLES[triangle], count)
-    if inner == 1:
-        return left * right
     if triangle and rows >= TRIANGULAR_PAYS and columns >= 8:
         return _each(lambda a, b: lapack.multiply_triangular(a, triangle == "lower", b), right.shape, left, right)
-    if count == 1 and right.strides[1] == 8 and columns > 1:
-        # Vectors that lie along memory stay so, for the sums over them that follow.
-        return (right.mT @ left.mT).mT
     return left @ right
 
 
@@ -106,8 +99,8 @@ def _suits_lanes(count: int, size: int) -> bool:
 def _batched_products(left: Array, right: Array, triangle: int, count: int) -> Array:
     left, right = lay(left), lay(right)
     products = empty_batch(count, left.shape[1], right.shape[2])
-    # With one side shared, the batch-last layout makes the whole batch a few matrix products. They skip no zeros.
-    by_blas = len(left) != len(right) and not (triangle and min(right.shape[1:]) > SKIPPING_PAYS)
+    # With one side shared, the batch-last layout makes the whole batch a few matrix products.
+    by_blas = len(left) != len(right)
     if by_blas and len(left) == 1:
         np.matmul(left, right.transpose(2, 1, 0), out=products.transpose(2, 1, 0))
     elif by_blas:
@@ -122,11 +115,7 @@ def _batched_products(left: Array, right: Array, triangle: int, count: int) -> A
 def _symmetric_product(root: Array) -> Array:
     # NumPy takes the symmetric BLAS routine only if it can use the array where it lies.
     laid = root if root.flags.forc else root.copy(order="K")
-    if len(laid) > SYMMETRIC_PAYS:
-        return laid @ laid.T
-    product = laid @ laid.copy(order="K").T
-    result: Array = np.maximum(product, product.T)
-    return result
+    return laid @ laid.T
 
 
 def _each(routine: Callable[..., Array], shape: tuple[int, ...], *batches: Array) -> Array:

@@ -189,20 +189,6 @@ class Spanned(Factored):
         return Dense(self.engine, self.matrix()).is_far_from_singular()
 
 
-class Conditional(Factored):
-    """The covariance of the other coordinates once the first `known` are (the Schur complement)."""
-
-    def __init__(self, whole: Factored, known: int) -> None:
-        super().__init__(whole.engine, whole.root()[:, known:, known:])
-        self.whole = whole
-
-    def is_far_from_singular(self) -> Array:
-        # Knowing coordinates raises no variance inflation. A variance can still underflow.
-        proved = self.whole.is_far_from_singular()
-        is_safe = all_true(self.engine, proved) and all_true(self.engine, self.engine.diagonal(self.root()) > 1e-140)
-        return proved if is_safe else super().is_far_from_singular()
-
-
 class Inverse(_Full):
     """The inverse of a factored matrix."""
 

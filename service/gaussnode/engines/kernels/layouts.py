@@ -3,15 +3,9 @@
 from numba import types
 
 from gaussnode.engines.kernels.compiled import kernel, source, target
-from gaussnode.engines.kernels.panels import AHEAD, load_lanes, load_square, store_lanes, to_line
+from gaussnode.engines.kernels.panels import AHEAD, load_lanes, load_square, store_lanes
 from gaussnode.engines.kernels.vectors import BYTES, LANES, address_of, any_lane, first_lanes, prefetch, repeated
 from gaussnode.engines.protocol import Array
-
-
-# It keeps the GIL, since getting that back could take far longer than the call.
-@kernel(types.int64, source(1), nogil=False)
-def bytes_to_line(memory: Array) -> int:
-    return to_line(memory)
 
 
 @kernel(types.void, source(2), target(2), types.boolean)

@@ -109,17 +109,11 @@ def shared(matrices: Array, item: int) -> Panel:
 
 
 @inlined
-def to_line(memory: Array) -> int:
-    """How many bytes in its first cache line starts."""
-    return int(-as_integer(address_of(memory)) % BYTES)
-
-
-@inlined
 def new_panel(rows: int, columns: int) -> tuple[Panel, Array]:
     """A panel, and the memory that holds it: hand that to `release` after the panel's last use."""
-    # An odd length keeps the rows out of each other's cache sets.
+    # It starts on a cache line, and an odd length keeps the rows out of each other's cache sets.
     memory = np.empty((rows * (columns | 1) + 1) * LANES)
-    return _Owned(address_of(memory) + to_line(memory), (columns | 1) * BYTES), memory
+    return _Owned(address_of(memory) + -as_integer(address_of(memory)) % BYTES, (columns | 1) * BYTES), memory
 
 
 @inlined

@@ -9,7 +9,8 @@ from scipy import special
 from gaussnode.batching.items import redone, refine
 from gaussnode.batching.status import Status, failing
 from gaussnode.beliefs.gaussian import Gaussian
-from gaussnode.beliefs.scalar import LOG_2PI, normal_tail
+from gaussnode.beliefs.scalar import LOG_2PI
+from gaussnode.beliefs.tails import normal_tail
 from gaussnode.engines.arrays import any_true, joined
 from gaussnode.engines.protocol import Array, Device, Engine
 from gaussnode.models import student

@@ -1459,12 +1459,10 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items: {const: gaussian, type: string}
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
-          anyOf:
-          - type: array
-            items: {const: gaussian, type: string}
-            minItems: 1
-          - {type: 'null'}
       required: [gaussian, matrix]
       additionalProperties: false
     BeliefGradient:
@@ -1571,14 +1569,12 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items:
+            enum: [gaussian, log_evidence]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian", "log_evidence"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [gaussian, log_evidence]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [gaussian, indices, values]
       additionalProperties: false
     ConvertRequest:
@@ -1595,12 +1591,10 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items: {const: gaussian, type: string}
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
-          anyOf:
-          - type: array
-            items: {const: gaussian, type: string}
-            minItems: 1
-          - {type: 'null'}
       required: [gaussian]
       additionalProperties: false
     CostResultBatch:
@@ -1796,14 +1790,12 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items:
+            enum: [gaussian, count, summary, shrinkage]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian", "count"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [gaussian, count, summary, shrinkage]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       additionalProperties: false
     FitResultBatch:
       type: object
@@ -2410,14 +2402,12 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/LogPrecisionBelief'}
         outputs:
+          type: array
+          items:
+            enum: [x, mean, log_precision]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["x", "mean", "log_precision"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [x, mean, log_precision]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, mean, log_precision]
       additionalProperties: false
     GradientsResult:
@@ -2533,12 +2523,10 @@ components:
         p: {$ref: '#/components/schemas/Gaussian', description: The distribution that the expectation is under.}
         q: {$ref: '#/components/schemas/Gaussian', description: The reference.}
         outputs:
+          type: array
+          items: {const: kl, type: string}
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["kl"]`.'
-          anyOf:
-          - type: array
-            items: {const: kl, type: string}
-            minItems: 1
-          - {type: 'null'}
       required: [p, q]
       additionalProperties: false
     KlResultBatch:
@@ -2637,14 +2625,12 @@ components:
                 format: double
         gaussian: {$ref: '#/components/schemas/Gaussian', description: The distribution.}
         outputs:
+          type: array
+          items:
+            enum: [log_density, total, mahalanobis_squared, log_tail_probability, observed_count, z_scores, imputed]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["log_density"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [log_density, total, mahalanobis_squared, log_tail_probability, observed_count, z_scores, imputed]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, gaussian]
       additionalProperties: false
     LogDensityResultBatch:
@@ -2892,12 +2878,10 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items: {const: gaussian, type: string}
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
-          anyOf:
-          - type: array
-            items: {const: gaussian, type: string}
-            minItems: 1
-          - {type: 'null'}
       required: [gaussian, indices]
       additionalProperties: false
     MeanBelief:
@@ -2976,14 +2960,12 @@ components:
                 items: {type: number, format: double}
           - {$ref: '#/components/schemas/PrecisionBelief'}
         outputs:
+          type: array
+          items:
+            enum: [to_mean, to_precision, to_x]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["to_mean", "to_precision"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [to_mean, to_precision, to_x]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, mean, precision]
       additionalProperties: false
     MessagesResult:
@@ -3052,15 +3034,13 @@ components:
         seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
             `0`.'}
         outputs:
+          type: array
+          items:
+            enum: [model, cost, cost_trace, iterations, converged]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["model", "cost", "cost_trace", "iterations",
             "converged"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [model, cost, cost_trace, iterations, converged]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, components]
       additionalProperties: false
     MixtureFitResultSingle:
@@ -3190,15 +3170,13 @@ components:
             `"fail"`.'
         gaussian: {$ref: '#/components/schemas/Gaussian', description: The distribution.}
         outputs:
+          type: array
+          items:
+            enum: [mean, covariance, second_moment, g, entropy]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["mean", "covariance", "second_moment",
             "g", "entropy"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [mean, covariance, second_moment, g, entropy]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [gaussian]
       additionalProperties: false
     MomentsResultBatch:
@@ -3389,14 +3367,12 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items:
+            enum: [gaussian, log_evidence]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian", "log_evidence"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [gaussian, log_evidence]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [gaussian, matrix, y]
       additionalProperties: false
     PackedAffineRequest:
@@ -3453,12 +3429,10 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items: {const: gaussian, type: string}
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
-          anyOf:
-          - type: array
-            items: {const: gaussian, type: string}
-            minItems: 1
-          - {type: 'null'}
       required: [gaussian, matrix]
       additionalProperties: false
     PackedArray:
@@ -3559,14 +3533,12 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items:
+            enum: [gaussian, log_evidence]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian", "log_evidence"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [gaussian, log_evidence]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [gaussian, indices, values]
       additionalProperties: false
     PackedConvertRequest:
@@ -3583,12 +3555,10 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items: {const: gaussian, type: string}
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
-          anyOf:
-          - type: array
-            items: {const: gaussian, type: string}
-            minItems: 1
-          - {type: 'null'}
       required: [gaussian]
       additionalProperties: false
     PackedCostResultBatch:
@@ -3715,14 +3685,12 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items:
+            enum: [gaussian, count, summary, shrinkage]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian", "count"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [gaussian, count, summary, shrinkage]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       additionalProperties: false
     PackedFitResultBatch:
       type: object
@@ -4084,14 +4052,12 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedLogPrecisionBelief'}
         outputs:
+          type: array
+          items:
+            enum: [x, mean, log_precision]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["x", "mean", "log_precision"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [x, mean, log_precision]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, mean, log_precision]
       additionalProperties: false
     PackedGradientsResult:
@@ -4174,12 +4140,10 @@ components:
         p: {$ref: '#/components/schemas/PackedGaussian', description: The distribution that the expectation is under.}
         q: {$ref: '#/components/schemas/PackedGaussian', description: The reference.}
         outputs:
+          type: array
+          items: {const: kl, type: string}
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["kl"]`.'
-          anyOf:
-          - type: array
-            items: {const: kl, type: string}
-            minItems: 1
-          - {type: 'null'}
       required: [p, q]
       additionalProperties: false
     PackedKlResultBatch:
@@ -4252,14 +4216,12 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The distribution.}
         outputs:
+          type: array
+          items:
+            enum: [log_density, total, mahalanobis_squared, log_tail_probability, observed_count, z_scores, imputed]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["log_density"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [log_density, total, mahalanobis_squared, log_tail_probability, observed_count, z_scores, imputed]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, gaussian]
       additionalProperties: false
     PackedLogDensityResultBatch:
@@ -4421,12 +4383,10 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items: {const: gaussian, type: string}
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
-          anyOf:
-          - type: array
-            items: {const: gaussian, type: string}
-            minItems: 1
-          - {type: 'null'}
       required: [gaussian, indices]
       additionalProperties: false
     PackedMeanBelief:
@@ -4511,14 +4471,12 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedPrecisionBelief'}
         outputs:
+          type: array
+          items:
+            enum: [to_mean, to_precision, to_x]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["to_mean", "to_precision"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [to_mean, to_precision, to_x]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, mean, precision]
       additionalProperties: false
     PackedMessagesResult:
@@ -4591,15 +4549,13 @@ components:
         seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
             `0`.'}
         outputs:
+          type: array
+          items:
+            enum: [model, cost, cost_trace, iterations, converged]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["model", "cost", "cost_trace", "iterations",
             "converged"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [model, cost, cost_trace, iterations, converged]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, components]
       additionalProperties: false
     PackedMixtureFitResultSingle:
@@ -4729,15 +4685,13 @@ components:
             `"fail"`.'
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The distribution.}
         outputs:
+          type: array
+          items:
+            enum: [mean, covariance, second_moment, g, entropy]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["mean", "covariance", "second_moment",
             "g", "entropy"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [mean, covariance, second_moment, g, entropy]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [gaussian]
       additionalProperties: false
     PackedMomentsResultBatch:
@@ -4859,14 +4813,12 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items:
+            enum: [gaussian, log_evidence]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian", "log_evidence"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [gaussian, log_evidence]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [gaussian, matrix, y]
       additionalProperties: false
     PackedPathOut:
@@ -5160,15 +5112,13 @@ components:
         level: {type: number, exclusiveMaximum: 1, exclusiveMinimum: 0, description: 'The chance that a new y lies between
             `lower` and `upper`. Default: `0.95`.'}
         outputs:
+          type: array
+          items:
+            enum: [mean, variance, lower, upper, log_density]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["mean", "variance", "lower", "upper",
             "log_density"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [mean, variance, lower, upper, log_density]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [model, x]
       additionalProperties: false
     PackedPredictResultBatch:
@@ -5236,12 +5186,10 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items: {const: gaussian, type: string}
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
-          anyOf:
-          - type: array
-            items: {const: gaussian, type: string}
-            minItems: 1
-          - {type: 'null'}
       required: [factors]
       additionalProperties: false
     PackedRegressionFitRequest:
@@ -5285,15 +5233,13 @@ components:
           - type: string
             enum: [auto]
         outputs:
+          type: array
+          items:
+            enum: [model, cost, cost_trace, iterations, converged]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["model", "cost", "cost_trace", "iterations",
             "converged"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [model, cost, cost_trace, iterations, converged]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, y]
       additionalProperties: false
     PackedRegressionFitResultSingle:
@@ -5349,14 +5295,12 @@ components:
           - {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992}
           - {type: 'null'}
         outputs:
+          type: array
+          items:
+            enum: [x, seed]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["x", "seed"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [x, seed]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [gaussian, count]
       additionalProperties: false
     PackedSampleResult:
@@ -5414,14 +5358,12 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedLogPrecisionBelief'}
         outputs:
+          type: array
+          items:
+            enum: [cost_p, cost_q, cost, total]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["cost_p", "cost_q", "cost", "total"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [cost_p, cost_q, cost, total]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, mean, log_precision]
       additionalProperties: false
     PackedScalarGaussian:
@@ -5495,14 +5437,12 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedLogPrecisionBelief'}
         outputs:
+          type: array
+          items:
+            enum: [posterior, kl]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [posterior, kl]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, prior, log_precision]
       additionalProperties: false
     PackedScalarUpdateMeanResultBatch:
@@ -5559,14 +5499,12 @@ components:
                 format: double
           - {$ref: '#/components/schemas/PackedArray'}
         outputs:
+          type: array
+          items:
+            enum: [log_density, responsibilities, component]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["log_density"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [log_density, responsibilities, component]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [model, x]
       additionalProperties: false
     PackedScoreResultBatch:
@@ -5650,14 +5588,12 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
         outputs:
+          type: array
+          items:
+            enum: [u1, u2, f]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["u1", "u2", "f"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [u1, u2, f]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x]
       additionalProperties: false
     PackedStatisticsResultBatch:
@@ -5826,14 +5762,12 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedMeanBelief'}
         outputs:
+          type: array
+          items:
+            enum: [posterior, kl, mean_exp]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [posterior, kl, mean_exp]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, prior, mean]
       additionalProperties: false
     PackedUpdateLogPrecisionResultBatch:
@@ -5917,14 +5851,12 @@ components:
         prior: {$ref: '#/components/schemas/PackedPrecisionPrior', description: The prior on the precision. Each of a batch
             gets the items that it pairs with.}
         outputs:
+          type: array
+          items:
+            enum: [posterior, kl, moments]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [posterior, kl, moments]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, mean, prior]
       additionalProperties: false
     PackedUpdatePrecisionResultBatch:
@@ -6037,14 +5969,12 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {$ref: '#/components/schemas/PackedPrecisionBelief'}
         outputs:
+          type: array
+          items:
+            enum: [cost_p, cost_q, cost, total]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["cost_p", "cost_q", "cost", "total"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [cost_p, cost_q, cost, total]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, mean, precision]
       additionalProperties: false
     PackedVectorUpdateMeanRequest:
@@ -6104,14 +6034,12 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items:
+            enum: [posterior, kl]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [posterior, kl]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, precision, prior]
       additionalProperties: false
     PackedVectorUpdateMeanResultBatch:
@@ -6203,16 +6131,14 @@ components:
           - {type: integer, minimum: 2}
           - {type: 'null'}
         outputs:
+          type: array
+          items:
+            enum: [log_precision, std, mean, persistence, innovation_std, forecast_std, tail_dof, outlier, ignored, cost,
+              cost_trace, iterations, converged]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["log_precision", "std", "mean", "persistence",
             "innovation_std", "forecast_std", "tail_dof", "outlier", "ignored", "cost", "cost_trace", "iterations", "converged"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [log_precision, std, mean, persistence, innovation_std, forecast_std, tail_dof, outlier, ignored, cost,
-                cost_trace, iterations, converged]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [y]
       additionalProperties: false
     PackedVolatilityResultBatch:
@@ -6791,15 +6717,13 @@ components:
         level: {type: number, exclusiveMaximum: 1, exclusiveMinimum: 0, description: 'The chance that a new y lies between
             `lower` and `upper`. Default: `0.95`.'}
         outputs:
+          type: array
+          items:
+            enum: [mean, variance, lower, upper, log_density]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["mean", "variance", "lower", "upper",
             "log_density"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [mean, variance, lower, upper, log_density]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [model, x]
       additionalProperties: false
     PredictResultBatch:
@@ -6959,12 +6883,10 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items: {const: gaussian, type: string}
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
-          anyOf:
-          - type: array
-            items: {const: gaussian, type: string}
-            minItems: 1
-          - {type: 'null'}
       required: [factors]
       additionalProperties: false
     RegressionFitRequest:
@@ -7003,15 +6925,13 @@ components:
           - type: string
             enum: [auto]
         outputs:
+          type: array
+          items:
+            enum: [model, cost, cost_trace, iterations, converged]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["model", "cost", "cost_trace", "iterations",
             "converged"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [model, cost, cost_trace, iterations, converged]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, y]
       additionalProperties: false
     RegressionFitResultSingle:
@@ -7070,14 +6990,12 @@ components:
           - {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992}
           - {type: 'null'}
         outputs:
+          type: array
+          items:
+            enum: [x, seed]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["x", "seed"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [x, seed]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [gaussian, count]
       additionalProperties: false
     SampleResultBatch:
@@ -7180,14 +7098,12 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/LogPrecisionBelief'}
         outputs:
+          type: array
+          items:
+            enum: [cost_p, cost_q, cost, total]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["cost_p", "cost_q", "cost", "total"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [cost_p, cost_q, cost, total]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, mean, log_precision]
       additionalProperties: false
     ScalarGaussian:
@@ -7280,14 +7196,12 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/LogPrecisionBelief'}
         outputs:
+          type: array
+          items:
+            enum: [posterior, kl]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [posterior, kl]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, prior, log_precision]
       additionalProperties: false
     ScalarUpdateMeanResultBatch:
@@ -7366,14 +7280,12 @@ components:
                 type: [number, 'null']
                 format: double
         outputs:
+          type: array
+          items:
+            enum: [log_density, responsibilities, component]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["log_density"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [log_density, responsibilities, component]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [model, x]
       additionalProperties: false
     ScoreResultBatch:
@@ -7478,14 +7390,12 @@ components:
             items: {type: number, format: double}
           - {type: 'null'}
         outputs:
+          type: array
+          items:
+            enum: [u1, u2, f]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["u1", "u2", "f"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [u1, u2, f]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x]
       additionalProperties: false
     StatisticsResultBatch:
@@ -7742,14 +7652,12 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/MeanBelief'}
         outputs:
+          type: array
+          items:
+            enum: [posterior, kl, mean_exp]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [posterior, kl, mean_exp]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, prior, mean]
       additionalProperties: false
     UpdateLogPrecisionResultBatch:
@@ -7862,14 +7770,12 @@ components:
         prior: {$ref: '#/components/schemas/PrecisionPrior', description: The prior on the precision. Each of a batch gets
             the items that it pairs with.}
         outputs:
+          type: array
+          items:
+            enum: [posterior, kl, moments]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [posterior, kl, moments]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, mean, prior]
       additionalProperties: false
     UpdatePrecisionResultBatch:
@@ -7986,14 +7892,12 @@ components:
                 items: {type: number, format: double}
           - {$ref: '#/components/schemas/PrecisionBelief'}
         outputs:
+          type: array
+          items:
+            enum: [cost_p, cost_q, cost, total]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["cost_p", "cost_q", "cost", "total"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [cost_p, cost_q, cost, total]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, mean, precision]
       additionalProperties: false
     VectorUpdateMeanRequest:
@@ -8050,14 +7954,12 @@ components:
           type: string
           description: 'The form in which the Gaussian is returned. Default: `"covariance"`.'
         outputs:
+          type: array
+          items:
+            enum: [posterior, kl]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["posterior", "kl"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [posterior, kl]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [x, precision, prior]
       additionalProperties: false
     VectorUpdateMeanResultBatch:
@@ -8156,16 +8058,14 @@ components:
           - {type: integer, minimum: 2}
           - {type: 'null'}
         outputs:
+          type: array
+          items:
+            enum: [log_precision, std, mean, persistence, innovation_std, forecast_std, tail_dof, outlier, ignored, cost,
+              cost_trace, iterations, converged]
+            type: string
+          minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["log_precision", "std", "mean", "persistence",
             "innovation_std", "forecast_std", "tail_dof", "outlier", "ignored", "cost", "cost_trace", "iterations", "converged"]`.'
-          anyOf:
-          - type: array
-            items:
-              enum: [log_precision, std, mean, persistence, innovation_std, forecast_std, tail_dof, outlier, ignored, cost,
-                cost_trace, iterations, converged]
-              type: string
-            minItems: 1
-          - {type: 'null'}
       required: [y]
       additionalProperties: false
     VolatilityResultBatch:

@@ -106,9 +106,8 @@ def _add_status_routes(site: FastAPI, service: Service, metrics: Metrics) -> Non
 
     @site.get("/v1/info")
     async def info() -> Info:
-        found = EnginesInfo(
-            numpy=EngineInfo(available=True), cupy=EngineInfo(available=bool(engines.gpu), reason=engines.why_no_gpu)
-        )
+        cupy = EngineInfo(available=bool(engines.gpu), reason=engines.why_no_gpu)
+        found = EnginesInfo(numpy=EngineInfo(available=True), cupy=cupy)
         limits = {name: getattr(service.settings, name) for name in Limits.model_fields}
         return Info(version=version("gaussnode"), engines=found, threads=engines.cpu.threads, limits=limits)
 

@@ -44,10 +44,7 @@ def _result_line(document: Document) -> Iterator[Chunk]:
     yield b"\n"
 
 
-_READINGS = {
-    JSON: Reading(json_codec.decode, 4),
-    **dict.fromkeys(PACKED, Reading(_unpack, 2)),
-}
+_READINGS = {JSON: Reading(json_codec.decode, 4), **dict.fromkeys(PACKED, Reading(_unpack, 2))}
 _WRITINGS = {
     JSON: Writing(JSON.encode(), json_codec.encode, 33),
     **{name: Writing(name.encode(), packing.encode, 16) for name in PACKED},

@@ -106,7 +106,7 @@ def _batched_products(left: Array, right: Array, triangle: int, count: int) -> A
     elif by_blas:
         np.matmul(right.mT, left.transpose(1, 2, 0), out=products.transpose(1, 2, 0))
     elif right.shape[2] == 1:
-        streams.paired_products(left, right.mT, products)
+        streams.times_vectors(left, right.mT, products)
     else:
         tiles.row_products(left, right.mT, triangle, False, products)
     return products

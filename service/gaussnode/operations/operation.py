@@ -26,7 +26,7 @@ class Operation:
         # Pydantic deep-copies a list for every request, and a tuple never.
         default = tuple(name for name, each in route.result.fields.items() if each.default)
         outputs = Field(default, min_length=1, description="The result fields wanted. Only these are computed.")
-        self.request = create_model(route.__name__, __base__=route, outputs=(list[names] | None, outputs))
+        self.request = create_model(route.__name__, __base__=route, outputs=(list[names], outputs))
         self.can_skip = issubclass(route, BatchRoute)
 
     def plan(self, document: Any, limits: Limits) -> Job:

@@ -23,9 +23,8 @@ def first_difference(engine: Device, reference: Device) -> str | None:
     limits = Limits.model_construct()
     for operation in OPERATIONS.values():
         job = operation.plan(copy.deepcopy(operation.example) | (_FEW_SWEEPS if operation.streams else {}), limits)
-        if not (
-            operation.request.cpu_only or _agree(*(operation.run(job, each, Watch()) for each in (engine, reference)))
-        ):
+        answers = (operation.run(job, each, Watch()) for each in (engine, reference))
+        if not (operation.request.cpu_only or _agree(*answers)):
             return str(operation.path)
     return None
 

@@ -18,7 +18,7 @@ from gaussnode.wire.documents import Array, Body, Chunk, Unreadable, object_from
 from gaussnode.wire.json_arrays import bare_constant, read_array
 
 # A field whose value is a list that runs on for a while with no object in it. Shorter ones read faster as lists.
-LONG_ARRAY_BYTES = 192
+LONG_ARRAY_BYTES = 512
 _LONG_ARRAY = re.compile(rb":[ \t\r\n]*+(?=\[[^:{}]{%d})" % LONG_ARRAY_BYTES)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_CHANGE = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")

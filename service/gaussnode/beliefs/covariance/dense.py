@@ -182,11 +182,10 @@ class Spanned(Factored):
 
     def is_far_from_singular(self) -> Array:
         # The inverse is no larger than the noise's, which bounds the inflations with no need to factorise.
-        if self.noise and all_true(
-            self.engine, self.diagonal() * self.noise.dense.inverse_diagonal() < FAR_FROM_SINGULAR
-        ):
-            return self.engine.xp.ones(1, dtype=self.engine.xp.bool)
-        return Dense(self.engine, self.matrix()).is_far_from_singular()
+        engine = self.engine
+        if self.noise and all_true(engine, self.diagonal() * self.noise.dense.inverse_diagonal() < FAR_FROM_SINGULAR):
+            return engine.xp.ones(1, dtype=engine.xp.bool)
+        return Dense(engine, self.matrix()).is_far_from_singular()
 
 
 class Inverse(_Full):

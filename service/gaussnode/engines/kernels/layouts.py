@@ -37,9 +37,8 @@ def is_symmetric(matrices: Array) -> bool:
             for j in range(i):
                 lower, upper = first + i * row_step + j * column_step, first + j * row_step + i * column_step
                 for start in range(0, count, LANES):
-                    differs |= load_lanes(lower + 8 * start, count - start) != load_lanes(
-                        upper + 8 * start, count - start
-                    )
+                    left = count - start
+                    differs |= load_lanes(lower + 8 * start, left) != load_lanes(upper + 8 * start, left)
         return not any_lane(differs)
     for item in range(count):
         matrix = first + item * item_step

@@ -37,10 +37,9 @@ def solve_lower(lower: Array, vectors: Array, solutions: Array) -> None:
 
 
 @kernel(types.void, source(3), source(3), target(3))
-def paired_products(left: Array, right: Array, products: Array) -> None:
-    """Each row of `left` times that row of `right`, or its only row, as (B, rows, 1)."""
+def times_vectors(left: Array, right: Array, products: Array) -> None:
+    """Each row of `left` times the one row of `right`, as (B, rows, 1)."""
     _, rows, inner = left.shape
     for i in range(rows):
-        j = min(i, right.shape[1] - 1)
         for start in range(0, len(products), LANES):
-            lanes_of(products, start)[i, 0] = row_product(lanes_of(left, start), i, lanes_of(right, start), j, 0, inner)
+            lanes_of(products, start)[i, 0] = row_product(lanes_of(left, start), i, lanes_of(right, start), 0, 0, inner)

@@ -100,13 +100,13 @@ class LoopTurns:
     """
 
     def __init__(self) -> None:
-        self._queue, self._pass, self._began = asyncio.Lock(), 0.0, 0.0
+        self._queue, self._pass_began = asyncio.Lock(), list[float]()
 
     async def take(self) -> None:
-        # uvloop reads its clock once a pass.
-        if (this_pass := asyncio.get_running_loop().time()) != self._pass:
-            self._pass, self._began = this_pass, monotonic()
-        if self._queue.locked() or monotonic() - self._began > LONGEST_PASS_SECONDS:
+        if not self._pass_began:
+            self._pass_began.append(monotonic())
+            asyncio.get_running_loop().call_soon(self._pass_began.clear)
+        if self._queue.locked() or monotonic() - self._pass_began[0] > LONGEST_PASS_SECONDS:
             async with self._queue:
                 await asyncio.sleep(0)
 

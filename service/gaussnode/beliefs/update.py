@@ -126,14 +126,17 @@ def total(terms: Iterable[Array]) -> Array:
 def update(engine: Engine, evidence: Sequence[Evidence], origin: Array) -> Posterior:
     """Precisions add, and the mean is where the pulls balance. It is found as a step from `origin` (B, D)."""
     xp, precision = engine.xp, Dense(engine, total(each.precision() for each in evidence))
-    step = precision.solve(total(each.pull(origin) for each in evidence))
+    # An inflation is at least the reciprocal of its pivot's share. That can show, with no inverse, that all need QR.
+    sound = precision.unexplained() * MOST_INFLATION > 1
+    some_suit = all_true(engine, sound) or any_true(engine, xp.all(sound, axis=-1))
+    step = precision.solve(total(each.pull(origin) for each in evidence)) if some_suit else xp.zeros(origin.shape)
 
     def misfit() -> Array:
         residuals = (each.residual(origin) - matvec(engine, each.root().mT, step) for each in evidence)
         return total(engine.dot(each, each) for each in residuals)
 
     is_short = xp.abs(step) * engine.diagonal(precision.root()) < LONGEST_STEP
-    if all_true(engine, accurate := is_short & (precision.inflation() < MOST_INFLATION)):
+    if all_true(engine, accurate := is_short & (precision.inflation() < MOST_INFLATION if some_suit else sound)):
         posterior = Gaussian(origin + step, precision.inverse)
         return Posterior(posterior, OK, lambda: misfit() / 2 + precision.half_log_det())
     inexact, quick = ~xp.all(accurate, axis=-1), (origin + step, precision.root(), xp.zeros(1))

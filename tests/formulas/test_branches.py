@@ -374,11 +374,13 @@ def test_an_item_keeps_its_bits_among_extreme_neighbours(post, random, route, co
 
 
 @pytest.mark.parametrize(("count", "shrinkage"), [(3, 0.1), (20, 0.0)])
-def test_a_fit_with_nulls_keeps_its_bits_among_extreme_neighbours(post, random, count, shrinkage):
+def test_a_fit_with_nulls_keeps_its_answer_among_extreme_neighbours(post, random, count, shrinkage):
     x = random.normal(size=(count, 30, 3)) @ random.normal(size=(3, 3))
     x[:, :6][random.uniform(size=(count, 6, 3)) < 0.3] = np.nan
     others = x.copy()
     others[1::3, 12:, 0] = np.nan
     others[2::3] = 1e100 * (others[2::3] + 1e6)
     got, expected = (post("gaussian/fit", x=each, shrinkage=shrinkage) for each in (others, x))
-    same_bits(got, expected, slice(0, None, 3))
+    # Not to the last bit: fits that have settled leave the batch, and the engine picks its kernels by batch size.
+    for name in ("mean", "covariance"):
+        np.testing.assert_allclose(got["gaussian"][name][::3], expected["gaussian"][name][::3], rtol=1e-13, atol=1e-14)

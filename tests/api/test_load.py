@@ -27,7 +27,8 @@ MIB = 2**20
 
 @pytest.fixture
 def server():
-    with serving() as started:
+    # The GPU's start-up check would import CuPy while memory and time are being measured.
+    with serving(gpu=False) as started:
         yield started
 
 

@@ -31,7 +31,7 @@ LONG_JOBS = {
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(threads=1, memory_budget_bytes=256 * MIB, queue_seconds=5) as started:
+    with serving(gpu=False, threads=1, memory_budget_bytes=256 * MIB, queue_seconds=5) as started:
         yield started
 
 
@@ -96,7 +96,7 @@ def test_an_empty_array_cannot_claim_vast_axes(server, shape):
 
 
 def test_a_job_past_its_time_is_refused():
-    with serving(max_fit_seconds=0.2) as server, Client(server.url) as client:
+    with serving(gpu=False, max_fit_seconds=0.2) as server, Client(server.url) as client:
         for route, request in LONG_JOBS.items():
             with pytest.raises(GaussnodeError, match=r"too_large.*MAX_FIT_SECONDS"):
                 client.post(route, **request)
@@ -105,7 +105,7 @@ def test_a_job_past_its_time_is_refused():
 
 def test_a_job_that_outlasts_a_shutdown_gets_a_problem():
     route = "gaussian/log-density"
-    with serving(shutdown_seconds=1) as server, posted(server, route, LONG_JOBS[route]) as connection:
+    with serving(gpu=False, shutdown_seconds=1) as server, posted(server, route, LONG_JOBS[route]) as connection:
         time.sleep(0.3)
         server.process.terminate()
         status, headers, problem = answer_on(connection)
@@ -117,7 +117,7 @@ def test_a_job_that_outlasts_a_shutdown_gets_a_problem():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit another process")
 def test_running_out_of_memory_is_a_503():
     request, path = {"gaussian": UNIT, "count": 20_000_000}, "/v1/gaussian/sample"
-    with serving(threads=1) as server, httpx.Client(base_url=server.url, timeout=60) as http:
+    with serving(gpu=False, threads=1) as server, httpx.Client(base_url=server.url, timeout=60) as http:
         assert http.post(path, json=request | {"count": 100_000}).is_success
         process = psutil.Process(server.process.pid)
         # The first is too little to compute it, and the second too little to write it out.

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
+from gaussnode.api.negotiation import writing_for
 from gaussnode.operations.estimate import Estimate
 from gaussnode.settings import Settings
 from tests.support.server import free_port, running
@@ -93,10 +94,8 @@ def test_the_manifests_are_accepted_and_fit_the_settings(kubectl, variant):
     request, limit = (
         GIB * int(container["resources"][kind]["memory"].removesuffix("Gi")) for kind in ("requests", "limits")
     )
-    largest = (
-        Estimate(0, 0, settings.max_result_numbers, 0, settings.max_scratch_bytes // 8).memory
-        + 8 * settings.max_input_numbers
-    )
+    estimate = Estimate(0, 0, settings.max_result_numbers, 0, settings.max_scratch_bytes // 8)
+    largest = estimate.memory(writing_for(b"application/json", False).bytes_per_number) + 8 * settings.max_input_numbers
     assert request > IDLE_BYTES + settings.memory_budget_bytes
     assert limit > IDLE_BYTES + settings.memory_budget_bytes // 2 + largest
 

@@ -154,7 +154,8 @@ def test_ten_times_the_size_costs_about_ten_times_as_much(server, random, route)
         larger = cpu_seconds(request(1_000_000)), peak_memory(server) - idle
     print(f"\n{usual[0]:.2f} to {larger[0]:.2f} s, {usual[1] / MIB:.0f} to {larger[1] / MIB:.0f} MiB")
     assert larger[0] < 20 * usual[0]
-    assert larger[1] < 12 * usual[1] + 64 * MIB
+    # The smaller request partly fits in memory that start-up freed, so its growth can read too low.
+    assert larger[1] < 12 * max(usual[1], 24 * MIB) + 64 * MIB
     # Responsibilities for every row would be 512 MB.
     assert route != "mixture/fit" or larger[1] < 256 * MIB
 

@@ -35,7 +35,7 @@ class Runner(NamedTuple):
     watch: Watch = Watch()
 
     def compute(self, job: Formula, arguments: tuple[Any, ...]) -> Results:
-        """`job(self, *arguments)` from host arrays to host arrays: one upload, and one download."""
+        """`job(self, *arguments)` from host arrays to host arrays, with the work between on the device."""
         # Overflow is found in the results, where it can be named.
         with np.errstate(all="ignore"):
             if self.device.xp is np:

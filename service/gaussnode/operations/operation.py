@@ -52,7 +52,10 @@ class Operation:
             return results
 
         skipping = Skipping(request, job.shapes.rows) if self.can_skip and request.on_error == "skip" else None
-        results = skipping.results(lambda: results_of(request.prepare())) if skipping else results_of(job)
+        if skipping:
+            results = skipping.results(lambda: results_of(job if skipping.kept.all() else request.prepare()))
+        else:
+            results = results_of(job)
         for path, value in results.items():
             *parents, name = path.split("/")
             branch = document

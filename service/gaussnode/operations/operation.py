@@ -43,19 +43,17 @@ class Operation:
 
     def run(self, job: Job, device: Device, watch: Watch) -> Document:
         runner, request, document = Runner(device, watch), job.request, Document()
+        skipping = Skipping(request, job.shapes.rows) if self.can_skip and request.on_error == "skip" else None
 
-        def results_of(prepared: Job) -> Results:
+        def compute() -> Results:
+            prepared = request.prepare() if skipping and not skipping.kept.all() else job
             results = selected(runner.compute(prepared.work, prepared.arguments), request.outputs)
             for path, value in results.items():
                 if value.dtype.kind == "f" and not is_finite(value):
                     self._refuse_overflow(path, value)
             return results
 
-        skipping = Skipping(request, job.shapes.rows) if self.can_skip and request.on_error == "skip" else None
-        if skipping:
-            results = skipping.results(lambda: results_of(job if skipping.kept.all() else request.prepare()))
-        else:
-            results = results_of(job)
+        results = skipping.results(compute) if skipping else compute()
         for path, value in results.items():
             *parents, name = path.split("/")
             branch = document

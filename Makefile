@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 # --inexact keeps what another target installed, such as CuPy.
 RUN := $(UV) run --locked --inexact $(if $(EXTRA),--extra $(EXTRA))
 
-.PHONY: serve example test lint format openapi test-kernels test-processors test-oldest test-gpu test-load test-page test-clients test-deploy benchmark
+.PHONY: serve example test lint format openapi test-kernels test-processors test-oldest test-gpu test-load test-page test-clients test-deploy benchmark survey
 
 $(UV):
 	$(PYTHON) -m venv .tools
@@ -70,3 +70,7 @@ test-deploy: $(UV)
 
 benchmark: $(UV)
 	benchmarks/run $(ARGS)
+
+# The four models with default settings, beside plain baselines, on real data picked by a seed.
+survey: $(UV)
+	$(RUN) python -m benchmarks.survey $(ARGS)

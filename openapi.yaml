@@ -3058,7 +3058,8 @@ components:
     MixtureModel:
       type: object
       properties:
-        version: {type: integer, maximum: 1, minimum: 1, description: 'The format of the model. Default: `1`.'}
+        kind: {const: mixture, type: string, description: 'Which model this is. Default: `"mixture"`.'}
+        version: {type: integer, maximum: 2, minimum: 1, description: 'The format of the model. Default: `1`.'}
         weights:
           description: '(K): they are scaled to add up to 1.'
           anyOf:
@@ -3084,7 +3085,14 @@ components:
       type: object
       description: Heaviest component first.
       properties:
-        version: {description: 'The format of the model: 1.', type: integer, format: int64}
+        kind:
+          type: string
+          enum: [mixture]
+          description: Which model this is.
+        version:
+          type: integer
+          enum: [2]
+          description: The format of the model.
         weights:
           description: '(K): they add up to 1.'
           type: array
@@ -3095,7 +3103,7 @@ components:
           description: '(D): what each row was taken to be uncertain by, as from rounding. The covariances include it.'
           type: array
           items: {type: number, format: double}
-      required: [version, weights, gaussians, posterior, point_variance]
+      required: [kind, version, weights, gaussians, posterior, point_variance]
       additionalProperties: false
     MixturePosterior:
       type: object
@@ -4570,7 +4578,8 @@ components:
     PackedMixtureModel:
       type: object
       properties:
-        version: {type: integer, maximum: 1, minimum: 1, description: 'The format of the model. Default: `1`.'}
+        kind: {const: mixture, type: string, description: 'Which model this is. Default: `"mixture"`.'}
+        version: {type: integer, maximum: 2, minimum: 1, description: 'The format of the model. Default: `1`.'}
         weights:
           description: '(K): they are scaled to add up to 1.'
           anyOf:
@@ -4598,13 +4607,20 @@ components:
       type: object
       description: Heaviest component first.
       properties:
-        version: {description: 'The format of the model: 1.', type: integer, format: int64}
+        kind:
+          type: string
+          enum: [mixture]
+          description: Which model this is.
+        version:
+          type: integer
+          enum: [2]
+          description: The format of the model.
         weights: {description: '(K): they add up to 1.', $ref: '#/components/schemas/PackedArray'}
         gaussians: {$ref: '#/components/schemas/PackedComponentsOut', description: The components.}
         posterior: {$ref: '#/components/schemas/PackedMixturePosteriorOut', description: How sure the fit is of them.}
         point_variance: {description: '(D): what each row was taken to be uncertain by, as from rounding. The covariances
             include it.', $ref: '#/components/schemas/PackedArray'}
-      required: [version, weights, gaussians, posterior, point_variance]
+      required: [kind, version, weights, gaussians, posterior, point_variance]
       additionalProperties: false
     PackedMixturePosterior:
       type: object
@@ -5254,7 +5270,8 @@ components:
     PackedRegressionModel:
       type: object
       properties:
-        version: {type: integer, maximum: 1, minimum: 1, description: 'The format of the model. Default: `1`.'}
+        kind: {const: regression, type: string, description: 'Which model this is. Default: `"regression"`.'}
+        version: {type: integer, maximum: 2, minimum: 1, description: 'The format of the model. Default: `1`.'}
         weights: {$ref: '#/components/schemas/PackedGaussian', description: '(P + 1), intercept first.'}
         noise_weights: {$ref: '#/components/schemas/PackedGaussian', description: '(Q + 1), intercept first.'}
         has_z: {type: boolean, description: 'Whether the fit had a `z` of its own. Default: `false`.'}
@@ -5271,13 +5288,20 @@ components:
       description: y ~ N((1, x)·weights, exp(−(1, z)·noise_weights)), in the data's units. A Gaussian has `covariance`, or
         `covariance_cholesky` if columns far from their origin need the digits.
       properties:
-        version: {description: 'The format of the model: 1.', type: integer, format: int64}
+        kind:
+          type: string
+          enum: [regression]
+          description: Which model this is.
+        version:
+          type: integer
+          enum: [2]
+          description: The format of the model.
         weights: {$ref: '#/components/schemas/PackedGaussianOutSingle', description: '(P + 1), intercept first.'}
         noise_weights: {$ref: '#/components/schemas/PackedGaussianOutSingle', description: '(Q + 1), intercept first: the
             coefficients of the log-precision.'}
         has_z: {description: Whether the fit had a `z` of its own., type: boolean}
         tail_dof: {description: 'The degrees of freedom of the noise, if it has heavy tails.', type: number, format: double}
-      required: [version, weights, noise_weights, has_z]
+      required: [kind, version, weights, noise_weights, has_z]
       additionalProperties: false
     PackedSampleRequest:
       type: object
@@ -6949,7 +6973,8 @@ components:
     RegressionModel:
       type: object
       properties:
-        version: {type: integer, maximum: 1, minimum: 1, description: 'The format of the model. Default: `1`.'}
+        kind: {const: regression, type: string, description: 'Which model this is. Default: `"regression"`.'}
+        version: {type: integer, maximum: 2, minimum: 1, description: 'The format of the model. Default: `1`.'}
         weights: {$ref: '#/components/schemas/Gaussian', description: '(P + 1), intercept first.'}
         noise_weights: {$ref: '#/components/schemas/Gaussian', description: '(Q + 1), intercept first.'}
         has_z: {type: boolean, description: 'Whether the fit had a `z` of its own. Default: `false`.'}
@@ -6966,13 +6991,20 @@ components:
       description: y ~ N((1, x)·weights, exp(−(1, z)·noise_weights)), in the data's units. A Gaussian has `covariance`, or
         `covariance_cholesky` if columns far from their origin need the digits.
       properties:
-        version: {description: 'The format of the model: 1.', type: integer, format: int64}
+        kind:
+          type: string
+          enum: [regression]
+          description: Which model this is.
+        version:
+          type: integer
+          enum: [2]
+          description: The format of the model.
         weights: {$ref: '#/components/schemas/GaussianOutSingle', description: '(P + 1), intercept first.'}
         noise_weights: {$ref: '#/components/schemas/GaussianOutSingle', description: '(Q + 1), intercept first: the coefficients
             of the log-precision.'}
         has_z: {description: Whether the fit had a `z` of its own., type: boolean}
         tail_dof: {description: 'The degrees of freedom of the noise, if it has heavy tails.', type: number, format: double}
-      required: [version, weights, noise_weights, has_z]
+      required: [kind, version, weights, noise_weights, has_z]
       additionalProperties: false
     SampleRequest:
       type: object

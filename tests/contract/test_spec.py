@@ -67,6 +67,8 @@ def test_each_example_gives_a_200_that_fits_its_schema_in_both_encodings(http, a
     def same(got, expected):
         if isinstance(expected, dict):
             return list(got) == list(expected) and all(same(got[name], expected[name]) for name in got)
+        if isinstance(expected, str):
+            return got == expected
         return np.allclose(got, np.array(expected, float), rtol=1e-9, atol=1e-12, equal_nan=True)
 
     assert same(api(path, **sent["example"]), response.json())

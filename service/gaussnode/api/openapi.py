@@ -113,6 +113,9 @@ class _Components:
         """Add an object of an answer to the models, and refer to it."""
 
         def field(each: Result) -> JsonSchema:
+            if each.constant is not None:
+                kind = "string" if isinstance(each.constant, str) else "integer"
+                return {"type": kind, "enum": [each.constant], "description": each.description}
             array = {"x-result": {"rank": len(each.axes), "batch": each.batch, "item": each.item}}
             either = {"anyOf": [array, self.describe(each.or_fields)]} if each.or_fields else array
             return (self.describe(each.fields) if each.fields else either) | {"description": each.description}

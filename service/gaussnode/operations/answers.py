@@ -19,6 +19,8 @@ class Result(NamedTuple):
     always: bool = False
     default: bool = True
     """Whether it comes when `outputs` is not sent."""
+    constant: str | int | None = None
+    """Its value in every answer, if it has only one. No job returns it."""
 
 
 class Fields:
@@ -31,6 +33,9 @@ class Fields:
         first, _, rest = path.partition("/")
         inner = self.fields[first].fields or self.fields[first].or_fields
         return inner.at(rest) if inner and rest else self.fields[first]
+
+    def constants(self) -> dict[str, str | int]:
+        return {name: each.constant for name, each in self.fields.items() if each.constant is not None}
 
 
 COST_RESULT = Fields(

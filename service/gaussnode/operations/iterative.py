@@ -16,7 +16,7 @@ from gaussnode.operations.schema import WHOLE
 from gaussnode.operations.shapes import Shapes
 from gaussnode.wire.fields import invalid
 
-MODEL_VERSION = 1
+MODEL_VERSION = 2
 # The work of a fit is estimated as so many sweeps. Its deadline bounds the rest.
 TYPICAL_SWEEPS = 20
 # The array operations of a mixture's sweep. A regression's, with its two rival fits, has about three times as many.
@@ -38,6 +38,14 @@ HeavyTails = Annotated[
 Version = Annotated[int, Field(ge=1, le=MODEL_VERSION, description="The format of the model."), WHOLE]
 
 
+def model_header(kind: str) -> dict[str, Result]:
+    """The fields that every fitted model starts with."""
+    return {
+        "kind": Result("Which model this is.", always=True, constant=kind),
+        "version": Result("The format of the model.", always=True, constant=MODEL_VERSION),
+    }
+
+
 class FitRequest(Route):
     streams, batch_axes = True, 0
 
@@ -54,8 +62,7 @@ class FitRequest(Route):
         def formula(runner: Runner, *arguments: Any) -> Results:
             deadline, watch = monotonic() + (self.max_seconds or math.inf), runner.watch
             runner = runner._replace(watch=watch._replace(has_time=lambda: watch.has_time() and monotonic() < deadline))
-            results = fit(runner, *arguments, Schedule(self.max_iterations, self.tolerance))
-            return {"model/version": runner.device.xp.asarray(MODEL_VERSION)} | results
+            return fit(runner, *arguments, Schedule(self.max_iterations, self.tolerance))
 
         return formula
 

@@ -1,6 +1,6 @@
 """Fitting a Gaussian mixture, and scoring points under one."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
@@ -14,7 +14,7 @@ from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.densities import PartialVector, missing_work, scoring_launches
 from gaussnode.operations.estimate import PASS, Estimate, matrix_scratch, matrix_work, reading_scratch, reading_work
 from gaussnode.operations.gaussians import Gaussian
-from gaussnode.operations.iterative import MODEL_VERSION, PROGRESS, SWEEP_LAUNCHES, FitRequest, Version
+from gaussnode.operations.iterative import PROGRESS, SWEEP_LAUNCHES, FitRequest, Version, model_header
 from gaussnode.operations.jobs import mixture
 from gaussnode.operations.jobs.inputs import GivenWishart
 from gaussnode.operations.route import BatchRoute, Job
@@ -58,7 +58,7 @@ MIXTURE_POSTERIOR = Fields(
 MIXTURE_MODEL = Fields(
     "MixtureModelOut",
     "Heaviest component first.",
-    version=Result("The format of the model: 1.", batch="none", item="Integer", always=True),
+    **model_header("mixture"),
     weights=Result("(K): they add up to 1.", "K", always=True),
     gaussians=Result("The components.", fields=COMPONENTS, always=True),
     posterior=Result("How sure the fit is of them.", fields=MIXTURE_POSTERIOR, always=True),
@@ -134,7 +134,9 @@ class MixturePosterior(Input):
 class MixtureModel(Input):
     """A fit's model, or just `weights` and `gaussians`."""
 
-    version: Version = MODEL_VERSION
+    kind: Literal["mixture"] = "mixture"
+    """Which model this is."""
+    version: Version = 1
     weights: Annotated[Tensor, Numbers(sign="not_negative")]
     """(K): they are scaled to add up to 1."""
     gaussians: Gaussian

@@ -28,6 +28,9 @@ class Operation:
         outputs = Field(default, min_length=1, description="The result fields wanted. Only these are computed.")
         self.request = create_model(route.__name__, __base__=route, outputs=(list[names], outputs))
         self.can_skip = issubclass(route, BatchRoute)
+        self.model_header = (
+            model.fields.constants() if (model := route.result.fields.get("model")) and model.fields else {}
+        )
 
     def plan(self, document: Any, limits: Limits) -> Job:
         skips = type(document) is dict and type(on_error := document.get("on_error")) is str and on_error == "skip"
@@ -60,6 +63,8 @@ class Operation:
             for parent in parents:
                 branch = branch.setdefault(parent, {})
             branch[name] = request.shaped(path, value, job.shapes)
+        if "model" in document:
+            document["model"] = self.model_header | document["model"]
         return document | skipping.document() if skipping else document
 
     def _refuse_overflow(self, path: str, value: Array) -> None:

@@ -1,6 +1,6 @@
 """Regression whose noise changes: fitting and predicting."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -8,7 +8,7 @@ from gaussnode.errors import refusal
 from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.estimate import PASS, Estimate, matrix_scratch, matrix_work
 from gaussnode.operations.gaussians import GAUSSIAN, Gaussian
-from gaussnode.operations.iterative import MODEL_VERSION, PROGRESS, SWEEP_LAUNCHES, FitRequest, HeavyTails, Version
+from gaussnode.operations.iterative import PROGRESS, SWEEP_LAUNCHES, FitRequest, HeavyTails, Version, model_header
 from gaussnode.operations.jobs import regression
 from gaussnode.operations.jobs.inputs import GivenGaussian
 from gaussnode.operations.route import BatchRoute, Job
@@ -23,7 +23,7 @@ REGRESSION_MODEL = Fields(
     "RegressionModelOut",
     "y ~ N((1, x)·weights, exp(−(1, z)·noise_weights)), in the data's units. A Gaussian has `covariance`, or "
     "`covariance_cholesky` if columns far from their origin need the digits.",
-    version=Result("The format of the model: 1.", batch="none", item="Integer", always=True),
+    **model_header("regression"),
     weights=Result("(P + 1), intercept first.", fields=GAUSSIAN, always=True),
     noise_weights=Result(
         "(Q + 1), intercept first: the coefficients of the log-precision.", fields=GAUSSIAN, always=True
@@ -67,7 +67,9 @@ class RegressionFitRequest(FitRequest):
 class RegressionModel(Input):
     """As `fit` returned it."""
 
-    version: Version = MODEL_VERSION
+    kind: Literal["regression"] = "regression"
+    """Which model this is."""
+    version: Version = 1
     weights: Gaussian
     """(P + 1), intercept first."""
     noise_weights: Gaussian

@@ -10,13 +10,14 @@ import jax
 import numpy as np
 import torch
 from scipy import signal, stats
-from sklearn.covariance import EmpiricalCovariance
+from sklearn.covariance import EmpiricalCovariance, MinCovDet
 from sklearn.linear_model import BayesianRidge
 from sklearn.mixture import BayesianGaussianMixture, GaussianMixture
 from statsmodels.tsa.statespace.sarimax import SARIMAX
 
 from benchmarks import formulas
 from benchmarks.libraries import in_both, in_jax, in_torch
+from benchmarks.survey.common import post
 
 Normal = partial(torch.distributions.MultivariateNormal, validate_args=False)
 
@@ -248,6 +249,16 @@ class Cases:
             count, size
         )
 
+    def anomaly_fit(self, batch, size):
+        x = self.normal(*batch, size) @ self.normal(size, size)
+        peers = {"MinCovDet": lambda: MinCovDet(random_state=0).fit(x)}
+        return Case("anomaly/fit", "", {"x": x}, None, peers, 10.0 if batch[0] > 1000 else None, whole_call=True)
+
+    def anomaly_score(self, batch, size):
+        train, x = self.normal(20 * size, size), self.normal(*batch, size)
+        peers = {"scikit-learn (distance alone)": partial(EmpiricalCovariance().fit(train).mahalanobis, x)}
+        return Case("anomaly/score", "", {"model": post("anomaly/fit", x=train)["model"], "x": x}, None, peers, None)
+
     def mixture_fit(self, batch, size):
         components = self.between(12, 18) if batch[0] > 1000 else 3
         x, sweeps = self.clusters(*batch, size, components), 20
@@ -309,6 +320,13 @@ class Cases:
 
         return Case("volatility/fit", "to convergence", {"y": y}, None, {"statsmodels": peer}, 1.0, whole_call=True)
 
+    def volatility_score(self, batch, _):
+        request = self.volatility(batch, 1).request
+        model = post("volatility/fit", y=request["y"][:2000])["model"]
+        peer = SARIMAX(np.log(request["y"] ** 2), order=(1, 0, 0), measurement_error=True)
+        peers = {"statsmodels": lambda: peer.filter([0.98, 4.93, 0.03])}
+        return Case("volatility/score", "", request | {"model": model}, None, peers, None, whole_call=True)
+
     def plan(self):
         """(method, batch, size) for every row."""
         about = lambda count: (self.between(int(0.8 * count), int(1.2 * count)),)  # noqa: E731
@@ -353,11 +371,14 @@ class Cases:
             if method != self.all_pairs and "per_item" not in getattr(method, "keywords", ()):
                 size = 1 if method in scalars else small()
                 yield from ((method, (), size), (method, about(100), size))
+        yield from ((self.anomaly_fit, about(100), small()), (self.anomaly_fit, about(10_000), self.between(27, 33)))
+        yield from ((self.anomaly_score, about(count), medium()) for count in (100, 100_000))
         for size in (tiny(), small(), self.between(27, 33)):
             yield self.mixture_fit, about(60_000), size
         yield self.mixture_fit, about(100), tiny()
         yield from ((self.regression_fit, about(count), small()) for count in (100, 200_000))
         yield from ((self.volatility, about(count), 1) for count in (100, 100_000))
+        yield self.volatility_score, about(100_000), 1
 
 
 def _sent(gaussian):

@@ -10,26 +10,15 @@ from sklearn.datasets import load_breast_cancer
 
 from gaussnode.client import Client
 
-data = load_breast_cancer(as_frame=True)
-# These measurements are positive and skewed. Their cube roots are much nearer to Gaussian.
-rows = np.cbrt(data.data)
-rows = rows.mask(np.random.default_rng(0).uniform(size=rows.shape) < 0.02)  # Some readings are absent.
+data, random = load_breast_cancer(as_frame=True), np.random.default_rng(0)
+rows = data.data.mask(random.random(data.data.shape) < 0.02)  # Some readings are absent.
 benign, malignant = rows[data.target == 1], rows[data.target == 0]
+history = benign[::2].mask(random.random(benign[::2].shape) < 0.002, -9999)  # And some were filled in.
 
 with Client(os.environ.get("GAUSSNODE_URL", "http://127.0.0.1:8000")) as client:
-    # A summary is all that needs storing: later rows merge into it.
-    stored = client.post("gaussian/fit", x=benign[0::3], outputs=["summary"])["summary"]
-    normal = client.post("gaussian/fit", x=benign[1::3], summaries=[stored])["gaussian"]
-
-    for name, new in (("benign", benign[2::3]), ("malignant", malignant)):
-        scores = client.post(
-            "gaussian/log-density", x=new, gaussian=normal, outputs=["log_tail_probability", "z_scores"]
-        )
-        # Gaussian rows would be flagged once in a thousand. These have heavier tails, so expect more.
-        flagged = scores["log_tail_probability"] < np.log(0.001)
-        worst = scores["log_tail_probability"].argmin()
-        culprit = rows.columns[np.nanargmax(np.abs(scores["z_scores"][worst]))]
-        print(f"{name}: {flagged.mean():.0%} flagged; the strangest row is most off in {culprit!r}")
-
-    drifted = client.post("gaussian/fit", x=malignant)["gaussian"]
-    print(f"drift from benign to malignant: {client.post('gaussian/kl', p=drifted, q=normal)['kl']:.0f} nats")
+    fit = client.post("anomaly/fit", x=history)
+    print(f"{fit['outlier'].sum()} of {len(history)} training rows were left out, whole or in part")
+    for name, new in (("benign", benign[1::2]), ("malignant", malignant)):
+        scores = client.post("anomaly/score", model=fit["model"], x=new, false_alarm_rate=0.05)
+        culprit = rows.columns[scores["worst"][scores["score"].argmax()]]
+        print(f"{name}: {scores['outlier'].mean():.0%} flagged; the strangest row is most off in {culprit!r}")

@@ -71,7 +71,7 @@ class Client:
         For a model's fit, `progress` shows a bar if true, or is called with each iteration and its cost.
         """
         path, attempt = route.removeprefix("/").removeprefix("v1/"), 0
-        if path == "volatility/fit" and hasattr(fields.get("y"), "columns"):
+        if path.startswith("volatility/") and hasattr(fields.get("y"), "columns"):
             fields["y"] = fields["y"].T  # Time runs down a data frame, and along each series of a batch.
         try:
             chunks = packing.encode(sendable(fields))

@@ -31,7 +31,7 @@ def test_python_prints_what_its_comments_say(url, capsys, text):
 @pytest.mark.parametrize(
     ("name", "says"),
     [
-        ("anomaly_scoring", r"benign: \d% flagged.*\nmalignant: [89]\d% flagged"),
+        ("anomaly_scoring", r"benign: \d% flagged.*\nmalignant: [789]\d% flagged"),
         ("sensor_fusion", r"second 5: position within 1\.0 mm"),
         ("message_passing", r"sweep 10: cost 313\.22.*\n97% of the flowers"),
         ("csv_to_band", r"9\d% of 133 points"),

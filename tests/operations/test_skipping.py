@@ -44,6 +44,7 @@ ROUTES = {
     "scalar-node/gradients": ({"weights": 2.0}, "/x/mean /x/variance /mean /log_precision/variance /weights"),
     "scalar-node/update-mean": ({"x": 0.3, "prior": SCALAR}, "/x /prior/variance"),
     "scalar-node/update-log-precision": ({"x": 0.3, "prior": SCALAR}, "/x /prior/variance"),
+    "anomaly/score": ({"x": [21.0, None]}, "/x"),
     "mixture/score": ({"x": [1.0]}, "/x"),
     "regression/predict": ({"x": [2.5], "y": 6.0}, "/x /y"),
     "volatility/fit": ({"max_iterations": 2, "heavy_tails": False}, "/y"),
@@ -113,7 +114,7 @@ class Batch:
 
 def test_every_route_with_a_batch_takes_the_field():
     takers = {path for path, each in OPERATIONS.items() if "on_error" in each.request.model_fields}
-    assert takers == set(ROUTES) == set(OPERATIONS) - {"mixture/fit", "regression/fit"}
+    assert takers == set(ROUTES) == set(OPERATIONS) - {"anomaly/fit", "mixture/fit", "regression/fit"}
 
 
 @pytest.mark.parametrize("path", ROUTES)

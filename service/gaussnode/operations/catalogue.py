@@ -1,12 +1,22 @@
 """Every operation, by its path: each `Route` of these modules that has a `path` is served at POST /v1/<path>."""
 
-from gaussnode.operations import algebra, densities, fitting, mixture, regression, scalar_node, vector_node, volatility
+from gaussnode.operations import (
+    algebra,
+    anomaly,
+    densities,
+    fitting,
+    mixture,
+    regression,
+    scalar_node,
+    vector_node,
+    volatility,
+)
 from gaussnode.operations.operation import Operation
 from gaussnode.operations.route import Route
 
 OPERATIONS = {
     route.path: Operation(route)
-    for module in (densities, algebra, fitting, vector_node, scalar_node, mixture, regression, volatility)
+    for module in (densities, algebra, fitting, vector_node, scalar_node, anomaly, mixture, regression, volatility)
     for route in vars(module).values()
     if isinstance(route, type) and issubclass(route, Route) and hasattr(route, "path")
 }

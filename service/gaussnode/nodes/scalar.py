@@ -159,3 +159,11 @@ def _halley_step(xp: Namespace, t: Array, k_less_c: Array, k: Array, c: Array) -
     excess = (t + u - (share * k + rest * k_less_c)) * share
     result: Array = t - excess * (1 + bend) / ((1 + bend) * (1 + bend) - 0.5 * excess * (rest + bend * (share - rest)))
     return result
+
+
+def student_misfit(xp: Namespace, misfit: Array, dof: Array) -> Array:
+    """What stands for the misfit in `cost_p`, up to a constant, if the noise is Student t: (ν + 1) ln(1 + misfit/ν).
+
+    That is the node with its precision times a Gamma(ν/2, ν/2) factor, and the factor integrated out.
+    """
+    return (dof + 1) * xp.log(1 + misfit * (1 / dof))

@@ -1,127 +1,156 @@
-"""Fitting stochastic volatility to a batch of series, on the CPU."""
+"""Fitting the parameters of a batch of series, by the filter's likelihood and weak priors."""
 
-from collections.abc import Callable
+import math
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
-from gaussnode.batching.blocks import Results, Runner
-from gaussnode.batching.status import ItemRefusal
-from gaussnode.batching.watch import Watch
-from gaussnode.engines.protocol import Array, Engine
-from gaussnode.errors import Offender, Place, Refusal
+from gaussnode.batching.blocks import Runner
+from gaussnode.engines.kernels.vectors import LANES
+from gaussnode.engines.protocol import Array
 from gaussnode.models import student
-from gaussnode.models.loop import LEAP_PERIOD, Fit, Schedule, converge
-from gaussnode.models.volatility import sweep as steps
-from gaussnode.models.volatility.series import Series, prepare
-from gaussnode.models.volatility.sweep import State, rows_of, with_rows
+from gaussnode.models.loop import Fit, Outcome, Schedule, converge
+from gaussnode.models.volatility import filter as filtering
+from gaussnode.models.volatility.filter import GAP, Steps
+from gaussnode.models.volatility.model import Parameters, stationary
+from gaussnode.nodes import scalar
 
-PER_STEP = ("log_precision/mean", "log_precision/variance", "std", "outlier", "ignored")
+# The search is over coordinates with no bounds: the mean, the level, logit φ, ln σ, ln(ν − 2), and the glitch logit.
+MEAN, LEVEL, PERSISTENCE, INNOVATION, DOF, GLITCH = range(6)
+# The Gaussian priors of the four that are not shares. σ is about 0.2 and ν about 10 in daily returns.
+GAUSSIAN = [MEAN, LEVEL, INNOVATION, DOF]
+PRIOR_MEANS, PRIOR_SDS = np.array([0.0, 0.0, math.log(0.2), math.log(8)]), np.array([10.0, 10.0, 1.5, 1.5])
+# (1 + φ)/2 has this Beta prior, as in Kim, Shephard and Chib (1998).
+PERSISTENCE_PRIOR = (20.0, 1.5)
+# The share of glitches has a Beta(1, this) prior.
+GLITCH_RARITY = 100.0
+START = np.array([0.0, 0.0, special.logit(0.95), math.log(0.2), math.log(8), special.logit(1e-3)])
+
+# Lane 0 is the point itself, and each next lane moves one coordinate by a finite difference.
+DIFFERENCE = 1e-6
+PROBES = DIFFERENCE * np.eye(LANES, len(START), -1)
+MOVED = slice(1, 1 + len(START))
+# A step moves no coordinate further than this, and is shortened by these factors until the cost falls.
+LONGEST_STEP, LENGTHS = 1.5, [0.3**power for power in range(8)]
 
 
-class _Block:
-    """Some series that are swept together, small enough to stay in cache."""
-
-    def __init__(self, engine: Engine, series: Series, heavy: bool) -> None:
-        self.engine, self.series = engine, series
-        self.state = steps.start(engine, series, heavy)
-        self.history = [self.state.beliefs]
-
-    def sweep(self, rows: Array) -> None:
-        self.history = [self.history[-1], self.state.beliefs]
-        self.state = with_rows(self.state, rows, steps.sweep(self.engine, *rows_of((self.series, self.state), rows)))
-
-    def leap(self, rows: Array) -> None:
-        moved = steps.leap(self.engine, *rows_of((self.series, self.state, self.history[0]), rows))
-        self.state = with_rows(self.state, rows, moved)
+class Noise(NamedTuple):
+    is_student: bool
+    has_glitches: bool
 
 
-class Volatility(Fit):
-    """The fit of every series with Gaussian noise, or with heavy tails."""
+class Point(NamedTuple):
+    """Coordinates (B, 6), with the cost (B) there, its gradient, and a positive definite estimate of its Hessian."""
 
-    leap_period = LEAP_PERIOD
+    coordinates: Array
+    cost: Array
+    gradient: Array
+    curvature: Array
 
-    def __init__(self, runner: Runner, series: Series, heavy: bool) -> None:
-        (count, length), engine, self.runner = series.y.shape, runner.device, runner
-        self.members = np.split(np.arange(count), range(0, count, engine.rows_per_block(length))[1:])
-        starts = [partial(_Block, engine, rows_of(series, rows), heavy) for rows in self.members]
-        self.blocks = list(runner.in_threads(starts))
+
+def parameters_at(coordinates: Array, noise: Noise, rounding_variance: Array) -> Parameters:
+    """Of coordinates (B, K, 6)."""
+    mean, level, persistence, innovation, dof, glitch = np.moveaxis(coordinates, -1, 0)
+    return Parameters(
+        mean,
+        level,
+        special.expit(persistence),
+        np.exp(innovation),
+        2 + np.exp(dof) if noise.is_student else np.full_like(dof, np.nan),
+        special.expit(glitch) * noise.has_glitches,
+        rounding_variance,
+    )
+
+
+def prior_cost(coordinates: Array, noise: Noise) -> Array:
+    """−ln of the prior density of the coordinates (…, 6), less its least value in those that this noise lacks."""
+    scores, (a, b) = (coordinates[..., GAUSSIAN] - PRIOR_MEANS) / PRIOR_SDS, PERSISTENCE_PRIOR
+    gaussians = scalar.cost_p(np, scores**2, -2 * np.log(PRIOR_SDS))
+    logit, glitch = coordinates[..., PERSISTENCE], coordinates[..., GLITCH]
+    cost: Array = gaussians[..., : 3 + noise.is_student].sum(axis=-1)
+    cost += special.betaln(a, b) + (a + b - 1) * math.log(2) - (a - 1) * np.log1p(special.expit(logit))
+    cost -= special.log_expit(logit) + b * special.log_expit(-logit)
+    if noise.has_glitches:
+        cost -= math.log(GLITCH_RARITY) + special.log_expit(glitch) + GLITCH_RARITY * special.log_expit(-glitch)
+    return cost
+
+
+# Roughly the priors' curvature, which keeps a step short in a coordinate of which the data say nothing.
+PRIOR_CURVATURE = np.diag([0.01, 0.01, 1.0, 1.5**-2, 1.5**-2, 1.0])
+
+
+class Search(Fit):
+    """A quasi-Newton search for each series, with one kind of noise. `fixed_cost` (B) is added to the costs."""
+
+    def __init__(self, runner: Runner, steps: Steps, rounding_variance: Array, fixed_cost: Array, noise: Noise) -> None:
+        self.runner, self.steps, self.noise = runner, steps, noise
+        self.rounding_variance, self.fixed_cost = rounding_variance, fixed_cost
+        count = len(fixed_cost)
+        self.point = self.evaluate(np.arange(count), np.tile(START, (count, 1)))
+        self.at_rest = np.zeros(count, bool)
+
+    def evaluate(self, rows: Array, coordinates: Array) -> Point:
+        size = self.runner.device.rows_per_block(self.steps.values.shape[1] + LANES**2)
+        blocks = [slice(first, first + size) for first in range(0, len(rows), size)]
+        parts = list(self.runner.in_threads([partial(self._block, rows[each], coordinates[each]) for each in blocks]))
+        return Point(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _block(self, rows: Array, coordinates: Array) -> Point:
+        """The curvature is the sum of the steps' squared gradients (Berndt, Hall, Hall and Hausman, 1974)."""
+        probes = coordinates[:, None] + PROBES
+        variants, prior = parameters_at(probes, self.noise, self.rounding_variance[rows]), prior_cost(probes, self.noise)
+        steps = self.steps if len(rows) == len(self.fixed_cost) else Steps(*(each[rows] for each in self.steps))
+        cost, differences, products = filtering.costs(self.runner, steps, variants, stationary(variants))
+        gradient = (differences + prior - prior[:, :1])[:, MOVED] / DIFFERENCE
+        curvature = products[:, MOVED, MOVED] / DIFFERENCE**2 + PRIOR_CURVATURE
+        is_sound = np.isfinite(curvature).all(axis=(1, 2))
+        return Point(coordinates, np.where(is_sound, cost + prior[:, 0], np.inf), gradient, curvature)
 
     def sweep(self, active: Array) -> Array:
-        return self.move(_Block.sweep, active)
-
-    def leap(self, active: Array, keep_going: Callable[[], bool]) -> Array:
-        return self.move(_Block.leap, active)
-
-    def move(self, how: Callable[[_Block, Array], None], active: Array) -> Array:
-        chosen = [np.flatnonzero(active[members]) for members in self.members]
-        moves = [partial(how, block, rows) for block, rows in zip(self.blocks, chosen, strict=True) if len(rows)]
-        list(self.runner.in_threads(moves))
-        return np.concatenate([block.state.cost for block in self.blocks])
-
-    def results(self, horizon: int) -> Results:
-        parts = [_results(block.series, block.state, horizon) for block in self.blocks]
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-
-def _results(series: Series, state: State, horizon: int) -> Results:
-    beliefs, variance = state.beliefs, state.spread.variance
-    scale, level, phi = series.scale[:, None], beliefs.level[:, None], beliefs.persistence[:, None]
-    tails = np.reshape(student.variance_factor(beliefs.dof), (-1, 1))
-
-    def std(mean: Array, spread: Array) -> Array:
-        result: Array = scale * np.sqrt(tails * np.exp(0.5 * spread - mean) + beliefs.mean_variance[:, None])
+        rows, point = np.flatnonzero(active & ~self.at_rest), self.point
+        step = _newton_step(point.gradient[rows], point.curvature[rows])
+        for length in LENGTHS:
+            if not len(rows):
+                break
+            trial = self.evaluate(rows, point.coordinates[rows] + length * step)
+            fell = trial.cost < point.cost[rows]
+            trial = trial._replace(curvature=_secant(trial.curvature, length * step, trial.gradient - point.gradient[rows]))
+            for whole, part in zip(point, trial, strict=True):
+                whole[rows[fell]] = part[fell]
+            rows, step = rows[~fell], step[~fell]
+        self.at_rest[rows] = True
+        result: Array = point.cost + self.fixed_cost
         return result
 
-    decay = phi ** np.arange(1, horizon + 1)
-    ahead = decay**2 * variance[:, -1:] + (1 - decay**2) / (beliefs.tau[:, None] * (1 - phi**2))
-    return {
-        "log_precision/mean": beliefs.path - 2 * np.log(scale),
-        "log_precision/variance": variance,
-        "std": std(beliefs.path, variance),
-        "mean": series.centre + series.scale * beliefs.mean,
-        "persistence": beliefs.persistence,
-        "innovation_std": beliefs.tau**-0.5,
-        "forecast_std": std(level + decay * (beliefs.path[:, -1:] - level), ahead),
-        "outlier": state.inlier < 0.5 * series.seen,
-        "tail_dof": np.full(len(scale), np.nan) if beliefs.dof is None else beliefs.dof,
-    }
+    def parameters(self) -> Parameters:
+        return parameters_at(self.point.coordinates[:, None], self.noise, self.rounding_variance)
+
+
+def _newton_step(gradient: Array, curvature: Array) -> Array:
+    # A little more on the diagonal, so that rounding cannot make it singular.
+    step: Array = -np.linalg.solve(curvature * (1 + 1e-9 * np.eye(len(START))), gradient[..., None])[..., 0]
+    step /= np.maximum(np.abs(step).max(axis=1, keepdims=True) / LONGEST_STEP, 1.0)
+    return step
+
+
+def _secant(curvature: Array, step: Array, change: Array) -> Array:
+    """One BFGS update, damped as Powell's is, so that the curvature explains the gradient's change over the step."""
+    expected = (curvature @ step[..., None])[..., 0]
+    before, after = np.vecdot(step, expected)[:, None], np.vecdot(step, change)[:, None]
+    change = expected + np.where(after < 0.2 * before, 0.8 * before / (before - after), 1.0) * (change - expected)
+    gained, lost = change / np.sqrt(np.vecdot(step, change))[:, None], expected / np.sqrt(before)
+    result: Array = curvature + gained[:, :, None] * gained[:, None] - lost[:, :, None] * lost[:, None]
+    return result
 
 
 def fit(
-    runner: Runner,
-    y: Array,
-    place: Place,
-    heavy_tails: bool | str,
-    horizon: int,
-    stuck_run_length: int | None,
-    schedule: Schedule,
-) -> Results:
-    """`y` is (B, T), with NaN for a gap. Each series converges by itself, as it would alone."""
-    if not len(y):
-        # The results of any series, with no items, have the right shapes.
-        example = np.cos(np.arange(max(y.shape[1], 3)))[None]
-        results = fit(runner._replace(watch=Watch()), example, place, False, horizon, None, Schedule(1, 0.0))
-        return {name: each[:0, : y.shape[1]] if name in PER_STEP else each[:0] for name, each in results.items()}
-    series, ignored = _prepare_all(runner, y, stuck_run_length, place)
-    rivals = [Volatility(runner, series, heavy) for heavy in student.candidates(heavy_tails)]
-    outcome = converge(rivals, series.observations, schedule, runner.watch)
-    results, heavier = rivals[0].results(horizon), outcome.winner == 1
-    if heavier.any():
-        for name, values in rivals[1].results(horizon).items():
-            results[name][heavier] = values[heavier]
-    return results | {"ignored": ignored} | outcome.results()
-
-
-def _prepare_all(runner: Runner, y: Array, stuck_run_length: int | None, place: Place) -> tuple[Series, Array]:
-    prepared, offenders = [], []
-    for item, values in enumerate(y):
-        runner.watch.checkpoint()
-        try:
-            prepared.append(prepare(runner, values, stuck_run_length, place))
-        except Refusal as refused:
-            offenders.append(Offender(refused.code, str(refused), place, item if place.batched else None))
-    if offenders:
-        raise ItemRefusal(offenders, np.array([each.item for each in offenders]) if len(y) > 1 else None)
-    each, ignored = zip(*prepared, strict=True)
-    return Series(*map(np.concatenate, zip(*each, strict=True))), np.concatenate(ignored)
+    runner: Runner, steps: Steps, rounding_variance: Array, fixed_cost: Array, heavy_tails: bool | str, schedule: Schedule
+) -> tuple[Parameters, Outcome]:
+    """Each series converges by itself, as it would alone."""
+    noises = [Noise(is_student, bool(heavy_tails)) for is_student in student.candidates(heavy_tails)]
+    rivals = [Search(runner, steps, rounding_variance, fixed_cost, noise) for noise in noises]
+    outcome = converge(rivals, np.count_nonzero(steps.kinds != GAP, axis=1), schedule, runner.watch)
+    found = np.array([rival.parameters() for rival in rivals])
+    return Parameters(*found[outcome.winner, :, np.arange(len(fixed_cost))].swapaxes(0, 1)), outcome

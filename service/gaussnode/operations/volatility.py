@@ -38,6 +38,8 @@ class VolatilityState(Input):
     """Of that belief."""
     glitch_probability: Fraction
     """The chance that the last value is a glitch."""
+    level: Number
+    """What the log-precision u reverts to."""
     last_value: Number
     """The last value that was not null."""
     run_length: Positive
@@ -55,8 +57,6 @@ class VolatilityModel(Input):
     """The mean of y."""
     scale: Positive
     """The typical size of a move, which sets that of a glitch."""
-    level: Number
-    """The long-run mean of the log-precision u."""
     persistence: Fraction
     """The chain's AR(1) coefficient, between 0 and 1."""
     innovation_std: Positive
@@ -153,7 +153,6 @@ class VolatilityScoreRequest(BatchRoute):
             "version": 2,
             "mean": 0.0,
             "scale": 0.5,
-            "level": 1.2,
             "persistence": 0.95,
             "innovation_std": 0.25,
             "tail_dof": 9.0,
@@ -166,6 +165,7 @@ class VolatilityScoreRequest(BatchRoute):
                 "mean_if_real": 0.8,
                 "variance_if_real": 0.3,
                 "glitch_probability": 0.0,
+                "level": 1.2,
                 "last_value": 0.2,
                 "run_length": 1,
             },

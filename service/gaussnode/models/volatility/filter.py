@@ -1,4 +1,4 @@
-"""The filter and the smoother of the log-precision u. Each step needs the one before, so they are CPU kernels.
+"""The filter of the log-precision u. Each step needs the one before, so it is a CPU kernel.
 
 This is assumed-density filtering. A Gaussian belief about u is weighed by the scalar node's likelihood at Gauss-Hermite
 points, and replaced by the Gaussian with the same ⟨u⟩ and ⟨exp −u⟩. A larger move shifts the weights toward lower u,
@@ -25,12 +25,17 @@ from gaussnode.nodes import scalar
 GAP, NEW, REPEAT, STUCK = range(4)
 # The outermost lie 4.9 sds out, which is the furthest that one value can move the belief.
 POINTS, WEIGHTS = np.polynomial.hermite_e.hermegauss(10)
-POINT_COSTS, PAIRS = -np.log(WEIGHTS / WEIGHTS.sum()), len(POINTS) // 2
+POINT_COSTS, COUNT = -np.log(WEIGHTS / WEIGHTS.sum()), len(POINTS)
 # In units of the scale. It keeps a square in range, far past where the belief stops moving.
 LARGEST_MOVE = 1e100
 # A weight below exp(−this) of another is as good as 0, and would be slow to compute as a subnormal number.
 NEGLIGIBLE = 300.0
+# A very far value puts all the weight on one point. This keeps the belief's precision finite.
+LEAST_VARIANCE = 1e-6
 STEPS_BETWEEN_CHECKPOINTS = 2**17
+# The rows of what the kernel is given about a series. FLOOR is the part of the noise's squared scale that is rounding.
+MEAN, PERSISTENCE, INNOVATION, LEVEL_RATE, DOF, ROUNDING, FLOOR, REAL_COST, GLITCH_COST = range(9)
+_NONE = np.empty((0, 0, 0))
 
 _cost_p, _student_misfit = inlined(scalar.cost_p), inlined(scalar.student_misfit)
 
@@ -49,117 +54,145 @@ class Steps(NamedTuple):
 
 
 @inlined
-def _weigh(
-    mean: Vector, variance: Vector, square: Vector, dof: Vector, floor: Vector, is_student: bool, is_rounded: bool, scratch: Array
-) -> tuple[Vector, Vector, Vector, Vector]:
-    """The value's likelihood as `total`·exp(−`least`), and the posterior ⟨d⟩ and ⟨exp −d⟩ of d = u − `mean`."""
-    sd, typical = simd.sqrt(variance), simd.exp(mean)
-    factors, costs = address_of(scratch), address_of(scratch) + 2 * PAIRS * BYTES
-    for k in range(PAIRS):
-        factor = simd.exp(sd * POINTS[k])
-        store(factors + k * BYTES, factor)
-        store(factors + (2 * PAIRS - 1 - k) * BYTES, 1 / factor)
-    least = repeated(np.inf)
-    for k in range(2 * PAIRS):
-        precision, log_precision = typical * load(factors + k * BYTES), mean + sd * POINTS[k]
-        if is_rounded:
-            precision = precision / (1 + floor * precision)
-            log_precision = simd.log(precision)
-        misfit = _student_misfit(simd, precision * square, dof) if is_student else precision * square
-        cost = _cost_p(simd, misfit, log_precision) + POINT_COSTS[k]
-        store(costs + k * BYTES, cost)
-        least = simd.minimum(least, cost)
-    total = shift = growth = repeated(0.0)
-    for k in range(2 * PAIRS):
-        weight = simd.exp(simd.maximum(least - load(costs + k * BYTES), -NEGLIGIBLE))
-        total += weight
-        shift += weight * POINTS[k]
-        growth += weight * load(factors + (2 * PAIRS - 1 - k) * BYTES)
-    return least, total, sd * shift / total, growth / total
-
-
-@inlined
-def _matched(mean: Vector, shift: Vector, growth: Vector) -> tuple[Vector, Vector]:
-    """The Gaussian over `mean` + d with these ⟨d⟩ and ⟨exp −d⟩."""
-    return mean + shift, simd.maximum(2 * (simd.log(growth) + shift), 0.0)
-
-
-@inlined
 def _row(rows: Array, index: int) -> Vector:
     return load(address_of(rows) + index * BYTES)
 
 
 @inlined
+def _set_row(rows: Array, index: int, value: Vector) -> None:
+    store(address_of(rows) + index * BYTES, value)
+
+
+@inlined
+def _weigh(given: Array, y: float, mean: Vector, variance: Vector, scratch: Array) -> tuple[Vector, ...]:
+    """The likelihood of y as `total`·exp(−`least`), and the posterior ⟨d⟩ and ⟨exp −d⟩ of d = u − `mean`."""
+    is_student, is_rounded = not np.isnan(given[DOF, 0]), given[FLOOR, 0] > 0
+    deviation, dof, floor = y - _row(given, MEAN), _row(given, DOF), _row(given, FLOOR)
+    square, sd, typical = deviation * deviation + _row(given, ROUNDING), simd.sqrt(variance), simd.exp(mean)
+    # The first rows of the scratch hold exp d at each point, and the others its cost. The points come in ± pairs.
+    for k in range(COUNT // 2):
+        factor = simd.exp(sd * POINTS[k])
+        _set_row(scratch, k, factor)
+        _set_row(scratch, COUNT - 1 - k, 1 / factor)
+    least = repeated(np.inf)
+    for k in range(COUNT):
+        precision, log_precision = typical * _row(scratch, k), mean + sd * POINTS[k]
+        if is_rounded:
+            precision = precision / (1 + floor * precision)
+            log_precision = simd.log(precision)
+        misfit = _student_misfit(simd, precision * square, dof) if is_student else precision * square
+        cost = _cost_p(simd, misfit, log_precision) + POINT_COSTS[k]
+        _set_row(scratch, COUNT + k, cost)
+        least = simd.minimum(least, cost)
+    total = shift = growth = repeated(0.0)
+    for k in range(COUNT):
+        weight = simd.exp(simd.maximum(least - _row(scratch, COUNT + k), -NEGLIGIBLE))
+        total += weight
+        shift += weight * POINTS[k]
+        growth += weight * _row(scratch, COUNT - 1 - k)
+    return least, total, sd * shift / total, growth / total
+
+
+@inlined
+def _mixed(least: Vector, total: Vector, glitch_cost: Vector) -> tuple[Vector, Vector]:
+    """The cost of a value that is real or a glitch, and the chance that it is a glitch."""
+    odds, is_far = simd.exp(simd.maximum(-simd.abs(least - glitch_cost), -NEGLIGIBLE)), least > glitch_cost
+    real, glitch = total * simd.where(is_far, odds, 1.0), simd.where(is_far, 1.0, odds)
+    return simd.minimum(least, glitch_cost) - simd.log(real + glitch), glitch / (real + glitch)
+
+
+@inlined
+def _matched(mean: Vector, shift: Vector, growth: Vector) -> tuple[Vector, Vector]:
+    """The Gaussian over `mean` + d with these ⟨d⟩ and ⟨exp −d⟩."""
+    return mean + shift, simd.maximum(2 * (simd.log(growth) + shift), LEAST_VARIANCE)
+
+
+@inlined
+def _times(mean: Vector, variance: Vector, precision: float, information: float) -> tuple[Vector, Vector]:
+    """A Gaussian times exp(information·u − precision·u²/2)."""
+    variance = variance / (1 + precision * variance)
+    return mean + variance * (information - precision * mean), variance
+
+
+@inlined
 def _add_cost(cost: Vector, sums: Array, scratch: Array) -> None:
     """Add a step's cost to row 0 of `sums`, its difference d from the first lane's to row 1, and ddᵀ to the rest."""
-    store(address_of(scratch), cost)
+    _set_row(scratch, 0, cost)
     difference = cost - scratch[0, 0]
-    store(address_of(scratch), difference)
-    store(address_of(sums), _row(sums, 0) + cost)
-    store(address_of(sums) + BYTES, _row(sums, 1) + difference)
+    _set_row(scratch, 0, difference)
+    _set_row(sums, 0, _row(sums, 0) + cost)
+    _set_row(sums, 1, _row(sums, 1) + difference)
     for lane in range(LANES):
-        store(address_of(sums) + (2 + lane) * BYTES, _row(sums, 2 + lane) + difference * scratch[0, lane])
+        _set_row(sums, 2 + lane, _row(sums, 2 + lane) + difference * scratch[0, lane])
 
 
 _LANES = types.Array(types.float64, 3, "C")
-_KINDS = types.Array(types.int8, 2, "A", readonly=True)
+_STEPS = (source(2), types.Array(types.int8, 2, "A", readonly=True), source(2))
 
 
-@kernel(types.void, source(2), _KINDS, source(2), _LANES, _LANES, _LANES, target(3), uses=[Path(scalar.__file__)])
-def _filter(values: Array, kinds: Array, glitch_costs: Array, given: Array, states: Array, sums: Array, path: Array) -> None:
-    """Move `states` on and add to `sums`. If `path` has steps, it gets the first lane's state after each."""
-    scratch, records = np.empty((4 * PAIRS, LANES)), path.shape[2] > 0
-    for item in range(len(values)):
-        own, state, into = given[item], states[item], sums[item]
-        centre, level, persistence, innovation = _row(own, 0), _row(own, 1), _row(own, 2), _row(own, 3)
-        dof, rounding, floor, real_cost, share_cost = _row(own, 4), _row(own, 5), _row(own, 6), _row(own, 7), _row(own, 8)
-        is_student, is_rounded = not np.isnan(own[4, 0]), own[6, 0] > 0
+@kernel(types.void, *_STEPS, source(3), _LANES, _LANES, _LANES, target(3), uses=[Path(scalar.__file__)])
+def _filter(
+    y: Array, kinds: Array, glitch_costs: Array, later: Array, givens: Array, states: Array, sums: Array, path: Array
+) -> None:
+    """Move `states` on, and add to `sums`. Unless it is empty, `path` gets the first lane's state after each step."""
+    scratch = np.empty((2 * COUNT, LANES))
+    for item in range(len(y)):
+        given, state, own_sums = givens[item], states[item], sums[item]
+        phi, innovation = _row(given, PERSISTENCE), _row(given, INNOVATION)
         mean, variance, real_mean, real_variance = _row(state, 0), _row(state, 1), _row(state, 2), _row(state, 3)
-        glitch = _row(state, 4)
-        for t in range(values.shape[1]):
+        glitch, level = _row(state, 4), _row(state, 5)
+        for t in range(y.shape[1]):
             kind = kinds[item, t]
-            mean, variance = level + persistence * (mean - level), persistence * persistence * variance + innovation
-            if kind == GAP:
-                real_mean = level + persistence * (real_mean - level)
-                real_variance = persistence * persistence * real_variance + innovation
-            else:
-                square = (values[item, t] - centre) * (values[item, t] - centre) + rounding
-                least, total, shift, growth = _weigh(mean, variance, square, dof, floor, is_student, is_rounded, scratch)
-                if records:
-                    real_mean, real_variance = _matched(mean, shift, growth)
-                if kind != STUCK:
-                    as_real, as_glitch = least + real_cost, glitch_costs[item, t] + share_cost
-                    least = simd.minimum(as_real, as_glitch)
-                    odds = simd.exp(simd.maximum(-simd.abs(as_real - as_glitch), -NEGLIGIBLE))
-                    real, false = total * simd.where(as_real > least, odds, 1.0), simd.where(as_real > least, 1.0, odds)
-                    _add_cost(least - simd.log(real + false), into, scratch)
-                    # Glitches come alone, or as one value repeated. Far values in a row are a change of level.
-                    alone = 1 - glitch if kind == NEW else repeated(1.0)
-                    glitch = false / (real + false)
-                    left_out = glitch * alone
-                    growth += left_out * (simd.exp(0.5 * variance) - growth)
-                    mean, variance = _matched(mean, (1 - left_out) * shift, growth)
-            if records or t == values.shape[1] - 1:
-                for index, part in enumerate((mean, variance, real_mean, real_variance, glitch)):
-                    store(address_of(state) + index * BYTES, part)
-                    if records:
+            mean, variance = level + phi * (mean - level), phi * phi * variance + innovation
+            real_mean, real_variance = level + phi * (real_mean - level), phi * phi * real_variance + innovation
+            if kind != GAP:
+                level += _row(given, LEVEL_RATE) * (mean - level)
+                prior_mean, prior_variance = mean, variance
+                if later.size:
+                    prior_mean, prior_variance = _times(mean, variance, later[0, item, t], later[1, item, t])
+                least, total, shift, growth = _weigh(given, y[item, t], prior_mean, prior_variance, scratch)
+                if path.size:
+                    real_mean, real_variance = _matched(prior_mean, shift, growth)
+            if kind == NEW or kind == REPEAT:
+                # Glitches come alone, or as one value repeated. Different far values in a row are a change of level.
+                alone = 1 - glitch if kind == NEW else repeated(1.0)
+                as_glitch = glitch_costs[item, t] + _row(given, GLITCH_COST)
+                cost, glitch = _mixed(least + _row(given, REAL_COST), total, as_glitch)
+                _add_cost(cost, own_sums, scratch)
+                growth += alone * glitch * (simd.exp(0.5 * prior_variance) - growth)
+                mean, variance = _matched(prior_mean, (1 - alone * glitch) * shift, growth)
+                if later.size:
+                    variance = simd.minimum(variance, prior_variance)
+                    mean, variance = _times(mean, variance, -later[0, item, t], -later[1, item, t])
+            if path.size or t == y.shape[1] - 1:
+                for index, part in enumerate((mean, variance, real_mean, real_variance, glitch, level)):
+                    _set_row(state, index, part)
+                    if path.size:
                         path[index, item, t] = state[index, 0]
 
 
-def _run(runner: Runner, steps: Steps, parameters: Parameters, start: State, path: Array) -> Array:
-    p, count = parameters, len(steps.values)
-    floor = p.rounding_variance / p.variance_factor()
-    real_cost = p.noise_constant(runner.device) - np.log1p(-p.glitch_share)
-    fields = (*p[:3], p.innovation_std**2, p.dof, p.rounding_variance, floor, real_cost, -np.log(p.glitch_share))
-    given, states, sums = _in_lanes(fields, count), _in_lanes(start, count), np.zeros((count, 2 + LANES, LANES))
-    for first in range(0, steps.values.shape[1], STEPS_BETWEEN_CHECKPOINTS):
+def _run(runner: Runner, steps: Steps, model: Parameters, start: State, later: Array, path: Array) -> Array:
+    given = (
+        model.mean,
+        model.persistence,
+        model.innovation_std**2,
+        model.level_rate,
+        model.dof,
+        model.rounding_variance,
+        model.rounding_variance / model.variance_factor(),
+        model.noise_constant(runner.device) - np.log1p(-model.glitch_share),
+        -np.log(model.glitch_share),
+    )
+    count, length = steps.values.shape
+    givens, states, sums = _in_lanes(given, count), _in_lanes(start, count), np.zeros((count, 2 + LANES, LANES))
+    for first in range(0, length, STEPS_BETWEEN_CHECKPOINTS):
         runner.watch.checkpoint()
         part = slice(first, first + STEPS_BETWEEN_CHECKPOINTS)
-        _filter(*(each[:, part] for each in steps), given, states, sums, path[..., part])
+        _filter(*(each[..., part] for each in (*steps, later)), givens, states, sums, path[..., part])
     return sums
 
 
-def _in_lanes(fields: tuple[Array, ...], count: int) -> Array:
+def _in_lanes(fields: tuple[Array | float, ...], count: int) -> Array:
     packed = np.empty((count, len(fields), LANES))
     for index, field in enumerate(fields):
         packed[:, index] = field
@@ -171,28 +204,16 @@ def costs(runner: Runner, steps: Steps, variants: Parameters, start: State) -> t
 
     Here d is each variant's cost of a step, less the first's.
     """
-    sums = _run(runner, steps, variants, start, np.empty((0, 0, 0)))
+    sums = _run(runner, steps, variants, start, _NONE, _NONE)
     return sums[:, 0, 0], sums[:, 1], sums[:, 2:]
 
 
-def filtered(runner: Runner, steps: Steps, parameters: Parameters, start: State) -> State:
-    """The state after each step, (B, T), under parameters (B, 1)."""
+def filtered(runner: Runner, steps: Steps, parameters: Parameters, start: State, later: Array = _NONE) -> State:
+    """The state after each step, (B, T), under parameters (B, 1).
+
+    `later` (2, B, T) is the precision and information that later steps give about each u. With it, each value is weighed
+    in view of all the others, as in expectation propagation (Minka, 2001).
+    """
     path = np.empty((len(start), *steps.values.shape))
-    _run(runner, steps, parameters, start, path)
+    _run(runner, steps, parameters, start, later, path)
     return State(*path)
-
-
-@kernel(types.void, *[target(2)] * 2, *[source(2)] * 3)
-def _smooth(mean: Array, variance: Array, next_mean: Array, next_variance: Array, persistence: Array) -> None:
-    for item in range(len(mean)):
-        for t in range(mean.shape[1] - 2, -1, -1):
-            gain = persistence[item, 0] * variance[item, t] / next_variance[item, t]
-            mean[item, t] += gain * (mean[item, t + 1] - next_mean[item, t])
-            variance[item, t] += gain * gain * (variance[item, t + 1] - next_variance[item, t])
-
-
-def smoothed(parameters: Parameters, mean: Array, variance: Array) -> tuple[Array, Array]:
-    """The beliefs given every step, from the filter's (B, T), by the recursion of Rauch, Tung and Striebel (1965)."""
-    path = mean.copy(), variance.copy()
-    _smooth(*path, *parameters.ahead(mean, variance, 1), parameters.persistence)
-    return path

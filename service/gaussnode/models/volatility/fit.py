@@ -21,11 +21,11 @@ from gaussnode.nodes import scalar
 MEAN, LEVEL, PERSISTENCE, INNOVATION, DOF, GLITCH = range(6)
 # The Gaussian priors of the four that are not shares. σ is about 0.2 and ν about 10 in daily returns.
 GAUSSIAN = [MEAN, LEVEL, INNOVATION, DOF]
-PRIOR_MEANS, PRIOR_SDS = np.array([0.0, 0.0, math.log(0.2), math.log(8)]), np.array([10.0, 10.0, 1.5, 1.5])
+PRIOR_MEANS, PRIOR_SDS = np.array([0.0, 0.0, math.log(0.15), math.log(8)]), np.array([10.0, 10.0, 1.0, 1.5])
 # (1 + φ)/2 has this Beta prior, as in Kim, Shephard and Chib (1998).
 PERSISTENCE_PRIOR = (20.0, 1.5)
 # The share of glitches has a Beta(1, this) prior.
-GLITCH_RARITY = 100.0
+GLITCH_PRIOR = (0.1, 100.0)
 START = np.array([0.0, 0.0, special.logit(0.95), math.log(0.2), math.log(8), special.logit(1e-3)])
 
 # Lane 0 is the point itself, and each next lane moves one coordinate by a finite difference.
@@ -61,6 +61,7 @@ def parameters_at(coordinates: Array, noise: Noise, rounding_variance: Array) ->
         2 + np.exp(dof) if noise.is_student else np.full_like(dof, np.nan),
         special.expit(glitch) * noise.has_glitches,
         rounding_variance,
+        0 * level,
     )
 
 
@@ -71,14 +72,14 @@ def prior_cost(coordinates: Array, noise: Noise) -> Array:
     logit, glitch = coordinates[..., PERSISTENCE], coordinates[..., GLITCH]
     cost: Array = gaussians[..., : 3 + noise.is_student].sum(axis=-1)
     cost += special.betaln(a, b) + (a + b - 1) * math.log(2) - (a - 1) * np.log1p(special.expit(logit))
-    cost -= special.log_expit(logit) + b * special.log_expit(-logit)
+    cost -= (b - 1) * special.log_expit(-logit)
     if noise.has_glitches:
-        cost -= math.log(GLITCH_RARITY) + special.log_expit(glitch) + GLITCH_RARITY * special.log_expit(-glitch)
+        cost -= GLITCH_PRIOR[0] * special.log_expit(glitch) + GLITCH_PRIOR[1] * special.log_expit(-glitch) - special.betaln(*GLITCH_PRIOR)
     return cost
 
 
 # Roughly the priors' curvature, which keeps a step short in a coordinate of which the data say nothing.
-PRIOR_CURVATURE = np.diag([0.01, 0.01, 1.0, 1.5**-2, 1.5**-2, 1.0])
+PRIOR_CURVATURE = np.diag([0.01, 0.01, 0.5, 1.0, 1.5**-2, 0.1])
 
 
 class Search(Fit):

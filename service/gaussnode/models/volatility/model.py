@@ -9,6 +9,9 @@ from gaussnode.models import student
 
 # A glitch's density is flat out to about this many times the series' scale.
 GLITCH_WIDTH = 20.0
+# Past the fitted steps, the level follows u at this share of the pace at which u reverts to it. Real series drift, and
+# one that is held to its old level loses to GARCH. On real returns any pace from 0.1 to 0.3 does about as well.
+LEVEL_PACE = 0.2
 
 
 class Parameters(NamedTuple):
@@ -22,6 +25,8 @@ class Parameters(NamedTuple):
     """NaN for Gaussian noise."""
     glitch_share: Array
     rounding_variance: Array
+    level_rate: Array
+    """The share of its distance from u that the level moves at each value."""
 
     def variance_factor(self) -> Array:
         """The variance of the noise."""
@@ -62,12 +67,14 @@ class State(NamedTuple):
     mean_if_real: Array
     variance_if_real: Array
     glitch_probability: Array
+    level: Array
+    """What u reverts to."""
 
 
 def stationary(parameters: Parameters) -> State:
     """Before any value."""
     level, variance = parameters.level, parameters.stationary_variance()
-    return State(level, variance, level, variance, np.zeros_like(level))
+    return State(level, variance, level, variance, np.zeros_like(level), level)
 
 
 def glitch_cost(deviation: Array) -> Array:

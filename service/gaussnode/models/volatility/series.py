@@ -10,11 +10,11 @@ from gaussnode.models.columns import Tally, tally
 from gaussnode.models.volatility.filter import GAP, NEW, REPEAT, STUCK
 
 FEWEST_VALUES = 3
-MOST_FILL_SHARE = 0.25
+MOST_FILL_SHARE = 0.5
 # Differences of readings keep the readings' rounding error. Within this share of the values' span, two are equal.
 SAME_MOVE = 1e-9
-# The values on each side of a run that show whether repeats are common there.
-NEIGHBOURS = 20
+# A stuck run is at least this many times as long as any that is not.
+CLEAR_RATIO = 3
 # The median of a standard normal's size.
 MEDIAN_SIZE = 0.6745
 
@@ -34,8 +34,7 @@ class Units(NamedTuple):
 
 def run_lengths(y: Array, tolerance: Array | float, last_value: Array, last_length: Array) -> Array:
     """For each step of (B, T), how many equal values end there. A gap ends no run, and has the length before it."""
-    present, steps = ~np.isnan(y), np.arange(y.shape[1])
-    values = latest(y, last_value)
+    present, values = ~np.isnan(y), latest(y, last_value)
     starts = present & ~(np.abs(y - values[:, :-1]) <= tolerance)
     count = np.cumsum(present, axis=1) + last_length
     result: Array = count - np.maximum.accumulate(np.where(starts, count - 1, 0), axis=1)
@@ -57,21 +56,27 @@ def kinds_of(lengths: Array, present: Array, stuck: Array) -> Array:
 def prepare(engine: Engine, y: Array, stuck_run_length: int | None) -> tuple[Units, Array, Array, Array]:
     """Of one series (T): its units, and where it has stuck values, fill values, and values that the fit learns from.
 
-    The last value has no say in any of these for the others, or a larger one could lower the forecast.
+    The last value is left out of all this, or a larger one could lower the forecast. It is taken in only if all the
+    others are equal.
     """
     present = np.flatnonzero(~np.isnan(y))
     stuck, fill, used = np.zeros((3, len(y)), bool)
     for steps in (present[:-1], present) if len(present) >= FEWEST_VALUES else ():
         values = y[steps]
         counted = _merged(tally(engine, values))
+        lengths = _runs(counted, values)
+        least_stuck = stuck_run_length or _least_stuck_run(counted, lengths)
         low, high = counted.without_fill_values(MOST_FILL_SHARE).bounds()
-        stuck[steps] = _stuck(counted, values, stuck_run_length)
-        fill[steps] = (values < low) | (values > high)
+        stuck[steps] = np.repeat(lengths >= least_stuck, lengths)
+        fill[steps] = (values < low - SAME_MOVE * (high - low)) | (values > high)
         used[steps] = ~stuck[steps] & ~fill[steps]
         if not used[steps].all():
             counted = _merged(tally(engine, y[used]))
         if len(counted.values) > 1:
-            return _units(counted, y[used], stuck_run_length), stuck, fill, used
+            centre, step = counted.quantile(0.5), _rounding_step(counted)
+            scale = max(np.median(np.abs(y[used] - centre)) / MEDIAN_SIZE, step, counted.median_gap())
+            units = np.array([centre, scale, step, min(least_stuck, 2**53)], float)
+            return Units(*units[:, None, None]), stuck, fill, used
     raise Unfit(
         f"Of {len(y)} steps, {len(y) - len(present)} are gaps and {stuck.sum()} are stuck on one value. "
         f"A fit needs at least {FEWEST_VALUES} others that are not all equal. In a batch, each row is a series."
@@ -79,47 +84,46 @@ def prepare(engine: Engine, y: Array, stuck_run_length: int | None) -> tuple[Uni
 
 
 def _merged(counted: Tally) -> Tally:
-    values = counted.values
+    """With values that differ only by `SAME_MOVE` counted as one, the largest of them."""
+    values, quarter = counted.values, len(counted.values) // 4
     if len(values) < 2:
         return counted
-    end = len(values) // 4
-    last_of_value = np.append(np.diff(values) > SAME_MOVE * (values[-1 - end] - values[end]), True)
+    last_of_value = np.append(np.diff(values) > SAME_MOVE * (values[-1 - quarter] - values[quarter]), True)
     return Tally(counted.engine, values[last_of_value], counted.cumulative[last_of_value])
 
 
-def _too_long(share: Array, count: float) -> Array:
-    """The least length L of a run that is no accident, for a value with this share p: p^(L − 1) < count⁻²."""
-    result: Array = np.floor(2 + 2 * math.log(count) / np.log(1 / np.minimum(share, 1 - 1 / count)))
-    return result
+def _runs(counted: Tally, values: Array) -> Array:
+    """The length of each run of equal values."""
+    return np.diff(np.flatnonzero(np.diff(np.searchsorted(counted.values, values), prepend=-1, append=-1)))
 
 
-def _stuck(counted: Tally, values: Array, stuck_run_length: int | None) -> Array:
-    codes = np.searchsorted(counted.values, values) if len(counted.values) < len(values) else np.arange(len(values))
-    starts = np.flatnonzero(np.diff(codes, prepend=-1))
-    lengths = np.diff(starts, append=len(values))
-    if stuck_run_length:
-        return np.repeat(lengths >= stuck_run_length, lengths)
-    stuck = lengths >= _too_long(counted.counts()[codes[starts]] / len(values), len(values))
-    # Rounded values repeat more in a quiet spell, and then they also do so beside the run.
-    runs = np.flatnonzero(stuck)
-    first, length, offsets = starts[runs, None], lengths[runs, None], np.arange(NEIGHBOURS)
-    beside = np.concatenate([first - 1 - offsets, first + length + offsets], axis=1)
-    inside = (beside >= 0) & (beside < len(values))
-    equal = inside & (codes[np.where(inside, beside, 0)] == codes[first])
-    stuck[runs] = lengths[runs] >= _too_long(equal.sum(axis=1) / np.maximum(inside.sum(axis=1), 1), len(values))
-    return np.repeat(stuck, lengths)
+def _least_stuck_run(counted: Tally, lengths: Array) -> int:
+    """The shortest run that is too long for chance, and stands well clear of the shorter runs.
+
+    A value with a share p of T steps runs to a length L by chance unless p^(L − 1) < T⁻². But rounded values repeat far
+    more in a quiet spell, and such runs come in every length.
+    """
+    count = counted.total
+    share = min(max(counted.counts().max(), 2), count - 1) / count
+    least = math.floor(2 - 2 * math.log(count) / math.log(share))
+    for length in np.flatnonzero(np.bincount(lengths)).tolist():
+        if length < least:
+            least = max(least, CLEAR_RATIO * length)
+    return least
 
 
-def _units(counted: Tally, values: Array, stuck_run_length: int | None) -> Units:
-    counts, centre = counted.counts(), counted.quantile(0.5)
-    step, commonest = counted.rounding_step(), counts.argmax()
-    if counts[commonest] >= 3:
-        # A value stands for a cell about it, at least as wide as holds half as many others. This is the typical step
-        # where that varies, as in the log returns of a price on a tick.
-        distances = np.abs(counted.values - counted.values[commonest])
-        order = np.argsort(distances)[1:]
-        others = np.cumsum(counts[order])
-        step = max(step, distances[order[np.searchsorted(others, 0.5 * min(counts[commonest], others[-1]))]])
-    scale = max(np.median(np.abs(values - centre)) / MEDIAN_SIZE, step, counted.median_gap())
-    length = stuck_run_length or _too_long(max(counts[commonest], 2) / counted.total, counted.total)
-    return Units(*np.array([centre, scale, step, length], float)[:, None, None])
+def _rounding_step(counted: Tally) -> float:
+    """The column's own, or the width of the cell that its commonest value must stand for, if that is wider.
+
+    That cell reaches out to where it holds as many other values as there are repeats. This gives the typical step where
+    the step varies, as in log returns of a price on a tick. It also keeps the zeros of idle days from passing for calm.
+    """
+    counts = counted.counts()
+    if counts[commonest := counts.argmax()] < 3:
+        return counted.rounding_step()
+    distances = np.abs(counted.values - counted.values[commonest])
+    order = np.argsort(distances)[1:]
+    others = np.cumsum(counts[order])
+    reach = distances[order[np.searchsorted(others, min(counts[commonest], others[-1] / 2))]]
+    # On an even grid, the reach is one step and so is the nearest value.
+    return float(max(counted.rounding_step(), 2 * reach - distances[order[0]]))

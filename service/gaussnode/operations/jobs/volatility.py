@@ -15,8 +15,9 @@ from gaussnode.errors import Offender, Place
 from gaussnode.models.loop import Schedule
 from gaussnode.models.volatility import fit as fitting
 from gaussnode.models.volatility import predictive, series
-from gaussnode.models.volatility.filter import GAP, Steps, filtered, smoothed
-from gaussnode.models.volatility.model import Parameters, State, stationary
+from gaussnode.models.volatility.filter import GAP, Steps, filtered
+from gaussnode.models.volatility.model import LEVEL_PACE, Parameters, State, stationary
+from gaussnode.models.volatility.smoother import smoothed
 
 PER_STEP = ("log_precision/mean", "log_precision/variance", "std", "outlier", "ignored")
 
@@ -26,7 +27,6 @@ class Model(NamedTuple):
 
     mean: Array
     scale: Array
-    level: Array
     persistence: Array
     innovation_std: Array
     tail_dof: Array
@@ -39,9 +39,9 @@ class Model(NamedTuple):
 
     def standardised(self) -> tuple[Parameters, State]:
         shift, rounding = 2 * np.log(self.scale), (self.rounding_step / self.scale) ** 2 / 12
-        noise = (self.tail_dof, self.glitch_share, rounding)
-        parameters = Parameters(0 * shift, self.level + shift, self.persistence, self.innovation_std, *noise)
-        return parameters, _shifted(self.state, shift)
+        state, rest = _shifted(self.state, shift), (self.tail_dof, self.glitch_share, rounding)
+        rate = LEVEL_PACE * (1 - self.persistence)
+        return Parameters(0 * shift, state.level, self.persistence, self.innovation_std, *rest, rate), state
 
     def results(self) -> Results:
         fields = self._asdict()
@@ -51,7 +51,7 @@ class Model(NamedTuple):
 
 
 def _shifted(state: State, shift: Array) -> State:
-    return state._replace(mean=state.mean + shift, mean_if_real=state.mean_if_real + shift)
+    return state._replace(mean=state.mean + shift, mean_if_real=state.mean_if_real + shift, level=state.level + shift)
 
 
 def fit(
@@ -73,7 +73,7 @@ def fit(
     present, none, rows = ~np.isnan(y), np.full((len(y), 1), np.nan), np.arange(len(y))
     lengths = series.run_lengths(y, series.SAME_MOVE * units.scale, none, np.zeros_like(none))
     last = y.shape[1] - 1 - present[:, ::-1].argmax(axis=1)
-    stuck[rows, last] |= (lengths[rows, last] > 1) & stuck[rows, np.maximum(last - 1, 0)]
+    stuck[rows, last] = lengths[rows, last] >= units.stuck_run_length[:, 0]
     steps = Steps.of((y - units.centre) / units.scale, series.kinds_of(lengths, present, stuck | fill))
 
     fitted = steps._replace(kinds=np.where(used, steps.kinds, GAP).astype(np.int8))
@@ -83,12 +83,10 @@ def fit(
     found, outcome = fitting.fit(runner, fitted, rounding, fixed_cost, heavy_tails, schedule)
 
     path = filtered(runner, steps, found, stationary(found))
-    before_last, shift = np.arange(y.shape[1]) < last[:, None], -2 * np.log(units.scale)
-    mean, variance = smoothed(found, *np.where(before_last, path[:2], path[2:4]))
+    (mean, variance, glitch), shift = smoothed(runner, steps, found, path, last), -2 * np.log(units.scale)
     model = Model(
         units.centre + units.scale * found.mean,
         units.scale,
-        found.level + shift,
         *found[2:6],
         units.rounding_step,
         units.stuck_run_length,
@@ -96,7 +94,7 @@ def fit(
         y[rows, last, None],
         lengths,
     )
-    ahead = found.ahead(mean[:, -1:], variance[:, -1:], np.arange(1, horizon + 1))
+    ahead = found.ahead(path.mean_if_real[:, -1:], path.variance_if_real[:, -1:], np.arange(1, horizon + 1))
     results = model.results()
     return (
         {
@@ -104,7 +102,7 @@ def fit(
             "log_precision/variance": variance,
             "std": units.scale * found.std(mean, variance),
             "forecast_std": units.scale * found.std(*ahead),
-            "outlier": ~stuck & (fill | used & (path.glitch_probability > 0.5)),
+            "outlier": ~stuck & (fill | present & (glitch > 0.5)),
             "ignored": stuck,
         }
         | {name: results[f"model/{name}"] for name in ("mean", "persistence", "innovation_std", "tail_dof")}
@@ -169,7 +167,8 @@ def _score_steps(runner: Runner, level: float, outputs: Collection[str], model: 
     values = np.clip((y - model.mean) / scale, -np.finfo(float).max, np.finfo(float).max)
     steps = Steps.of(values, series.kinds_of(lengths, ~np.isnan(y), lengths >= model.stuck_run_length))
     path = State(*np.concatenate([start, filtered(runner, steps, parameters, start)], axis=2))
-    belief = parameters.ahead(path.mean_if_real[:, :-1], path.variance_if_real[:, :-1], 1)
+    before = State(*(each[:, :-1] for each in path))
+    belief = parameters._replace(level=before.level).ahead(before.mean_if_real, before.variance_if_real, 1)
     results = {"std": scale * parameters.std(*belief)}
     if "lower" in outputs or "upper" in outputs:
         width = scale * predictive.half_width(engine, parameters, *belief, level)

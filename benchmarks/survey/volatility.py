@@ -115,7 +115,7 @@ def std_ratio(y: np.ndarray, fitted: dict[str, Any]) -> float:
 
 def trial(kind: str, y: np.ndarray, random: np.random.Generator) -> dict[str, Any]:
     past, future = np.array_split(y, 2)
-    fitted = post("volatility/fit", y=past, horizon=1)
+    fitted = post("volatility/fit", y=past, horizon=100)
     scored, (baseline, covered) = post("volatility/score", model=fitted["model"], y=future), garch_t(past, future)
     endings = fitted["mean"] + MOVES * past.std()
     forecasts = post("volatility/fit", y=np.array([np.append(past[-250:], each) for each in endings]), horizon=10)
@@ -126,7 +126,7 @@ def trial(kind: str, y: np.ndarray, random: np.random.Generator) -> dict[str, An
         "baseline_coverage": covered.mean(),
         "ignored": fitted["ignored"].mean(),
         "std_ratio": std_ratio(past, fitted),
-        "forecast_ratio": fitted["forecast_std"][0] / past[-50:].std(),
+        "forecast_ratio": fitted["forecast_std"].max() / max(past.std(), past[-20:].std()),
         "falls": (np.diff(np.log(forecasts["forecast_std"][sizes]), axis=0) < -1e-9).any(),
     }
     if kind != "differences":
@@ -148,14 +148,21 @@ def trials(seed: int) -> Iterator[dict[str, Any]]:
         yield {"name": name, "kind": kind, "steps": len(y)} | figures
 
 
+def rise_at_the_crash() -> float:
+    y = column("Ecdat::SP500", "r500")
+    before, after = (post("volatility/fit", y=y[: y.argmin() + days], horizon=1)["forecast_std"][0] for days in (0, 1))
+    return after / before
+
+
 def findings(trials: pd.DataFrame) -> list[Finding]:
     returns, differences = trials[trials.kind != "differences"], trials[trials.kind == "differences"]
     lead, coverage, ticks = returns.lead.mean(), returns.coverage.mean(), returns.tick_ratio
     refused, falls, ignored = trials.refused.sum(), trials.falls.sum(), differences.ignored.max()
-    forecast = trials.forecast_ratio.max()
+    forecast, rise = trials.forecast_ratio.max(), rise_at_the_crash()
     return [
         Finding(f"Refused, of {len(trials)} series", f"{refused}", "", "0", refused == 0),
         Finding("Returns: mean lead over GARCH-t, nats a step", f"{lead:+.4f}", "0", "above −0.005", lead > -0.005),
+        Finding("Returns: series more than 0.005 behind", f"{(returns.lead < -0.005).sum()} of {len(returns)}"),
         Finding(
             "Returns: coverage of the 95% interval",
             f"{coverage:.1%}",
@@ -172,6 +179,9 @@ def findings(trials: pd.DataFrame) -> list[Finding]:
             "0.9 to 1.1",
             ticks.between(0.9, 1.1).all(),
         ),
-        Finding("Largest forecast, over the sd of the last 50 steps", f"{forecast:.1f}", "", "under 5", forecast < 5),
+        Finding("Largest forecast, over the series' sd or its latest", f"{forecast:.1f}", "", "under 3", forecast < 3),
+        Finding(
+            "`Ecdat::SP500`: forecast after the −22.8% day, over that before", f"{rise:.2f}", "", "over 1", rise > 1
+        ),
         Finding("Series in which a larger last move lowers a forecast", f"{falls}", "", "0", falls == 0),
     ]

@@ -166,4 +166,5 @@ def student_misfit(xp: Namespace, misfit: Array, dof: Array) -> Array:
 
     That is the node with its precision times a Gamma(ν/2, ν/2) factor, and the factor integrated out.
     """
-    return (dof + 1) * xp.log(1 + misfit * (1 / dof))
+    result: Array = (dof + 1) * xp.log(1 + misfit * (1 / dof))
+    return result

@@ -26,7 +26,7 @@ Fraction = Annotated[Tensor, Numbers(sign="fraction")]
 
 
 class VolatilityState(Input):
-    """What is known after the last step."""
+    """The filter after the last step."""
 
     mean: Number
     """Of the belief about u, allowing that the last value may be a glitch. The next value updates this belief."""
@@ -73,9 +73,7 @@ class VolatilityModel(Input):
     """What is known after the last step."""
 
     def given(self) -> volatility.Model:
-        fields = {
-            name: each.values[:, None] for name, each in vars(self).items() if isinstance(each, Tensor)
-        }
+        fields = {name: each.values[:, None] for name, each in vars(self).items() if isinstance(each, Tensor)}
         state = {name: each.values[:, None] for name, each in vars(self.state).items()}
         beliefs = State(*map(state.pop, State._fields))
         return volatility.Model(**{"tail_dof": np.full((1, 1), np.nan)} | fields | state, state=beliefs)

@@ -7,6 +7,7 @@ whatever the points, so it lowers the first and raises the second. Hence it rais
 Each SIMD lane runs its own variant of the parameters, so one pass gives a cost and its finite differences.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +38,8 @@ STEPS_BETWEEN_CHECKPOINTS = 2**17
 MEAN, PERSISTENCE, INNOVATION, LEVEL_RATE, DOF, ROUNDING, FLOOR, REAL_COST, GLITCH_COST = range(9)
 _NONE = np.empty((0, 0, 0))
 
-_cost_p, _student_misfit = inlined(scalar.cost_p), inlined(scalar.student_misfit)
+_cost_p: Callable[..., Vector] = inlined(scalar.cost_p)
+_student_misfit: Callable[..., Vector] = inlined(scalar.student_misfit)
 
 
 class Steps(NamedTuple):
@@ -153,7 +155,7 @@ def _filter(
                 least, total, shift, growth = _weigh(given, y[item, t], prior_mean, prior_variance, scratch)
                 if path.size:
                     real_mean, real_variance = _matched(prior_mean, shift, growth)
-            if kind == NEW or kind == REPEAT:
+            if kind in (NEW, REPEAT):
                 # Glitches come alone, or as one value repeated. Different far values in a row are a change of level.
                 alone = 1 - glitch if kind == NEW else repeated(1.0)
                 as_glitch = glitch_costs[item, t] + _row(given, GLITCH_COST)
@@ -188,7 +190,8 @@ def _run(runner: Runner, steps: Steps, model: Parameters, start: State, later: A
     for first in range(0, length, STEPS_BETWEEN_CHECKPOINTS):
         runner.watch.checkpoint()
         part = slice(first, first + STEPS_BETWEEN_CHECKPOINTS)
-        _filter(*(each[..., part] for each in (*steps, later)), givens, states, sums, path[..., part])
+        y, kinds, glitch_costs = (each[:, part] for each in steps)
+        _filter(y, kinds, glitch_costs, later[..., part], givens, states, sums, path[..., part])
     return sums
 
 
@@ -211,8 +214,8 @@ def costs(runner: Runner, steps: Steps, variants: Parameters, start: State) -> t
 def filtered(runner: Runner, steps: Steps, parameters: Parameters, start: State, later: Array = _NONE) -> State:
     """The state after each step, (B, T), under parameters (B, 1).
 
-    `later` (2, B, T) is the precision and information that later steps give about each u. With it, each value is weighed
-    in view of all the others, as in expectation propagation (Minka, 2001).
+    `later` (2, B, T) is the precision and information that later steps give about each u. With it, each value is
+    weighed in view of all the others, as in expectation propagation (Minka, 2001).
     """
     path = np.empty((len(start), *steps.values.shape))
     _run(runner, steps, parameters, start, later, path)

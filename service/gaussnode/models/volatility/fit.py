@@ -1,44 +1,45 @@
 """Fitting the parameters of a batch of series, by the filter's likelihood and weak priors."""
 
-import math
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from gaussnode.batching.blocks import Runner
+from gaussnode.batching.items import map_leaves
 from gaussnode.engines.kernels.vectors import LANES
 from gaussnode.engines.protocol import Array
 from gaussnode.models import student
 from gaussnode.models.loop import Fit, Outcome, Schedule, converge
-from gaussnode.models.volatility import filter as filtering
-from gaussnode.models.volatility.filter import GAP, Steps
-from gaussnode.models.volatility.model import Parameters, stationary
-from gaussnode.nodes import scalar
-
-# The search is over coordinates with no bounds: the mean, the level, logit φ, ln σ, ln(ν − 2), and the glitch logit.
-MEAN, LEVEL, PERSISTENCE, INNOVATION, DOF, GLITCH = range(6)
-# The Gaussian priors of the four that are not shares. σ is about 0.2 and ν about 10 in daily returns.
-GAUSSIAN = [MEAN, LEVEL, INNOVATION, DOF]
-PRIOR_MEANS, PRIOR_SDS = np.array([0.0, 0.0, math.log(0.15), math.log(8)]), np.array([10.0, 10.0, 1.0, 1.5])
-# (1 + φ)/2 has this Beta prior, as in Kim, Shephard and Chib (1998).
-PERSISTENCE_PRIOR = (20.0, 1.5)
-# The share of glitches has a Beta(1, this) prior.
-GLITCH_PRIOR = (0.1, 100.0)
-START = np.array([0.0, 0.0, special.logit(0.95), math.log(0.2), math.log(8), special.logit(1e-3)])
+from gaussnode.models.volatility import priors
+from gaussnode.models.volatility.filter import GAP, Steps, costs
+from gaussnode.models.volatility.model import GLITCH_WIDTH, Parameters, stationary
+from gaussnode.models.volatility.priors import Noise
 
 # Lane 0 is the point itself, and each next lane moves one coordinate by a finite difference.
-DIFFERENCE = 1e-6
-PROBES = DIFFERENCE * np.eye(LANES, len(START), -1)
-MOVED = slice(1, 1 + len(START))
+SIZE, DIFFERENCE = len(priors.CURVATURE), 1e-6
+PROBES, MOVED = np.eye(LANES, SIZE, -1), slice(1, 1 + SIZE)
 # A step moves no coordinate further than this, and is shortened by these factors until the cost falls.
 LONGEST_STEP, LENGTHS = 1.5, [0.3**power for power in range(8)]
+# Volatility lasts, so the mean square of a series is worth about one independent value for so many steps.
+STEPS_PER_SPELL = 50
+# A series of over twice so many steps starts from so many sweeps over its first ones.
+PILOT_STEPS, PILOT_SWEEPS = 8000, 6
 
 
-class Noise(NamedTuple):
-    is_student: bool
-    has_glitches: bool
+class Data(NamedTuple):
+    """The steps to learn from, and for each series (B, 1) their count, mean square and variance of rounding."""
+
+    steps: Steps
+    observations: Array
+    mean_square: Array
+    rounding_variance: Array
+
+    @classmethod
+    def of(cls, steps: Steps, rounding_variance: Array) -> "Data":
+        seen = steps.kinds != GAP
+        count = seen.sum(axis=1, keepdims=True)
+        return cls(steps, count, np.vecdot(steps.values * seen, steps.values)[:, None] / count, rounding_variance)
 
 
 class Point(NamedTuple):
@@ -50,88 +51,74 @@ class Point(NamedTuple):
     curvature: Array
 
 
-def parameters_at(coordinates: Array, noise: Noise, rounding_variance: Array) -> Parameters:
-    """Of coordinates (B, K, 6)."""
-    mean, level, persistence, innovation, dof, glitch = np.moveaxis(coordinates, -1, 0)
-    return Parameters(
-        mean,
-        level,
-        special.expit(persistence),
-        np.exp(innovation),
-        2 + np.exp(dof) if noise.is_student else np.full_like(dof, np.nan),
-        special.expit(glitch) * noise.has_glitches,
-        rounding_variance,
-        0 * level,
+def evaluate(runner: Runner, noise: Noise, data: Data, coordinates: Array, differences: Array) -> Point:
+    """The curvature is the sum of the steps' squared gradients (Berndt, Hall, Hall and Hausman, 1974)."""
+    probes = coordinates[:, None] + PROBES * differences[:, None]
+    variants = priors.parameters_at(probes, noise, data.rounding_variance)
+    cost, changes, products = costs(runner, data.steps, variants, stationary(variants))
+    excess = _excess_variance(data, variants)
+    penalty, excess_changes = priors.cost(probes, noise) + 0.5 * excess**2, excess - excess[:, :1]
+    changes += penalty - penalty[:, :1]
+    products += excess_changes[:, :, None] * excess_changes[:, None]
+    curvature = products[:, MOVED, MOVED] / (differences[:, :, None] * differences[:, None]) + priors.CURVATURE
+    cost = np.where(np.isfinite(curvature).all(axis=(1, 2)), cost + penalty[:, 0], np.inf)
+    return Point(coordinates, cost, changes[:, MOVED] / differences, curvature)
+
+
+def _excess_variance(data: Data, model: Parameters) -> Array:
+    """By how many sds the log of the long-run variance is above that of the series' mean square.
+
+    The far tail of u sets the long-run variance, and the likelihood hardly sees it. With no check, a series that is
+    mostly zeros gets forecasts far above anything that it has shown.
+    """
+    log_variance = np.log(model.variance_factor()) + 0.5 * model.stationary_variance() - model.level
+    result: Array = np.maximum(log_variance - np.log(data.mean_square), 0) * np.sqrt(
+        data.observations / STEPS_PER_SPELL
     )
-
-
-def prior_cost(coordinates: Array, noise: Noise) -> Array:
-    """−ln of the prior density of the coordinates (…, 6), less its least value in those that this noise lacks."""
-    scores, (a, b) = (coordinates[..., GAUSSIAN] - PRIOR_MEANS) / PRIOR_SDS, PERSISTENCE_PRIOR
-    gaussians = scalar.cost_p(np, scores**2, -2 * np.log(PRIOR_SDS))
-    logit, glitch = coordinates[..., PERSISTENCE], coordinates[..., GLITCH]
-    cost: Array = gaussians[..., : 3 + noise.is_student].sum(axis=-1)
-    cost += special.betaln(a, b) + (a + b - 1) * math.log(2) - (a - 1) * np.log1p(special.expit(logit))
-    cost -= (b - 1) * special.log_expit(-logit)
-    if noise.has_glitches:
-        cost -= GLITCH_PRIOR[0] * special.log_expit(glitch) + GLITCH_PRIOR[1] * special.log_expit(-glitch) - special.betaln(*GLITCH_PRIOR)
-    return cost
-
-
-# Roughly the priors' curvature, which keeps a step short in a coordinate of which the data say nothing.
-PRIOR_CURVATURE = np.diag([0.01, 0.01, 0.5, 1.0, 1.5**-2, 0.1])
+    return result
 
 
 class Search(Fit):
-    """A quasi-Newton search for each series, with one kind of noise. `fixed_cost` (B) is added to the costs."""
+    """A quasi-Newton search for each series, with one kind of noise. `fixed_cost` is added to the costs."""
 
-    def __init__(self, runner: Runner, steps: Steps, rounding_variance: Array, fixed_cost: Array, noise: Noise) -> None:
-        self.runner, self.steps, self.noise = runner, steps, noise
-        self.rounding_variance, self.fixed_cost = rounding_variance, fixed_cost
-        count = len(fixed_cost)
-        self.point = self.evaluate(np.arange(count), np.tile(START, (count, 1)))
-        self.at_rest = np.zeros(count, bool)
+    def __init__(self, runner: Runner, noise: Noise, data: Data, start: Array, fixed_cost: Array | float) -> None:
+        self.runner, self.noise, self.data, self.fixed_cost = runner, noise, data, fixed_cost
+        self.point = self._at(np.arange(len(start)), start, np.full(start.shape, DIFFERENCE))
+        self.at_rest = np.zeros(len(start), bool)
 
-    def evaluate(self, rows: Array, coordinates: Array) -> Point:
-        size = self.runner.device.rows_per_block(self.steps.values.shape[1] + LANES**2)
-        blocks = [slice(first, first + size) for first in range(0, len(rows), size)]
-        parts = list(self.runner.in_threads([partial(self._block, rows[each], coordinates[each]) for each in blocks]))
-        return Point(*map(np.concatenate, zip(*parts, strict=True)))
+    def _at(self, rows: Array, coordinates: Array, differences: Array) -> Point:
+        def of_block(part: slice) -> Point:
+            is_all = len(rows[part]) == len(self.data.observations)
+            data = self.data if is_all else map_leaves(lambda each: each[rows[part]], self.data)
+            return evaluate(self.runner, self.noise, data, coordinates[part], differences[part])
 
-    def _block(self, rows: Array, coordinates: Array) -> Point:
-        """The curvature is the sum of the steps' squared gradients (Berndt, Hall, Hall and Hausman, 1974)."""
-        probes = coordinates[:, None] + PROBES
-        variants, prior = parameters_at(probes, self.noise, self.rounding_variance[rows]), prior_cost(probes, self.noise)
-        steps = self.steps if len(rows) == len(self.fixed_cost) else Steps(*(each[rows] for each in self.steps))
-        cost, differences, products = filtering.costs(self.runner, steps, variants, stationary(variants))
-        gradient = (differences + prior - prior[:, :1])[:, MOVED] / DIFFERENCE
-        curvature = products[:, MOVED, MOVED] / DIFFERENCE**2 + PRIOR_CURVATURE
-        is_sound = np.isfinite(curvature).all(axis=(1, 2))
-        return Point(coordinates, np.where(is_sound, cost + prior[:, 0], np.inf), gradient, curvature)
+        size = self.runner.device.rows_per_block(self.data.steps.values.shape[1] + LANES**2)
+        blocks = [partial(of_block, slice(first, first + size)) for first in range(0, len(rows), size)]
+        return Point(*map(np.concatenate, zip(*self.runner.in_threads(blocks), strict=True)))
 
     def sweep(self, active: Array) -> Array:
         rows, point = np.flatnonzero(active & ~self.at_rest), self.point
         step = _newton_step(point.gradient[rows], point.curvature[rows])
+        # A very quiet spell fixes the mean so sharply that the usual difference would be too coarse.
+        sharpness = point.curvature.diagonal(axis1=1, axis2=2) / self.data.observations
+        differences = DIFFERENCE / np.sqrt(np.maximum(sharpness, 1.0))
         for length in LENGTHS:
             if not len(rows):
                 break
-            trial = self.evaluate(rows, point.coordinates[rows] + length * step)
+            trial = self._at(rows, point.coordinates[rows] + length * step, differences[rows])
+            curvature = _secant(trial.curvature, length * step, trial.gradient - point.gradient[rows])
             fell = trial.cost < point.cost[rows]
-            trial = trial._replace(curvature=_secant(trial.curvature, length * step, trial.gradient - point.gradient[rows]))
-            for whole, part in zip(point, trial, strict=True):
+            for whole, part in zip(point, trial._replace(curvature=curvature), strict=True):
                 whole[rows[fell]] = part[fell]
             rows, step = rows[~fell], step[~fell]
         self.at_rest[rows] = True
         result: Array = point.cost + self.fixed_cost
         return result
 
-    def parameters(self) -> Parameters:
-        return parameters_at(self.point.coordinates[:, None], self.noise, self.rounding_variance)
-
 
 def _newton_step(gradient: Array, curvature: Array) -> Array:
     # A little more on the diagonal, so that rounding cannot make it singular.
-    step: Array = -np.linalg.solve(curvature * (1 + 1e-9 * np.eye(len(START))), gradient[..., None])[..., 0]
+    step: Array = -np.linalg.solve(curvature * (1 + 1e-9 * np.eye(SIZE)), gradient[..., None])[..., 0]
     step /= np.maximum(np.abs(step).max(axis=1, keepdims=True) / LONGEST_STEP, 1.0)
     return step
 
@@ -146,12 +133,30 @@ def _secant(curvature: Array, step: Array, change: Array) -> Array:
     return result
 
 
+def _start(runner: Runner, noise: Noise, data: Data) -> Array:
+    steps = data.steps
+    far = (np.abs(steps.values) > GLITCH_WIDTH) & (steps.kinds != GAP)
+    start = priors.start(far.sum(axis=1), data.observations[:, 0])
+    rows = np.flatnonzero(
+        (data.observations[:, 0] > 2 * PILOT_STEPS) & (steps.kinds[:, :PILOT_STEPS] != GAP).any(axis=1)
+    )
+    if len(rows):
+        opening = Data.of(Steps(*(each[rows, :PILOT_STEPS] for each in steps)), data.rounding_variance[rows])
+        pilot = Search(runner, noise, opening._replace(mean_square=data.mean_square[rows]), start[rows], 0.0)
+        for _ in range(PILOT_SWEEPS):
+            pilot.sweep(np.ones(len(rows), bool))
+        start[rows, : priors.GLITCH] = pilot.point.coordinates[:, : priors.GLITCH]
+    return start
+
+
 def fit(
-    runner: Runner, steps: Steps, rounding_variance: Array, fixed_cost: Array, heavy_tails: bool | str, schedule: Schedule
+    runner: Runner, data: Data, fixed_cost: Array, heavy_tails: bool | str, schedule: Schedule
 ) -> tuple[Parameters, Outcome]:
     """Each series converges by itself, as it would alone."""
     noises = [Noise(is_student, bool(heavy_tails)) for is_student in student.candidates(heavy_tails)]
-    rivals = [Search(runner, steps, rounding_variance, fixed_cost, noise) for noise in noises]
-    outcome = converge(rivals, np.count_nonzero(steps.kinds != GAP, axis=1), schedule, runner.watch)
-    found = np.array([rival.parameters() for rival in rivals])
-    return Parameters(*found[outcome.winner, :, np.arange(len(fixed_cost))].swapaxes(0, 1)), outcome
+    rivals = [Search(runner, noise, data, _start(runner, noise, data), fixed_cost) for noise in noises]
+    outcome = converge(rivals, data.observations[:, 0], schedule, runner.watch)
+    found = [
+        priors.parameters_at(each.point.coordinates[:, None], each.noise, data.rounding_variance) for each in rivals
+    ]
+    return Parameters(*np.choose(outcome.winner[:, None], found)), outcome

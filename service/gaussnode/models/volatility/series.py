@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gaussnode.engines.protocol import Array, Engine
-from gaussnode.models.columns import Tally, tally
+from gaussnode.models.columns import MOST_FILL_VALUES, Tally, tally
 from gaussnode.models.volatility.filter import GAP, NEW, REPEAT, STUCK
 
 FEWEST_VALUES = 3
 MOST_FILL_SHARE = 0.5
-# Differences of readings keep the readings' rounding error. Within this share of the values' span, two are equal.
-SAME_MOVE = 1e-9
+# Differences of readings keep the readings' rounding error. Within this share of the values' spread, two are equal.
+SAME_MOVE = 1e-7
 # A stuck run is at least this many times as long as any that is not.
 CLEAR_RATIO = 3
 # The median of a standard normal's size.
@@ -63,15 +63,15 @@ def prepare(engine: Engine, y: Array, stuck_run_length: int | None) -> tuple[Uni
     stuck, fill, used = np.zeros((3, len(y)), bool)
     for steps in (present[:-1], present) if len(present) >= FEWEST_VALUES else ():
         values = y[steps]
-        counted = _merged(tally(engine, values))
-        lengths = _runs(counted, values)
+        counted = _merged(exact := tally(engine, values), resolution := _resolution(exact))
+        lengths = np.diff(np.flatnonzero(np.concatenate([[True], np.abs(np.diff(values)) > resolution, [True]])))
         least_stuck = stuck_run_length or _least_stuck_run(counted, lengths)
         low, high = counted.without_fill_values(MOST_FILL_SHARE).bounds()
         stuck[steps] = np.repeat(lengths >= least_stuck, lengths)
-        fill[steps] = (values < low - SAME_MOVE * (high - low)) | (values > high)
+        fill[steps] = (values < low - resolution) | (values > high)
         used[steps] = ~stuck[steps] & ~fill[steps]
         if not used[steps].all():
-            counted = _merged(tally(engine, y[used]))
+            counted = _merged(tally(engine, y[used]), resolution)
         if len(counted.values) > 1:
             centre, step = counted.quantile(0.5), _rounding_step(counted)
             scale = max(np.median(np.abs(y[used] - centre)) / MEDIAN_SIZE, step, counted.median_gap())
@@ -83,18 +83,22 @@ def prepare(engine: Engine, y: Array, stuck_run_length: int | None) -> tuple[Uni
     )
 
 
-def _merged(counted: Tally) -> Tally:
-    """With values that differ only by `SAME_MOVE` counted as one, the largest of them."""
-    values, quarter = counted.values, len(counted.values) // 4
-    if len(values) < 2:
+def _resolution(counted: Tally) -> float:
+    """The difference within which two values are equal. Neither glitches nor a majority of zeros set it."""
+    values, quarter, sound = counted.values, len(counted.values) // 4, counted.without_fill_values(MOST_FILL_SHARE)
+    low, middle, high = map(sound.quantile, (0.01, 0.5, 0.99))
+    # The quartiles of a few distinct values could be fill values.
+    between_quartiles = values[-1 - quarter] - values[quarter] if quarter > MOST_FILL_VALUES else 0.0
+    return float(SAME_MOVE * max(between_quartiles, min(high - middle, middle - low)))
+
+
+def _merged(counted: Tally, resolution: float) -> Tally:
+    """With the values in each cell of this width counted as the largest of them."""
+    if len(counted.values) < 2 or not resolution:
         return counted
-    last_of_value = np.append(np.diff(values) > SAME_MOVE * (values[-1 - quarter] - values[quarter]), True)
-    return Tally(counted.engine, values[last_of_value], counted.cumulative[last_of_value])
-
-
-def _runs(counted: Tally, values: Array) -> Array:
-    """The length of each run of equal values."""
-    return np.diff(np.flatnonzero(np.diff(np.searchsorted(counted.values, values), prepend=-1, append=-1)))
+    cells = np.round((counted.values - counted.quantile(0.5)) / resolution)
+    last_of_cell = np.append((cells[1:] != cells[:-1]) | np.isinf(cells[1:]), True)
+    return Tally(counted.engine, counted.values[last_of_cell], counted.cumulative[last_of_cell])
 
 
 def _least_stuck_run(counted: Tally, lengths: Array) -> int:

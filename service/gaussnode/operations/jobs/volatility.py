@@ -80,7 +80,7 @@ def fit(
     unused = present & ~used & ~stuck
     fixed_cost = np.vecdot(unused, steps.glitch_costs) + (used | unused).sum(axis=1) * np.log(units.scale[:, 0])
     rounding = (units.rounding_step / units.scale) ** 2 / 12
-    found, outcome = fitting.fit(runner, fitted, rounding, fixed_cost, heavy_tails, schedule)
+    found, outcome = fitting.fit(runner, fitting.Data.of(fitted, rounding), fixed_cost, heavy_tails, schedule)
 
     path = filtered(runner, steps, found, stationary(found))
     (mean, variance, glitch), shift = smoothed(runner, steps, found, path, last), -2 * np.log(units.scale)
@@ -135,8 +135,8 @@ def score(runner: Runner, model: Model, y: Array, level: float, outputs: Collect
 
 def _check(runner: Runner, model: Model) -> None:
     parameters, state = model.standardised()
-    sizes = np.abs([parameters.level, state.mean, state.mean_if_real])
-    variances = np.array([parameters.stationary_variance(), state.variance, state.variance_if_real])
+    sizes = np.abs(np.broadcast_arrays(state.level, state.mean, state.mean_if_real))
+    variances = np.array(np.broadcast_arrays(parameters.stationary_variance(), state.variance, state.variance_if_real))
     for wrong, field, reason in (
         (model.persistence >= 1, "/persistence", "It must be below 1."),
         (model.glitch_share >= 1, "/glitch_share", "It must be below 1."),
@@ -161,7 +161,9 @@ def _score_block(runner: Runner, level: float, outputs: Collection[str], model: 
     return {name: np.concatenate([part[name] for part in parts], axis=1) for name in parts[0]} | model.results()
 
 
-def _score_steps(runner: Runner, level: float, outputs: Collection[str], model: Model, y: Array) -> tuple[Results, Model]:
+def _score_steps(
+    runner: Runner, level: float, outputs: Collection[str], model: Model, y: Array
+) -> tuple[Results, Model]:
     (parameters, start), engine, scale = model.standardised(), runner.device, model.scale
     lengths = series.run_lengths(y, series.SAME_MOVE * scale, model.last_value, model.run_length)
     values = np.clip((y - model.mean) / scale, -np.finfo(float).max, np.finfo(float).max)

@@ -15,8 +15,8 @@ from gaussnode.operations.schema import WHOLE, Input, NotNegative, Number, Posit
 from gaussnode.operations.shapes import Shapes
 from gaussnode.wire.fields import Numbers, Tensor
 
-# The arrays of one number a step that a fit holds at once.
-STEP_ARRAYS = 24
+# The arrays of one number a step that a fit holds at once, and the numbers that it holds for each series.
+STEP_ARRAYS, SERIES_NUMBERS = 24, 400
 # What Python spends on making each series ready, and on solving for the widths of its intervals, as operations.
 SERIES_WORK = 8_000_000
 # One step of the filter, as operations.
@@ -139,7 +139,7 @@ class VolatilityRequest(FitRequest, BatchRoute):
         work = self.sweeps * steps * 2 * STEP_WORK + shapes.items * SERIES_WORK
 
         arguments = (y.values, y.place, self.heavy_tails, self.horizon, self.stuck_run_length)
-        estimate = Estimate(1, shapes.numbers, results, work, STEP_ARRAYS * steps)
+        estimate = Estimate(1, shapes.numbers, results, work, STEP_ARRAYS * steps + SERIES_NUMBERS * shapes.items)
         return Job(estimate, self.scheduled(volatility.fit), arguments, shapes)
 
 
@@ -194,4 +194,4 @@ class VolatilityScoreRequest(BatchRoute):
         steps = shapes.items * shapes["T"]
         results, work = 4 * steps + MODEL_NUMBERS * shapes.items, 10 * STEP_WORK * steps + SERIES_WORK * shapes.items
         arguments = (self.model.given(), self.y.values, self.level, self.outputs)
-        return Job(Estimate(1, shapes.numbers, results, work, 4 * steps), volatility.score, arguments, shapes)
+        return Job(Estimate(1, shapes.numbers, results, work, 2 * results), volatility.score, arguments, shapes)

@@ -20,6 +20,8 @@ from gaussnode.models.volatility.model import LEVEL_PACE, Parameters, State, sta
 from gaussnode.models.volatility.smoother import smoothed
 
 PER_STEP = ("log_precision/mean", "log_precision/variance", "std", "outlier", "ignored")
+# In units of the scale. Its exponential is about the largest double.
+LARGEST_LOG_PRECISION = 700.0
 
 
 class Model(NamedTuple):
@@ -76,6 +78,7 @@ def fit(
     stuck[rows, last] = lengths[rows, last] >= units.stuck_run_length[:, 0]
     steps = Steps.of((y - units.centre) / units.scale, series.kinds_of(lengths, present, stuck | fill))
 
+    # The last value and fill values cost what glitches would, so that the cost covers every value that is not stuck.
     fitted = steps._replace(kinds=np.where(used, steps.kinds, GAP).astype(np.int8))
     unused = present & ~used & ~stuck
     fixed_cost = np.vecdot(unused, steps.glitch_costs) + (used | unused).sum(axis=1) * np.log(units.scale[:, 0])
@@ -142,7 +145,9 @@ def _check(runner: Runner, model: Model) -> None:
         (model.glitch_share >= 1, "/glitch_share", "It must be below 1."),
         ((model.tail_dof <= 2) | (model.tail_dof > 1e6), "/tail_dof", "It must be null, or above 2 and at most 1e6."),
         (
-            (sizes > 300).any(axis=0) | (variances > 1e4).any(axis=0) | (parameters.rounding_variance > 1e100),
+            (sizes > LARGEST_LOG_PRECISION).any(axis=0)
+            | (variances > LARGEST_LOG_PRECISION**2).any(axis=0)
+            | (parameters.rounding_variance > 1e100),
             "",
             "Its level, state or rounding step is out of all proportion to its scale. Send it as it was returned.",
         ),
@@ -168,7 +173,7 @@ def _score_steps(
     lengths = series.run_lengths(y, series.SAME_MOVE * scale, model.last_value, model.run_length)
     values = np.clip((y - model.mean) / scale, -np.finfo(float).max, np.finfo(float).max)
     steps = Steps.of(values, series.kinds_of(lengths, ~np.isnan(y), lengths >= model.stuck_run_length))
-    path = State(*np.concatenate([start, filtered(runner, steps, parameters, start)], axis=2))
+    path = State(*map(np.hstack, zip(start, filtered(runner, steps, parameters, start), strict=True)))
     before = State(*(each[:, :-1] for each in path))
     belief = parameters._replace(level=before.level).ahead(before.mean_if_real, before.variance_if_real, 1)
     results = {"std": scale * parameters.std(*belief)}

@@ -1034,6 +1034,125 @@ paths:
         '422': {$ref: '#/components/responses/Error422'}
         '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
+  /v1/anomaly/fit:
+    post:
+      operationId: anomalyFit
+      summary: Learn what normal rows look like, from rows that may hold outliers
+      tags: [anomaly]
+      parameters:
+      - {$ref: '#/components/parameters/engine'}
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: '#/components/schemas/AnomalyFitRequest'}
+            example:
+              x:
+              - [0, 0]
+              - [1, 3]
+              - [2, 6]
+              - [3, 6]
+              - [4, 9]
+              - [0, 2]
+              - [1, 2]
+              - [2, 5]
+              - [3, 8]
+              - [4, 8]
+              - [0, 1]
+              - [1, 4]
+              - [2, 4]
+              - [3, 7]
+              - [2, -9999]
+              - [3, null]
+          application/vnd.msgpack:
+            schema: {$ref: '#/components/schemas/PackedAnomalyFitRequest'}
+      responses:
+        '200':
+          description: Learn what normal rows look like, from rows that may hold outliers.
+          headers:
+            Gaussnode-Engine: {$ref: '#/components/headers/Gaussnode-Engine'}
+            Server-Timing: {$ref: '#/components/headers/Server-Timing'}
+          content:
+            application/json:
+              schema: {$ref: '#/components/schemas/AnomalyFitResultSingle'}
+            application/vnd.msgpack:
+              schema: {$ref: '#/components/schemas/PackedAnomalyFitResultSingle'}
+            application/x-ndjson:
+              schema: {type: string, description: 'Lines of {"iteration", "cost"}, and then one of {"result"} or {"error"}.'}
+        '400': {$ref: '#/components/responses/Error400'}
+        '401': {$ref: '#/components/responses/Error401'}
+        '406': {$ref: '#/components/responses/Error406'}
+        '408': {$ref: '#/components/responses/Error408'}
+        '413': {$ref: '#/components/responses/Error413'}
+        '415': {$ref: '#/components/responses/Error415'}
+        '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
+        '503': {$ref: '#/components/responses/Error503'}
+  /v1/anomaly/score:
+    post:
+      operationId: anomalyScore
+      summary: How strange each row is, whether to flag it, and the column most at fault
+      tags: [anomaly]
+      parameters:
+      - {$ref: '#/components/parameters/engine'}
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: '#/components/schemas/AnomalyScoreRequest'}
+            example:
+              model:
+                kind: anomaly
+                version: 2
+                centre: [20.0, 1000.0]
+                scale: [2.0, 15.0]
+                weights: [1.0]
+                components:
+                  mean:
+                  - [0.0, 0.0]
+                  covariance:
+                  - - [1.0, 0.5]
+                    - [0.5, 1.0]
+                dof: 30.0
+                tail:
+                  scores: [0.0, 3.0]
+                  log_probabilities: [0.0, -3.0]
+                  scale: 1.0
+                  shape: 0.02
+              x:
+              - [21.0, 1010.0]
+              - [19.0, 1150.0]
+              - [null, 990.0]
+          application/vnd.msgpack:
+            schema: {$ref: '#/components/schemas/PackedAnomalyScoreRequest'}
+      responses:
+        '200':
+          description: How strange each row is, whether to flag it, and the column most at fault.
+          headers:
+            Gaussnode-Engine: {$ref: '#/components/headers/Gaussnode-Engine'}
+            Server-Timing: {$ref: '#/components/headers/Server-Timing'}
+          content:
+            application/json:
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/AnomalyScoreResultSingle'}
+                - {$ref: '#/components/schemas/AnomalyScoreResultBatch'}
+                - {$ref: '#/components/schemas/AnomalyScoreResultSkipped'}
+            application/vnd.msgpack:
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/PackedAnomalyScoreResultSingle'}
+                - {$ref: '#/components/schemas/PackedAnomalyScoreResultBatch'}
+                - {$ref: '#/components/schemas/PackedAnomalyScoreResultSkipped'}
+        '400': {$ref: '#/components/responses/Error400'}
+        '401': {$ref: '#/components/responses/Error401'}
+        '406': {$ref: '#/components/responses/Error406'}
+        '408': {$ref: '#/components/responses/Error408'}
+        '413': {$ref: '#/components/responses/Error413'}
+        '415': {$ref: '#/components/responses/Error415'}
+        '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
+        '503': {$ref: '#/components/responses/Error503'}
   /v1/mixture/fit:
     post:
       operationId: mixtureFit
@@ -1290,6 +1409,63 @@ paths:
         '422': {$ref: '#/components/responses/Error422'}
         '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
+  /v1/volatility/score:
+    post:
+      operationId: volatilityScore
+      summary: Forecasts a step ahead, and the density of what came
+      tags: [volatility]
+      parameters:
+      - {$ref: '#/components/parameters/engine'}
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: '#/components/schemas/VolatilityScoreRequest'}
+            example:
+              model:
+                kind: volatility
+                version: 2
+                mean: 0.0
+                scale: 0.5
+                persistence: 0.95
+                innovation_std: 0.25
+                tail_dof: 9.0
+                glitch_share: 0.001
+                rounding_step: 0.0
+                stuck_run_length: 5
+                state: {mean: 0.8, variance: 0.3, mean_if_real: 0.8, variance_if_real: 0.3, glitch_probability: 0.0, level: 1.2,
+                  last_value: 0.2, run_length: 1}
+              y: [0.4, -2.5, 1.1]
+          application/vnd.msgpack:
+            schema: {$ref: '#/components/schemas/PackedVolatilityScoreRequest'}
+      responses:
+        '200':
+          description: Forecasts a step ahead, and the density of what came.
+          headers:
+            Gaussnode-Engine: {$ref: '#/components/headers/Gaussnode-Engine'}
+            Server-Timing: {$ref: '#/components/headers/Server-Timing'}
+          content:
+            application/json:
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/VolatilityScoreResultSingle'}
+                - {$ref: '#/components/schemas/VolatilityScoreResultBatch'}
+                - {$ref: '#/components/schemas/VolatilityScoreResultSkipped'}
+            application/vnd.msgpack:
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/PackedVolatilityScoreResultSingle'}
+                - {$ref: '#/components/schemas/PackedVolatilityScoreResultBatch'}
+                - {$ref: '#/components/schemas/PackedVolatilityScoreResultSkipped'}
+        '400': {$ref: '#/components/responses/Error400'}
+        '401': {$ref: '#/components/responses/Error401'}
+        '406': {$ref: '#/components/responses/Error406'}
+        '408': {$ref: '#/components/responses/Error408'}
+        '413': {$ref: '#/components/responses/Error413'}
+        '415': {$ref: '#/components/responses/Error415'}
+        '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
+        '503': {$ref: '#/components/responses/Error503'}
   /v1/info:
     get:
       operationId: info
@@ -1464,6 +1640,324 @@ components:
           minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
       required: [gaussian, matrix]
+      additionalProperties: false
+    AnomalyComponentsOutSingle:
+      type: object
+      properties:
+        mean:
+          description: (K, D).
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+        covariance:
+          description: (K, D, D).
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+      required: [mean, covariance]
+      additionalProperties: false
+    AnomalyFitRequest:
+      type: object
+      properties:
+        max_iterations: {type: integer, maximum: 100000, minimum: 1, description: 'The most sweeps. Default: `1000`.'}
+        tolerance: {type: number, minimum: 0, description: 'The fall of the cost, per observation and sweep, at which the
+            fit has converged. 0 runs every sweep. Default: `1e-06`.'}
+        max_seconds:
+          description: 'After this, or the service''s own limit, the fit returns its state with `converged: false`.'
+          anyOf:
+          - {type: number, exclusiveMinimum: 0}
+          - {type: 'null'}
+        x:
+          description: '(N, D): at least 10 rows, in time order if they have one. A null is a missing value.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
+            `0`.'}
+        outputs:
+          type: array
+          items:
+            enum: [model, outlier, cost, cost_trace, iterations, converged]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["model", "outlier", "cost", "cost_trace",
+            "iterations", "converged"]`.'
+      required: [x]
+      additionalProperties: false
+    AnomalyFitResultSingle:
+      type: object
+      properties:
+        model: {$ref: '#/components/schemas/AnomalyModelOutSingle', description: 'Valid input for `score`, unchanged.'}
+        outlier:
+          description: '(N): the rows that were left out of the model, whole or in part.'
+          type: array
+          items: {type: boolean}
+        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
+        cost_trace:
+          description: The cost after each sweep. It never rises.
+          type: array
+          items: {type: number, format: double}
+        iterations: {description: The sweeps that were run., type: integer, format: int64}
+        converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
+      additionalProperties: false
+    AnomalyModel:
+      type: object
+      properties:
+        kind: {const: anomaly, type: string, description: 'Which model this is. Default: `"anomaly"`.'}
+        version: {type: integer, maximum: 2, minimum: 2, description: 'The format of the model. Default: `2`.'}
+        centre:
+          description: (D).
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        scale:
+          description: (D).
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        weights:
+          description: (K).
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+        components: {$ref: '#/components/schemas/Gaussian', description: A batch of K.}
+        dof: {type: number, maximum: 200.0, minimum: 1.0, description: Their degrees of freedom.}
+        tail: {$ref: '#/components/schemas/AnomalyTail', description: How often normal rows reach each score.}
+      required: [centre, scale, weights, components, dof, tail]
+      description: As `fit` returned it.
+      additionalProperties: false
+    AnomalyModelOutSingle:
+      type: object
+      description: Up to four Student t components, over the columns as (x − centre)/scale.
+      properties:
+        kind:
+          type: string
+          enum: [anomaly]
+          description: Which model this is.
+        version:
+          type: integer
+          enum: [2]
+          description: The format of the model.
+        centre:
+          description: '(D): each column''s median; null if it had no values.'
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        scale:
+          description: '(D): its robust sd; 0 if it was constant.'
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        weights:
+          description: '(K): each component''s share of the normal rows.'
+          type: array
+          items: {type: number, format: double}
+        components: {$ref: '#/components/schemas/AnomalyComponentsOutSingle', description: A batch of K locations and scale
+            matrices.}
+        dof: {description: Their degrees of freedom., type: number, format: double}
+        tail: {$ref: '#/components/schemas/AnomalyTailOutSingle', description: How often normal rows reach each score.}
+      required: [kind, version, centre, scale, weights, components, dof, tail]
+      additionalProperties: false
+    AnomalyScoreRequest:
+      type: object
+      properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        model: {$ref: '#/components/schemas/AnomalyModel', description: The fitted model.}
+        x:
+          description: '(D): the rows. A null is a missing value, and a row is judged by the values that it has.'
+          anyOf:
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        false_alarm_rate: {type: number, exclusiveMaximum: 1, exclusiveMinimum: 0, description: 'The share of normal rows
+            that `outlier` may flag. Default: `0.001`.'}
+        outputs:
+          type: array
+          items:
+            enum: [score, log_tail_probability, outlier, worst, z_scores, imputed]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["score", "log_tail_probability", "outlier",
+            "worst"]`.'
+      required: [model, x]
+      additionalProperties: false
+    AnomalyScoreResultBatch:
+      type: object
+      properties:
+        score:
+          description: Larger is stranger. It is finite, and at least 0.
+          type: array
+          items: {type: number, format: double}
+        log_tail_probability:
+          description: The log of the chance that a normal row scores as high.
+          type: array
+          items: {type: number, format: double}
+        outlier:
+          description: Whether that chance is below `false_alarm_rate`.
+          type: array
+          items: {type: boolean}
+        worst:
+          description: The column with the largest z-score, either way; 0 for a row of nulls.
+          type: array
+          items: {type: integer, format: int64}
+        z_scores:
+          description: '(D): how far each value is from what the others predict.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        imputed:
+          description: '(D): `x`, with each null filled by its expected value.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    AnomalyScoreResultSingle:
+      type: object
+      properties:
+        score: {description: 'Larger is stranger. It is finite, and at least 0.', type: number, format: double}
+        log_tail_probability: {description: The log of the chance that a normal row scores as high., type: number, format: double}
+        outlier: {description: Whether that chance is below `false_alarm_rate`., type: boolean}
+        worst: {description: 'The column with the largest z-score, either way; 0 for a row of nulls.', type: integer, format: int64}
+        z_scores:
+          description: '(D): how far each value is from what the others predict.'
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        imputed:
+          description: '(D): `x`, with each null filled by its expected value.'
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    AnomalyScoreResultSkipped:
+      type: object
+      properties:
+        score:
+          description: Larger is stranger. It is finite, and at least 0.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        log_tail_probability:
+          description: The log of the chance that a normal row scores as high.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        outlier:
+          description: Whether that chance is below `false_alarm_rate`.
+          type: array
+          items:
+            type: [boolean, 'null']
+        worst:
+          description: The column with the largest z-score, either way; 0 for a row of nulls.
+          type: array
+          items:
+            type: [integer, 'null']
+            format: int64
+        z_scores:
+          description: '(D): how far each value is from what the others predict.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        imputed:
+          description: '(D): `x`, with each null filled by its expected value.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    AnomalyTail:
+      type: object
+      properties:
+        scores:
+          description: '(Q): rising from 0.'
+          type: array
+          items: {type: number, format: double}
+        log_probabilities:
+          description: '(Q): falling from 0.'
+          type: array
+          items: {type: number, format: double}
+        scale: {type: number, maximum: 1.0e+100, minimum: 1.0e-100, description: The Pareto's scale.}
+        shape: {type: number, maximum: 1, minimum: 1.0e-100, description: The Pareto's shape.}
+      required: [scores, log_probabilities, scale, shape]
+      description: As `fit` returned it.
+      additionalProperties: false
+    AnomalyTailOutSingle:
+      type: object
+      description: 'From a score to the log of its tail probability: a table, and a generalised Pareto beyond its last entry.'
+      properties:
+        scores:
+          description: '(Q): rising from 0.'
+          type: array
+          items: {type: number, format: double}
+        log_probabilities:
+          description: (Q).
+          type: array
+          items: {type: number, format: double}
+        scale: {description: The Pareto's scale., type: number, format: double}
+        shape: {description: The Pareto's shape., type: number, format: double}
+      required: [scores, log_probabilities, scale, shape]
       additionalProperties: false
     BeliefGradient:
       type: object
@@ -3442,6 +3936,248 @@ components:
           minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian"]`.'
       required: [gaussian, matrix]
+      additionalProperties: false
+    PackedAnomalyComponentsOut:
+      type: object
+      properties:
+        mean: {description: '(K, D).', $ref: '#/components/schemas/PackedArray'}
+        covariance: {description: '(K, D, D).', $ref: '#/components/schemas/PackedArray'}
+      required: [mean, covariance]
+      additionalProperties: false
+    PackedAnomalyFitRequest:
+      type: object
+      properties:
+        max_iterations: {type: integer, maximum: 100000, minimum: 1, description: 'The most sweeps. Default: `1000`.'}
+        tolerance: {type: number, minimum: 0, description: 'The fall of the cost, per observation and sweep, at which the
+            fit has converged. 0 runs every sweep. Default: `1e-06`.'}
+        max_seconds:
+          description: 'After this, or the service''s own limit, the fit returns its state with `converged: false`.'
+          anyOf:
+          - {type: number, exclusiveMinimum: 0}
+          - {type: 'null'}
+        x:
+          description: '(N, D): at least 10 rows, in time order if they have one. A null is a missing value.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+        seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
+            `0`.'}
+        outputs:
+          type: array
+          items:
+            enum: [model, outlier, cost, cost_trace, iterations, converged]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["model", "outlier", "cost", "cost_trace",
+            "iterations", "converged"]`.'
+      required: [x]
+      additionalProperties: false
+    PackedAnomalyFitResultSingle:
+      type: object
+      properties:
+        model: {$ref: '#/components/schemas/PackedAnomalyModelOutSingle', description: 'Valid input for `score`, unchanged.'}
+        outlier:
+          description: '(N): the rows that were left out of the model, whole or in part.'
+          type: array
+          items: {type: boolean}
+        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
+        cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
+        iterations: {description: The sweeps that were run., type: integer, format: int64}
+        converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
+      additionalProperties: false
+    PackedAnomalyModel:
+      type: object
+      properties:
+        kind: {const: anomaly, type: string, description: 'Which model this is. Default: `"anomaly"`.'}
+        version: {type: integer, maximum: 2, minimum: 2, description: 'The format of the model. Default: `2`.'}
+        centre:
+          description: (D).
+          anyOf:
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+        scale:
+          description: (D).
+          anyOf:
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+        weights:
+          description: (K).
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        components: {$ref: '#/components/schemas/PackedGaussian', description: A batch of K.}
+        dof: {type: number, maximum: 200.0, minimum: 1.0, description: Their degrees of freedom.}
+        tail: {$ref: '#/components/schemas/PackedAnomalyTail', description: How often normal rows reach each score.}
+      required: [centre, scale, weights, components, dof, tail]
+      description: As `fit` returned it.
+      additionalProperties: false
+    PackedAnomalyModelOutSingle:
+      type: object
+      description: Up to four Student t components, over the columns as (x − centre)/scale.
+      properties:
+        kind:
+          type: string
+          enum: [anomaly]
+          description: Which model this is.
+        version:
+          type: integer
+          enum: [2]
+          description: The format of the model.
+        centre: {description: '(D): each column''s median; null if it had no values.', $ref: '#/components/schemas/PackedArray'}
+        scale: {description: '(D): its robust sd; 0 if it was constant.', $ref: '#/components/schemas/PackedArray'}
+        weights: {description: '(K): each component''s share of the normal rows.', $ref: '#/components/schemas/PackedArray'}
+        components: {$ref: '#/components/schemas/PackedAnomalyComponentsOut', description: A batch of K locations and scale
+            matrices.}
+        dof: {description: Their degrees of freedom., type: number, format: double}
+        tail: {$ref: '#/components/schemas/PackedAnomalyTailOutSingle', description: How often normal rows reach each score.}
+      required: [kind, version, centre, scale, weights, components, dof, tail]
+      additionalProperties: false
+    PackedAnomalyScoreRequest:
+      type: object
+      properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        model: {$ref: '#/components/schemas/PackedAnomalyModel', description: The fitted model.}
+        x:
+          description: '(D): the rows. A null is a missing value, and a row is judged by the values that it has.'
+          anyOf:
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+        false_alarm_rate: {type: number, exclusiveMaximum: 1, exclusiveMinimum: 0, description: 'The share of normal rows
+            that `outlier` may flag. Default: `0.001`.'}
+        outputs:
+          type: array
+          items:
+            enum: [score, log_tail_probability, outlier, worst, z_scores, imputed]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["score", "log_tail_probability", "outlier",
+            "worst"]`.'
+      required: [model, x]
+      additionalProperties: false
+    PackedAnomalyScoreResultBatch:
+      type: object
+      properties:
+        score: {description: 'Larger is stranger. It is finite, and at least 0.', $ref: '#/components/schemas/PackedArray'}
+        log_tail_probability: {description: The log of the chance that a normal row scores as high., $ref: '#/components/schemas/PackedArray'}
+        outlier:
+          description: Whether that chance is below `false_alarm_rate`.
+          type: array
+          items: {type: boolean}
+        worst:
+          description: The column with the largest z-score, either way; 0 for a row of nulls.
+          type: array
+          items: {type: integer, format: int64}
+        z_scores: {description: '(D): how far each value is from what the others predict.', $ref: '#/components/schemas/PackedArray'}
+        imputed: {description: '(D): `x`, with each null filled by its expected value.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedAnomalyScoreResultSingle:
+      type: object
+      properties:
+        score: {description: 'Larger is stranger. It is finite, and at least 0.', type: number, format: double}
+        log_tail_probability: {description: The log of the chance that a normal row scores as high., type: number, format: double}
+        outlier: {description: Whether that chance is below `false_alarm_rate`., type: boolean}
+        worst: {description: 'The column with the largest z-score, either way; 0 for a row of nulls.', type: integer, format: int64}
+        z_scores: {description: '(D): how far each value is from what the others predict.', $ref: '#/components/schemas/PackedArray'}
+        imputed: {description: '(D): `x`, with each null filled by its expected value.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedAnomalyScoreResultSkipped:
+      type: object
+      properties:
+        score: {description: 'Larger is stranger. It is finite, and at least 0.', $ref: '#/components/schemas/PackedArray'}
+        log_tail_probability: {description: The log of the chance that a normal row scores as high., $ref: '#/components/schemas/PackedArray'}
+        outlier:
+          description: Whether that chance is below `false_alarm_rate`.
+          type: array
+          items:
+            type: [boolean, 'null']
+        worst:
+          description: The column with the largest z-score, either way; 0 for a row of nulls.
+          type: array
+          items:
+            type: [integer, 'null']
+            format: int64
+        z_scores: {description: '(D): how far each value is from what the others predict.', $ref: '#/components/schemas/PackedArray'}
+        imputed: {description: '(D): `x`, with each null filled by its expected value.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedAnomalyTail:
+      type: object
+      properties:
+        scores:
+          description: '(Q): rising from 0.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        log_probabilities:
+          description: '(Q): falling from 0.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        scale: {type: number, maximum: 1.0e+100, minimum: 1.0e-100, description: The Pareto's scale.}
+        shape: {type: number, maximum: 1, minimum: 1.0e-100, description: The Pareto's shape.}
+      required: [scores, log_probabilities, scale, shape]
+      description: As `fit` returned it.
+      additionalProperties: false
+    PackedAnomalyTailOutSingle:
+      type: object
+      description: 'From a score to the log of its tail probability: a table, and a generalised Pareto beyond its last entry.'
+      properties:
+        scores: {description: '(Q): rising from 0.', $ref: '#/components/schemas/PackedArray'}
+        log_probabilities: {description: (Q)., $ref: '#/components/schemas/PackedArray'}
+        scale: {description: The Pareto's scale., type: number, format: double}
+        shape: {description: The Pareto's shape., type: number, format: double}
+      required: [scores, log_probabilities, scale, shape]
       additionalProperties: false
     PackedArray:
       type: object
@@ -6111,6 +6847,123 @@ components:
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
       additionalProperties: false
+    PackedVolatilityModel:
+      type: object
+      properties:
+        kind: {const: volatility, type: string, description: 'Which model this is. Default: `"volatility"`.'}
+        version: {type: integer, maximum: 2, minimum: 2, description: 'The format of the model. Default: `2`.'}
+        mean:
+          description: The mean of y.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        scale:
+          description: The typical size of a move, which sets that of a glitch.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        persistence:
+          description: The chain's AR(1) coefficient, between 0 and 1.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        innovation_std:
+          description: The sd of the chain's innovations.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        tail_dof:
+          description: The degrees of freedom of the noise; null if it is Gaussian.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        glitch_share:
+          description: The share of values that are glitches.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        rounding_step:
+          description: The step to which y is rounded, or 0.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        stuck_run_length:
+          description: From this length on, a run of equal values teaches nothing.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        state: {$ref: '#/components/schemas/PackedVolatilityState', description: What is known after the last step.}
+      required: [mean, scale, persistence, innovation_std, glitch_share, rounding_step, stuck_run_length, state]
+      description: As `fit` or `score` returned it.
+      additionalProperties: false
+    PackedVolatilityModelOutBatch:
+      type: object
+      description: The parameters, and the state after the last step.
+      properties:
+        kind:
+          type: string
+          enum: [volatility]
+          description: Which model this is.
+        version:
+          type: integer
+          enum: [2]
+          description: The format of the model.
+        mean: {description: The mean of y., $ref: '#/components/schemas/PackedArray'}
+        scale: {description: 'The typical size of a move, which sets that of a glitch.', $ref: '#/components/schemas/PackedArray'}
+        persistence: {description: 'The chain''s AR(1) coefficient, between 0 and 1.', $ref: '#/components/schemas/PackedArray'}
+        innovation_std: {description: The sd of the chain's innovations., $ref: '#/components/schemas/PackedArray'}
+        tail_dof: {description: The degrees of freedom of the noise; null if it is Gaussian., $ref: '#/components/schemas/PackedArray'}
+        glitch_share: {description: The share of values that are glitches., $ref: '#/components/schemas/PackedArray'}
+        rounding_step: {description: 'The step to which y is rounded, or 0.', $ref: '#/components/schemas/PackedArray'}
+        stuck_run_length: {description: 'From this length on, a run of equal values teaches nothing.', $ref: '#/components/schemas/PackedArray'}
+        state: {$ref: '#/components/schemas/PackedVolatilityStateOutBatch', description: What is known after the last step.}
+      required: [kind, version, mean, scale, persistence, innovation_std, tail_dof, glitch_share, rounding_step, stuck_run_length,
+        state]
+      additionalProperties: false
+    PackedVolatilityModelOutSkipped:
+      type: object
+      description: The parameters, and the state after the last step.
+      properties:
+        kind:
+          type: string
+          enum: [volatility]
+          description: Which model this is.
+        version:
+          type: integer
+          enum: [2]
+          description: The format of the model.
+        mean: {description: The mean of y., $ref: '#/components/schemas/PackedArray'}
+        scale: {description: 'The typical size of a move, which sets that of a glitch.', $ref: '#/components/schemas/PackedArray'}
+        persistence: {description: 'The chain''s AR(1) coefficient, between 0 and 1.', $ref: '#/components/schemas/PackedArray'}
+        innovation_std: {description: The sd of the chain's innovations., $ref: '#/components/schemas/PackedArray'}
+        tail_dof: {description: The degrees of freedom of the noise; null if it is Gaussian., $ref: '#/components/schemas/PackedArray'}
+        glitch_share: {description: The share of values that are glitches., $ref: '#/components/schemas/PackedArray'}
+        rounding_step: {description: 'The step to which y is rounded, or 0.', $ref: '#/components/schemas/PackedArray'}
+        stuck_run_length: {description: 'From this length on, a run of equal values teaches nothing.', $ref: '#/components/schemas/PackedArray'}
+        state: {$ref: '#/components/schemas/PackedVolatilityStateOutSkipped', description: What is known after the last step.}
+      required: [kind, version, mean, scale, persistence, innovation_std, tail_dof, glitch_share, rounding_step, stuck_run_length,
+        state]
+      additionalProperties: false
     PackedVolatilityRequest:
       type: object
       properties:
@@ -6150,25 +7003,27 @@ components:
             enum: [auto]
         horizon: {type: integer, minimum: 0, description: 'The steps ahead to forecast. Default: `0`.'}
         stuck_run_length:
-          description: A run of so many equal values is a gap. By default 5, or 20 in rounded data.
+          description: A run of so many equal values is a gap. By default, a run too long to be chance.
           anyOf:
           - {type: integer, minimum: 2}
           - {type: 'null'}
         outputs:
           type: array
           items:
-            enum: [log_precision, std, mean, persistence, innovation_std, forecast_std, tail_dof, outlier, ignored, cost,
-              cost_trace, iterations, converged]
+            enum: [model, log_precision, std, mean, persistence, innovation_std, forecast_std, tail_dof, outlier, ignored,
+              cost, cost_trace, iterations, converged]
             type: string
           minItems: 1
-          description: 'The result fields wanted. Only these are computed. Default: `["log_precision", "std", "mean", "persistence",
-            "innovation_std", "forecast_std", "tail_dof", "outlier", "ignored", "cost", "cost_trace", "iterations", "converged"]`.'
+          description: 'The result fields wanted. Only these are computed. Default: `["model", "log_precision", "std", "mean",
+            "persistence", "innovation_std", "forecast_std", "tail_dof", "outlier", "ignored", "cost", "cost_trace", "iterations",
+            "converged"]`.'
       required: [y]
       additionalProperties: false
     PackedVolatilityResultBatch:
       type: object
       description: yₜ ~ N(mean, exp(−uₜ)), with u an AR(1) chain. In a batch, a finished trace repeats its last cost.
       properties:
+        model: {$ref: '#/components/schemas/PackedVolatilityModelOutBatch', description: 'Valid input for `score`, unchanged.'}
         log_precision: {$ref: '#/components/schemas/PackedPathOut', description: The chain u.}
         std: {description: '(T): the sd of y given the fit, tails included.', $ref: '#/components/schemas/PackedArray'}
         mean: {description: The mean of y., $ref: '#/components/schemas/PackedArray'}
@@ -6177,7 +7032,7 @@ components:
         forecast_std: {description: '(horizon): the sd of y at each step ahead.', $ref: '#/components/schemas/PackedArray'}
         tail_dof: {description: The degrees of freedom of the noise; null if it is Gaussian., $ref: '#/components/schemas/PackedArray'}
         outlier:
-          description: '(T): with heavy tails, true where a value is likelier a glitch than noise. `std` leaves these out.'
+          description: '(T): true where a value is likelier a glitch or a fill value than noise. `std` leaves these out.'
           type: array
           items:
             type: array
@@ -6188,7 +7043,7 @@ components:
           items:
             type: array
             items: {type: boolean}
-        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', $ref: '#/components/schemas/PackedArray'}
+        cost: {description: '−ln p(y | parameters) − ln p(parameters), in nats.', $ref: '#/components/schemas/PackedArray'}
         cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
         iterations:
           description: The sweeps that were run.
@@ -6211,6 +7066,7 @@ components:
       type: object
       description: yₜ ~ N(mean, exp(−uₜ)), with u an AR(1) chain. In a batch, a finished trace repeats its last cost.
       properties:
+        model: {$ref: '#/components/schemas/VolatilityModelOutSingle', description: 'Valid input for `score`, unchanged.'}
         log_precision: {$ref: '#/components/schemas/PackedPathOut', description: The chain u.}
         std: {description: '(T): the sd of y given the fit, tails included.', $ref: '#/components/schemas/PackedArray'}
         mean: {description: The mean of y., type: number, format: double}
@@ -6222,14 +7078,14 @@ components:
           type: [number, 'null']
           format: double
         outlier:
-          description: '(T): with heavy tails, true where a value is likelier a glitch than noise. `std` leaves these out.'
+          description: '(T): true where a value is likelier a glitch or a fill value than noise. `std` leaves these out.'
           type: array
           items: {type: boolean}
         ignored:
           description: '(T): true where a value was taken as a gap.'
           type: array
           items: {type: boolean}
-        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
+        cost: {description: '−ln p(y | parameters) − ln p(parameters), in nats.', type: number, format: double}
         cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
         iterations: {description: The sweeps that were run., type: integer, format: int64}
         converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
@@ -6246,6 +7102,7 @@ components:
       type: object
       description: yₜ ~ N(mean, exp(−uₜ)), with u an AR(1) chain. In a batch, a finished trace repeats its last cost.
       properties:
+        model: {$ref: '#/components/schemas/PackedVolatilityModelOutSkipped', description: 'Valid input for `score`, unchanged.'}
         log_precision: {$ref: '#/components/schemas/PackedPathOut', description: The chain u.}
         std: {description: '(T): the sd of y given the fit, tails included.', $ref: '#/components/schemas/PackedArray'}
         mean: {description: The mean of y., $ref: '#/components/schemas/PackedArray'}
@@ -6254,7 +7111,7 @@ components:
         forecast_std: {description: '(horizon): the sd of y at each step ahead.', $ref: '#/components/schemas/PackedArray'}
         tail_dof: {description: The degrees of freedom of the noise; null if it is Gaussian., $ref: '#/components/schemas/PackedArray'}
         outlier:
-          description: '(T): with heavy tails, true where a value is likelier a glitch than noise. `std` leaves these out.'
+          description: '(T): true where a value is likelier a glitch or a fill value than noise. `std` leaves these out.'
           type: array
           items:
             type: array
@@ -6267,7 +7124,7 @@ components:
             type: array
             items:
               type: [boolean, 'null']
-        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', $ref: '#/components/schemas/PackedArray'}
+        cost: {description: '−ln p(y | parameters) − ln p(parameters), in nats.', $ref: '#/components/schemas/PackedArray'}
         cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
         iterations:
           description: The sweeps that were run.
@@ -6288,6 +7145,189 @@ components:
           type: array
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
+      additionalProperties: false
+    PackedVolatilityScoreRequest:
+      type: object
+      properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        model: {$ref: '#/components/schemas/PackedVolatilityModel', description: 'The fitted model, or the one that the last
+            call returned.'}
+        y:
+          description: '(T): the values that came next. A null is a gap.'
+          anyOf:
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+        level: {type: number, exclusiveMaximum: 1, exclusiveMinimum: 0, description: 'The chance that a value lies between
+            `lower` and `upper`. Default: `0.95`.'}
+        outputs:
+          type: array
+          items:
+            enum: [std, lower, upper, log_density, model]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["std", "lower", "upper", "log_density",
+            "model"]`.'
+      required: [model, y]
+      additionalProperties: false
+    PackedVolatilityScoreResultBatch:
+      type: object
+      description: The forecast of each value, from earlier steps only.
+      properties:
+        std: {description: '(T): its sd.', $ref: '#/components/schemas/PackedArray'}
+        lower: {description: '(T): the lower end of the central interval.', $ref: '#/components/schemas/PackedArray'}
+        upper: {description: '(T): the upper end.', $ref: '#/components/schemas/PackedArray'}
+        log_density: {description: '(T): that of the value that came; null at a gap.', $ref: '#/components/schemas/PackedArray'}
+        model: {$ref: '#/components/schemas/PackedVolatilityModelOutBatch', description: 'The model, with its state moved
+            on to the last of these steps.'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedVolatilityScoreResultSingle:
+      type: object
+      description: The forecast of each value, from earlier steps only.
+      properties:
+        std: {description: '(T): its sd.', $ref: '#/components/schemas/PackedArray'}
+        lower: {description: '(T): the lower end of the central interval.', $ref: '#/components/schemas/PackedArray'}
+        upper: {description: '(T): the upper end.', $ref: '#/components/schemas/PackedArray'}
+        log_density: {description: '(T): that of the value that came; null at a gap.', $ref: '#/components/schemas/PackedArray'}
+        model: {$ref: '#/components/schemas/VolatilityModelOutSingle', description: 'The model, with its state moved on to
+            the last of these steps.'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedVolatilityScoreResultSkipped:
+      type: object
+      description: The forecast of each value, from earlier steps only.
+      properties:
+        std: {description: '(T): its sd.', $ref: '#/components/schemas/PackedArray'}
+        lower: {description: '(T): the lower end of the central interval.', $ref: '#/components/schemas/PackedArray'}
+        upper: {description: '(T): the upper end.', $ref: '#/components/schemas/PackedArray'}
+        log_density: {description: '(T): that of the value that came; null at a gap.', $ref: '#/components/schemas/PackedArray'}
+        model: {$ref: '#/components/schemas/PackedVolatilityModelOutSkipped', description: 'The model, with its state moved
+            on to the last of these steps.'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedVolatilityState:
+      type: object
+      properties:
+        mean:
+          description: Of the belief about u, allowing that the last value may be a glitch. The next value updates this belief.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        variance:
+          description: Of that belief.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        mean_if_real:
+          description: Of the belief about u if the last value is real. Forecasts come from this belief.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        variance_if_real:
+          description: Of that belief.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        glitch_probability:
+          description: The chance that the last value is a glitch.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        level:
+          description: What the log-precision u reverts to.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        last_value:
+          description: The last value that was not null.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        run_length:
+          description: How many equal values end with it.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+      required: [mean, variance, mean_if_real, variance_if_real, glitch_probability, level, last_value, run_length]
+      description: The filter after the last step.
+      additionalProperties: false
+    PackedVolatilityStateOutBatch:
+      type: object
+      properties:
+        mean: {description: 'Of the belief about u, allowing that the last value may be a glitch. The next value updates this
+            belief.', $ref: '#/components/schemas/PackedArray'}
+        variance: {description: Of that belief., $ref: '#/components/schemas/PackedArray'}
+        mean_if_real: {description: Of the belief about u if the last value is real. Forecasts come from this belief., $ref: '#/components/schemas/PackedArray'}
+        variance_if_real: {description: Of that belief., $ref: '#/components/schemas/PackedArray'}
+        glitch_probability: {description: The chance that the last value is a glitch., $ref: '#/components/schemas/PackedArray'}
+        level: {description: What the log-precision u reverts to., $ref: '#/components/schemas/PackedArray'}
+        last_value: {description: The last value that was not null., $ref: '#/components/schemas/PackedArray'}
+        run_length: {description: How many equal values end with it., $ref: '#/components/schemas/PackedArray'}
+      required: [mean, variance, mean_if_real, variance_if_real, glitch_probability, level, last_value, run_length]
+      additionalProperties: false
+    PackedVolatilityStateOutSkipped:
+      type: object
+      properties:
+        mean: {description: 'Of the belief about u, allowing that the last value may be a glitch. The next value updates this
+            belief.', $ref: '#/components/schemas/PackedArray'}
+        variance: {description: Of that belief., $ref: '#/components/schemas/PackedArray'}
+        mean_if_real: {description: Of the belief about u if the last value is real. Forecasts come from this belief., $ref: '#/components/schemas/PackedArray'}
+        variance_if_real: {description: Of that belief., $ref: '#/components/schemas/PackedArray'}
+        glitch_probability: {description: The chance that the last value is a glitch., $ref: '#/components/schemas/PackedArray'}
+        level: {description: What the log-precision u reverts to., $ref: '#/components/schemas/PackedArray'}
+        last_value: {description: The last value that was not null., $ref: '#/components/schemas/PackedArray'}
+        run_length: {description: How many equal values end with it., $ref: '#/components/schemas/PackedArray'}
+      required: [mean, variance, mean_if_real, variance_if_real, glitch_probability, level, last_value, run_length]
       additionalProperties: false
     PathOutBatch:
       type: object
@@ -8047,6 +9087,208 @@ components:
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
       additionalProperties: false
+    VolatilityModel:
+      type: object
+      properties:
+        kind: {const: volatility, type: string, description: 'Which model this is. Default: `"volatility"`.'}
+        version: {type: integer, maximum: 2, minimum: 2, description: 'The format of the model. Default: `2`.'}
+        mean:
+          description: The mean of y.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+        scale:
+          description: The typical size of a move, which sets that of a glitch.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+        persistence:
+          description: The chain's AR(1) coefficient, between 0 and 1.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+        innovation_std:
+          description: The sd of the chain's innovations.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+        tail_dof:
+          description: The degrees of freedom of the noise; null if it is Gaussian.
+          anyOf:
+          - type: [number, 'null']
+            format: double
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - {type: 'null'}
+        glitch_share:
+          description: The share of values that are glitches.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+        rounding_step:
+          description: The step to which y is rounded, or 0.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+        stuck_run_length:
+          description: From this length on, a run of equal values teaches nothing.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+        state: {$ref: '#/components/schemas/VolatilityState', description: What is known after the last step.}
+      required: [mean, scale, persistence, innovation_std, glitch_share, rounding_step, stuck_run_length, state]
+      description: As `fit` or `score` returned it.
+      additionalProperties: false
+    VolatilityModelOutBatch:
+      type: object
+      description: The parameters, and the state after the last step.
+      properties:
+        kind:
+          type: string
+          enum: [volatility]
+          description: Which model this is.
+        version:
+          type: integer
+          enum: [2]
+          description: The format of the model.
+        mean:
+          description: The mean of y.
+          type: array
+          items: {type: number, format: double}
+        scale:
+          description: The typical size of a move, which sets that of a glitch.
+          type: array
+          items: {type: number, format: double}
+        persistence:
+          description: The chain's AR(1) coefficient, between 0 and 1.
+          type: array
+          items: {type: number, format: double}
+        innovation_std:
+          description: The sd of the chain's innovations.
+          type: array
+          items: {type: number, format: double}
+        tail_dof:
+          description: The degrees of freedom of the noise; null if it is Gaussian.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        glitch_share:
+          description: The share of values that are glitches.
+          type: array
+          items: {type: number, format: double}
+        rounding_step:
+          description: The step to which y is rounded, or 0.
+          type: array
+          items: {type: number, format: double}
+        stuck_run_length:
+          description: From this length on, a run of equal values teaches nothing.
+          type: array
+          items: {type: number, format: double}
+        state: {$ref: '#/components/schemas/VolatilityStateOutBatch', description: What is known after the last step.}
+      required: [kind, version, mean, scale, persistence, innovation_std, tail_dof, glitch_share, rounding_step, stuck_run_length,
+        state]
+      additionalProperties: false
+    VolatilityModelOutSingle:
+      type: object
+      description: The parameters, and the state after the last step.
+      properties:
+        kind:
+          type: string
+          enum: [volatility]
+          description: Which model this is.
+        version:
+          type: integer
+          enum: [2]
+          description: The format of the model.
+        mean: {description: The mean of y., type: number, format: double}
+        scale: {description: 'The typical size of a move, which sets that of a glitch.', type: number, format: double}
+        persistence: {description: 'The chain''s AR(1) coefficient, between 0 and 1.', type: number, format: double}
+        innovation_std: {description: The sd of the chain's innovations., type: number, format: double}
+        tail_dof:
+          description: The degrees of freedom of the noise; null if it is Gaussian.
+          type: [number, 'null']
+          format: double
+        glitch_share: {description: The share of values that are glitches., type: number, format: double}
+        rounding_step: {description: 'The step to which y is rounded, or 0.', type: number, format: double}
+        stuck_run_length: {description: 'From this length on, a run of equal values teaches nothing.', type: number, format: double}
+        state: {$ref: '#/components/schemas/VolatilityStateOutSingle', description: What is known after the last step.}
+      required: [kind, version, mean, scale, persistence, innovation_std, tail_dof, glitch_share, rounding_step, stuck_run_length,
+        state]
+      additionalProperties: false
+    VolatilityModelOutSkipped:
+      type: object
+      description: The parameters, and the state after the last step.
+      properties:
+        kind:
+          type: string
+          enum: [volatility]
+          description: Which model this is.
+        version:
+          type: integer
+          enum: [2]
+          description: The format of the model.
+        mean:
+          description: The mean of y.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        scale:
+          description: The typical size of a move, which sets that of a glitch.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        persistence:
+          description: The chain's AR(1) coefficient, between 0 and 1.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        innovation_std:
+          description: The sd of the chain's innovations.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        tail_dof:
+          description: The degrees of freedom of the noise; null if it is Gaussian.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        glitch_share:
+          description: The share of values that are glitches.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        rounding_step:
+          description: The step to which y is rounded, or 0.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        stuck_run_length:
+          description: From this length on, a run of equal values teaches nothing.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        state: {$ref: '#/components/schemas/VolatilityStateOutSkipped', description: What is known after the last step.}
+      required: [kind, version, mean, scale, persistence, innovation_std, tail_dof, glitch_share, rounding_step, stuck_run_length,
+        state]
+      additionalProperties: false
     VolatilityRequest:
       type: object
       properties:
@@ -8085,25 +9327,27 @@ components:
             enum: [auto]
         horizon: {type: integer, minimum: 0, description: 'The steps ahead to forecast. Default: `0`.'}
         stuck_run_length:
-          description: A run of so many equal values is a gap. By default 5, or 20 in rounded data.
+          description: A run of so many equal values is a gap. By default, a run too long to be chance.
           anyOf:
           - {type: integer, minimum: 2}
           - {type: 'null'}
         outputs:
           type: array
           items:
-            enum: [log_precision, std, mean, persistence, innovation_std, forecast_std, tail_dof, outlier, ignored, cost,
-              cost_trace, iterations, converged]
+            enum: [model, log_precision, std, mean, persistence, innovation_std, forecast_std, tail_dof, outlier, ignored,
+              cost, cost_trace, iterations, converged]
             type: string
           minItems: 1
-          description: 'The result fields wanted. Only these are computed. Default: `["log_precision", "std", "mean", "persistence",
-            "innovation_std", "forecast_std", "tail_dof", "outlier", "ignored", "cost", "cost_trace", "iterations", "converged"]`.'
+          description: 'The result fields wanted. Only these are computed. Default: `["model", "log_precision", "std", "mean",
+            "persistence", "innovation_std", "forecast_std", "tail_dof", "outlier", "ignored", "cost", "cost_trace", "iterations",
+            "converged"]`.'
       required: [y]
       additionalProperties: false
     VolatilityResultBatch:
       type: object
       description: yₜ ~ N(mean, exp(−uₜ)), with u an AR(1) chain. In a batch, a finished trace repeats its last cost.
       properties:
+        model: {$ref: '#/components/schemas/VolatilityModelOutBatch', description: 'Valid input for `score`, unchanged.'}
         log_precision: {$ref: '#/components/schemas/PathOutBatch', description: The chain u.}
         std:
           description: '(T): the sd of y given the fit, tails included.'
@@ -8136,7 +9380,7 @@ components:
             type: [number, 'null']
             format: double
         outlier:
-          description: '(T): with heavy tails, true where a value is likelier a glitch than noise. `std` leaves these out.'
+          description: '(T): true where a value is likelier a glitch or a fill value than noise. `std` leaves these out.'
           type: array
           items:
             type: array
@@ -8148,7 +9392,7 @@ components:
             type: array
             items: {type: boolean}
         cost:
-          description: Minus the evidence lower bound, in nats, with every constant kept.
+          description: −ln p(y | parameters) − ln p(parameters), in nats.
           type: array
           items: {type: number, format: double}
         cost_trace:
@@ -8178,6 +9422,7 @@ components:
       type: object
       description: yₜ ~ N(mean, exp(−uₜ)), with u an AR(1) chain. In a batch, a finished trace repeats its last cost.
       properties:
+        model: {$ref: '#/components/schemas/VolatilityModelOutSingle', description: 'Valid input for `score`, unchanged.'}
         log_precision: {$ref: '#/components/schemas/PathOutSingle', description: The chain u.}
         std:
           description: '(T): the sd of y given the fit, tails included.'
@@ -8195,14 +9440,14 @@ components:
           type: [number, 'null']
           format: double
         outlier:
-          description: '(T): with heavy tails, true where a value is likelier a glitch than noise. `std` leaves these out.'
+          description: '(T): true where a value is likelier a glitch or a fill value than noise. `std` leaves these out.'
           type: array
           items: {type: boolean}
         ignored:
           description: '(T): true where a value was taken as a gap.'
           type: array
           items: {type: boolean}
-        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
+        cost: {description: '−ln p(y | parameters) − ln p(parameters), in nats.', type: number, format: double}
         cost_trace:
           description: The cost after each sweep. It never rises.
           type: array
@@ -8222,6 +9467,7 @@ components:
       type: object
       description: yₜ ~ N(mean, exp(−uₜ)), with u an AR(1) chain. In a batch, a finished trace repeats its last cost.
       properties:
+        model: {$ref: '#/components/schemas/VolatilityModelOutSkipped', description: 'Valid input for `score`, unchanged.'}
         log_precision: {$ref: '#/components/schemas/PathOutSkipped', description: The chain u.}
         std:
           description: '(T): the sd of y given the fit, tails included.'
@@ -8264,7 +9510,7 @@ components:
             type: [number, 'null']
             format: double
         outlier:
-          description: '(T): with heavy tails, true where a value is likelier a glitch than noise. `std` leaves these out.'
+          description: '(T): true where a value is likelier a glitch or a fill value than noise. `std` leaves these out.'
           type: array
           items:
             type: array
@@ -8278,7 +9524,7 @@ components:
             items:
               type: [boolean, 'null']
         cost:
-          description: Minus the evidence lower bound, in nats, with every constant kept.
+          description: −ln p(y | parameters) − ln p(parameters), in nats.
           type: array
           items:
             type: [number, 'null']
@@ -8310,4 +9556,319 @@ components:
           type: array
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
+      additionalProperties: false
+    VolatilityScoreRequest:
+      type: object
+      properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        model: {$ref: '#/components/schemas/VolatilityModel', description: 'The fitted model, or the one that the last call
+            returned.'}
+        y:
+          description: '(T): the values that came next. A null is a gap.'
+          anyOf:
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        level: {type: number, exclusiveMaximum: 1, exclusiveMinimum: 0, description: 'The chance that a value lies between
+            `lower` and `upper`. Default: `0.95`.'}
+        outputs:
+          type: array
+          items:
+            enum: [std, lower, upper, log_density, model]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["std", "lower", "upper", "log_density",
+            "model"]`.'
+      required: [model, y]
+      additionalProperties: false
+    VolatilityScoreResultBatch:
+      type: object
+      description: The forecast of each value, from earlier steps only.
+      properties:
+        std:
+          description: '(T): its sd.'
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+        lower:
+          description: '(T): the lower end of the central interval.'
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+        upper:
+          description: '(T): the upper end.'
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+        log_density:
+          description: '(T): that of the value that came; null at a gap.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        model: {$ref: '#/components/schemas/VolatilityModelOutBatch', description: 'The model, with its state moved on to
+            the last of these steps.'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    VolatilityScoreResultSingle:
+      type: object
+      description: The forecast of each value, from earlier steps only.
+      properties:
+        std:
+          description: '(T): its sd.'
+          type: array
+          items: {type: number, format: double}
+        lower:
+          description: '(T): the lower end of the central interval.'
+          type: array
+          items: {type: number, format: double}
+        upper:
+          description: '(T): the upper end.'
+          type: array
+          items: {type: number, format: double}
+        log_density:
+          description: '(T): that of the value that came; null at a gap.'
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        model: {$ref: '#/components/schemas/VolatilityModelOutSingle', description: 'The model, with its state moved on to
+            the last of these steps.'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    VolatilityScoreResultSkipped:
+      type: object
+      description: The forecast of each value, from earlier steps only.
+      properties:
+        std:
+          description: '(T): its sd.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        lower:
+          description: '(T): the lower end of the central interval.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        upper:
+          description: '(T): the upper end.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        log_density:
+          description: '(T): that of the value that came; null at a gap.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        model: {$ref: '#/components/schemas/VolatilityModelOutSkipped', description: 'The model, with its state moved on to
+            the last of these steps.'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    VolatilityState:
+      type: object
+      properties:
+        mean:
+          description: Of the belief about u, allowing that the last value may be a glitch. The next value updates this belief.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+        variance:
+          description: Of that belief.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+        mean_if_real:
+          description: Of the belief about u if the last value is real. Forecasts come from this belief.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+        variance_if_real:
+          description: Of that belief.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+        glitch_probability:
+          description: The chance that the last value is a glitch.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+        level:
+          description: What the log-precision u reverts to.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+        last_value:
+          description: The last value that was not null.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+        run_length:
+          description: How many equal values end with it.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+      required: [mean, variance, mean_if_real, variance_if_real, glitch_probability, level, last_value, run_length]
+      description: The filter after the last step.
+      additionalProperties: false
+    VolatilityStateOutBatch:
+      type: object
+      properties:
+        mean:
+          description: Of the belief about u, allowing that the last value may be a glitch. The next value updates this belief.
+          type: array
+          items: {type: number, format: double}
+        variance:
+          description: Of that belief.
+          type: array
+          items: {type: number, format: double}
+        mean_if_real:
+          description: Of the belief about u if the last value is real. Forecasts come from this belief.
+          type: array
+          items: {type: number, format: double}
+        variance_if_real:
+          description: Of that belief.
+          type: array
+          items: {type: number, format: double}
+        glitch_probability:
+          description: The chance that the last value is a glitch.
+          type: array
+          items: {type: number, format: double}
+        level:
+          description: What the log-precision u reverts to.
+          type: array
+          items: {type: number, format: double}
+        last_value:
+          description: The last value that was not null.
+          type: array
+          items: {type: number, format: double}
+        run_length:
+          description: How many equal values end with it.
+          type: array
+          items: {type: number, format: double}
+      required: [mean, variance, mean_if_real, variance_if_real, glitch_probability, level, last_value, run_length]
+      additionalProperties: false
+    VolatilityStateOutSingle:
+      type: object
+      properties:
+        mean: {description: 'Of the belief about u, allowing that the last value may be a glitch. The next value updates this
+            belief.', type: number, format: double}
+        variance: {description: Of that belief., type: number, format: double}
+        mean_if_real: {description: Of the belief about u if the last value is real. Forecasts come from this belief., type: number,
+          format: double}
+        variance_if_real: {description: Of that belief., type: number, format: double}
+        glitch_probability: {description: The chance that the last value is a glitch., type: number, format: double}
+        level: {description: What the log-precision u reverts to., type: number, format: double}
+        last_value: {description: The last value that was not null., type: number, format: double}
+        run_length: {description: How many equal values end with it., type: number, format: double}
+      required: [mean, variance, mean_if_real, variance_if_real, glitch_probability, level, last_value, run_length]
+      additionalProperties: false
+    VolatilityStateOutSkipped:
+      type: object
+      properties:
+        mean:
+          description: Of the belief about u, allowing that the last value may be a glitch. The next value updates this belief.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        variance:
+          description: Of that belief.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        mean_if_real:
+          description: Of the belief about u if the last value is real. Forecasts come from this belief.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        variance_if_real:
+          description: Of that belief.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        glitch_probability:
+          description: The chance that the last value is a glitch.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        level:
+          description: What the log-precision u reverts to.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        last_value:
+          description: The last value that was not null.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        run_length:
+          description: How many equal values end with it.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+      required: [mean, variance, mean_if_real, variance_if_real, glitch_probability, level, last_value, run_length]
       additionalProperties: false

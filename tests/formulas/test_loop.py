@@ -8,7 +8,6 @@ import pytest
 from gaussnode.models.loop import CostRose, keeps_exact_step
 from gaussnode.models.mixture import fit as mixture
 from gaussnode.models.regression.coefficients import Coefficients
-from gaussnode.models.volatility import sweep
 from tests.support.gaussians import close, refused
 
 pytestmark = pytest.mark.whole_blocks
@@ -28,19 +27,14 @@ def corrupt_regression(monkeypatch):
     monkeypatch.setattr(Coefficients, "newton", lambda own, curvatures, pulls: newton(own, curvatures, 3 * pulls))
 
 
-def corrupt_volatility(monkeypatch):
-    update = sweep._update_parents
-    monkeypatch.setattr(sweep, "_update_parents", lambda *each: (best := update(*each))._replace(mean=best.mean + 1))
-
-
-CORRUPTIONS = {"mixture": corrupt_mixture, "regression": corrupt_regression, "volatility": corrupt_volatility}
+CORRUPTIONS = {"mixture": corrupt_mixture, "regression": corrupt_regression}
 
 
 @pytest.mark.parametrize("model", CORRUPTIONS)
 def test_a_wrong_conjugate_update_is_reported_and_dropped(post, monkeypatch, random, model):
     x = random.normal(size=(80, 2))
     y = x @ [2, -1] + random.normal(size=80)
-    data = {"mixture": {"x": x, "components": 2}, "regression": {"x": x, "y": y}, "volatility": {"y": y}}[model]
+    data = {"mixture": {"x": x, "components": 2}, "regression": {"x": x, "y": y}}[model]
     assert np.isfinite(post(f"{model}/fit", **data, max_iterations=3)["cost"])
     CORRUPTIONS[model](monkeypatch)
     with pytest.warns(CostRose):

@@ -153,7 +153,7 @@ def test_each_output_can_be_asked_for_alone(post, path):
         alone = post(path, **example | {"outputs": [name, name]})
         assert list(alone) == [name]
         for (_, got), (_, expected) in zip(leaves(alone), leaves(whole[name]), strict=True):
-            close(got, expected)
+            assert got == expected if isinstance(got, str) else close(got, expected) is None
 
 
 BAD = [
@@ -333,9 +333,8 @@ def test_any_odd_request_is_answered_without_nan_or_refused(path):
         except Refusal:
             continue
         answered += 1
-        assert not any(
-            np.isnan(value).any() for place, value in leaves(results) if place[-1] not in ("z_scores", "tail_dof")
-        )
+        exempt = ("kind", "z_scores", "tail_dof", *["log_density"] * (path == "volatility/score"))
+        assert not any(np.isnan(value).any() for place, value in leaves(results) if place[-1] not in exempt)
         if "gaussian" in results and path != "gaussian/product":
             call(engine, "gaussian/moments", gaussian=results["gaussian"], outputs=["entropy"])
     assert answered > 10

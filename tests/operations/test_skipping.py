@@ -48,6 +48,7 @@ ROUTES = {
     "mixture/score": ({"x": [1.0]}, "/x"),
     "regression/predict": ({"x": [2.5], "y": 6.0}, "/x /y"),
     "volatility/fit": ({"max_iterations": 2, "heavy_tails": False}, "/y"),
+    "volatility/score": ({}, "/y /model/innovation_std /model/state/variance"),
 }
 FIELDS = [(path, pointer) for path, (_, pointers) in ROUTES.items() for pointer in pointers.split()]
 MATRICES = [(path, pointer) for path, pointer in FIELDS if pointer.endswith(("covariance", "scatter", "scale"))]
@@ -57,7 +58,8 @@ on_cpu = partial(call, NumpyEngine())
 def leaves(value, pointer=""):
     if not isinstance(value, dict):
         return {pointer: np.array(value, float)}
-    return {at: leaf for name, each in value.items() for at, leaf in leaves(each, f"{pointer}/{name}").items()}
+    parts = (leaves(each, f"{pointer}/{name}") for name, each in value.items() if name != "kind")
+    return {at: leaf for part in parts for at, leaf in part.items()}
 
 
 def slot(request, pointer):

@@ -3,6 +3,7 @@ import pytest
 from scipy.optimize import approx_fprime
 from scipy.stats import multivariate_normal
 from sklearn.covariance import ledoit_wolf_shrinkage
+from sklearn.datasets import load_breast_cancer
 
 from gaussnode.beliefs.summary import Summary
 from gaussnode.errors import Place
@@ -14,12 +15,13 @@ from tests.support.gaussians import close, draw, refused
 
 @pytest.fixture
 def fitted(run):
-    def fit_of(x=None, weights=None, summaries=(), ddof=0, shrinkage=0, floor=None, outputs=("gaussian", "summary")):
+    def fit_of(x=None, weights=None, summaries=(), ddof=0, shrinkage=None, floor=None, outputs=("gaussian", "summary")):
         x = None if x is None else np.array(x, float, ndmin=3)
         options = fitting.Options(
             np.array([ddof], float),
-            None if shrinkage == "auto" else np.array([shrinkage], float),
+            None if shrinkage == "auto" else np.array([shrinkage or 0], float),
             None if floor is None else np.array(floor, float, ndmin=2),
+            shrinkage is None,
         )
         weights = None if weights is None else np.array(weights, float, ndmin=2)
         missing = x is not None and bool(np.isnan(x).any())
@@ -144,3 +146,37 @@ def test_an_indefinite_scatter_is_refused(fitted):
     }
     with refused("not_positive_definite", "/summaries/0/scatter"):
         fitted(np.eye(2) * 100, summaries=[summary_in(bad)])
+
+
+@pytest.mark.parametrize("offset", [0, 1e3, 1e6])
+@pytest.mark.parametrize("printed", [False, True])
+def test_collinear_columns_are_refused_after_rounding_to_float32(fitted, random, offset, printed):
+    x = 3 * random.normal(size=(300, 4)) + offset
+    noisy = np.column_stack([x, x[:, 0] + x[:, 2] + random.normal(size=300) * (1e-5 + 1e-6 * offset)])
+    exact = np.column_stack([x, x[:, 0] + x[:, 2]])
+    noisy, exact = (each.astype(np.float32).astype(str if printed else float).astype(float) for each in (noisy, exact))
+    close(fitted(noisy)["gaussian/covariance"][0], np.cov(noisy.T, ddof=0))
+    for rows in (exact, [noisy, exact], np.where(np.eye(300, 5), np.nan, exact)):
+        with refused("degenerate_data", says="Column 4 is a linear combination of columns [0, 2]."):
+            fitted(rows)
+    assert fitted(exact, shrinkage=0.1)["gaussian/fitted/shrinkage"] == 0.1
+
+
+def test_shares_worked_out_in_float32_are_collinear(fitted, random):
+    parts = random.uniform(1, 2, size=(200, 10)).astype(np.float32)
+    with refused("degenerate_data", says="Column 9 is a linear combination"):
+        fitted(parts / parts.sum(axis=1, keepdims=True))
+
+
+def test_exact_values_fit_however_near_to_float32_rounding(fitted, random):
+    counts = random.integers(10**7, 10**7 + 10**4, size=500)
+    near = np.column_stack([counts, counts + random.integers(2, size=500)])
+    for x in (near, (near - 9 * 10**6) / 4, near + random.normal(size=(500, 1))):
+        close(fitted(x)["gaussian/covariance"][0], np.cov(x.T, ddof=0))
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_real_ill_conditioned_data_fits(post, dtype):
+    x = load_breast_cancer().data.astype(dtype)
+    gaussian = post("gaussian/fit", x=x)["gaussian"]
+    close(post("gaussian/log-density", x=x, gaussian=gaussian, outputs=["total"])["total"], 18499.86507, 1e-7)

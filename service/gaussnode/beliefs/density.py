@@ -4,6 +4,7 @@ from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.beliefs.lazy import once
 from gaussnode.beliefs.missing import Completion
 from gaussnode.beliefs.scalar import LOG_2PI
+from gaussnode.beliefs.shrunk import inverse_traces, inverse_traces_of_seen
 from gaussnode.engines.arrays import any_true, count_true, with_batch
 from gaussnode.engines.protocol import Array, Engine
 
@@ -48,6 +49,10 @@ class Score:
         x = self.x
         return x if x.ndim == 2 else self.xp.broadcast_to(x, (x.shape[0], self.gaussian.batch, x.shape[2]))
 
+    def inverse_traces(self) -> Array:
+        """What the tail after a shrunk fit needs of the coordinates seen."""
+        return inverse_traces(self.covariance)
+
     def deviations(self) -> Array:
         return self.x - self.gaussian.mean
 
@@ -78,6 +83,10 @@ class MaskedScore(Score):
     def imputed(self) -> Array:
         return self.xp.where(self.missing, self.gaussian.mean + self.expected_deviations(), self.x)
 
+    def inverse_traces(self) -> Array:
+        # Each missing coordinate is padded with a variance of 1.
+        return inverse_traces(self.covariance) - count_true(self.engine, self.missing)[:, None]
+
     @once
     def deviations(self) -> Array:
         return self.xp.where(self.missing, 0.0, self.x - self.gaussian.mean)
@@ -102,6 +111,9 @@ class CompletedScore(MaskedScore):
         return self.completion.deviations()
 
     expected_deviations = deviations
+
+    def inverse_traces(self) -> Array:
+        return inverse_traces_of_seen(self.completion)
 
     def half_log_det(self) -> Array:
         return self.completion.half_log_det()

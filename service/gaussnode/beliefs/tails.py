@@ -42,7 +42,7 @@ def log_tail(engine: Engine, distance_squared: Array, seen: Array, fitted: Fitte
     def asymptotic(a: Array, b: Array, r: Array) -> Array:
         return _log_upper_gamma(engine, b, (a + 0.5 * (b - 1)) * xp.log1p(r))
 
-    tail = _log_lower_beta(engine, rest, shape, ratio)
+    tail = log_lower_beta(engine, rest, shape, ratio)
     return refine(engine, tail, xp.broadcast_to(count > VAST_COUNT, tail.shape), asymptotic, rest, shape, ratio)
 
 
@@ -71,7 +71,7 @@ def _far_gamma(engine: Engine, a: Array, x: Array) -> Array:
     return xp.where(xp.isinf(x), -xp.inf, logs)
 
 
-def _log_lower_beta(engine: Engine, a: Array, b: Array, ratio: Array) -> Array:
+def log_lower_beta(engine: Engine, a: Array, b: Array, ratio: Array) -> Array:
     """ln I_w(a, b) at w = 1/(1 + ratio)."""
     xp, special = engine.xp, engine.special
 

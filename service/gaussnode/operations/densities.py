@@ -85,6 +85,10 @@ class LogDensityRequest(PairedRoute):
             work += missing_work(x, shapes.items, grouped)
         results = shapes.result_numbers(outputs, {"z_scores": dimension, "imputed": dimension, "total": 0})
         scratch = reading_scratch(given, all_pairs) + (x.values.size + 2 * results) * x.has_missing
+        if "log_tail_probability" in outputs and given.fitted and given.fitted.is_shrunk and not diagonal:
+            # Four powers of the precision, and three traces for each item.
+            work += 3 * reading_work(given) + 2 * missing_work(x, shapes.items, grouped)
+            scratch += reading_scratch(given, all_pairs) + 6 * shapes.items
 
         launches = scoring_launches(x, shapes.columns.length if all_pairs else 1)
         arguments = (x.values, given, all_pairs, x.has_missing, outputs)

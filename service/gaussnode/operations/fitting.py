@@ -18,7 +18,7 @@ from gaussnode.operations.estimate import (
     list_work,
     matrix_scratch,
 )
-from gaussnode.operations.gaussians import GAUSSIAN, Form
+from gaussnode.operations.gaussians import GAUSSIAN, Form, Fraction
 from gaussnode.operations.jobs import fitting
 from gaussnode.operations.jobs.inputs import GivenSummary
 from gaussnode.operations.route import BatchRoute, Job
@@ -53,13 +53,16 @@ class Summary(Input):
     """(D, D): Σw(x − mean)(x − mean)ᵀ."""
     effective_count: NotNegative | None = None
     """What the rows are worth, if some had nulls."""
+    gap_shrinkage: Fraction | None = None
+    """How far its correlations are shrunk, if nulls were filled from a shrunk covariance."""
     weight: NotNegative | None = None
     """Scales the count and scatter: below 1, it forgets."""
 
     def given(self) -> GivenSummary:
         sums = summary.Summary(self.count.values, self.mean.values, self.scatter.values)
         weight = np.ones(1) if self.weight is None else self.weight.values
-        return GivenSummary(sums, weight, self.scatter.place, values_of(self.effective_count))
+        of_gaps = values_of(self.effective_count), values_of(self.gap_shrinkage)
+        return GivenSummary(sums, weight, self.scatter.place, *of_gaps)
 
 
 SUMMARY = Fields(
@@ -69,6 +72,7 @@ SUMMARY = Fields(
     mean=Result("(D).", "D", always=True),
     scatter=Result("(D, D).", "DD", always=True),
     effective_count=Result("What the rows are worth, if some had nulls."),
+    gap_shrinkage=Result("How far its correlations are shrunk, if nulls were filled from a shrunk covariance."),
 )
 
 
@@ -93,7 +97,8 @@ class FitRequest(BatchRoute):
     ddof: NotNegative | None = None
     """The divisor of the scatter is the count less this. 0 by default."""
     shrinkage: Shrinkage | None = None
-    """From 0 (the default) to 1, toward the diagonal; or "auto" for Ledoit-Wolf on the correlations."""
+    """From 0 to 1, toward the diagonal; or "auto" for Ledoit-Wolf on the correlations. By default there is none,
+    unless nulls leave no sound fit without it."""
     variance_floor: NotNegative | None = None
     """The least variance: a number, or (D)."""
     form: Form = "covariance"
@@ -130,7 +135,7 @@ class FitRequest(BatchRoute):
         has_missing = bool(x and x.has_missing and shapes.rows.length)
         shrinkage = np.zeros(1) if self.shrinkage is None else getattr(self.shrinkage, "values", None)
         ddof = np.zeros(1) if self.ddof is None else self.ddof.values
-        options = fitting.Options(ddof, shrinkage, _floor(self.variance_floor, dimension))
+        options = fitting.Options(ddof, shrinkage, _floor(self.variance_floor, dimension), self.shrinkage is None)
 
         parts = 1 + len(self.summaries)
         estimate = gaussian_estimate(shapes, dimension, dimension, shapes.items * parts)

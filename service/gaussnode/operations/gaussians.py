@@ -11,7 +11,9 @@ from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.jobs.inputs import GivenFitted, GivenGaussian
 from gaussnode.operations.jobs.results import FIELDS
 from gaussnode.operations.schema import Input, Matrix, NotNegative, Positive, PositiveVector, Vector, values_of
+from gaussnode.wire.fields import Numbers, Tensor
 
+Fraction = Annotated[Tensor, Numbers(sign="fraction")]
 Form = Annotated[forms.Form, Field(description="The form in which the Gaussian is returned.")]
 _FORM_FIELDS = tuple(dict.fromkeys(name for pair in FIELDS.values() for name in pair))
 _FORMS = {pair[1]: form for form, pair in FIELDS.items()}
@@ -20,7 +22,7 @@ EXAMPLE = {"mean": [1.0, -2.0], "covariance": [[2.0, 0.6], [0.6, 1.0]]}
 
 
 class Fitted(Input):
-    """How a Gaussian was estimated. It changes only `log_tail_probability`, from χ² to F."""
+    """How a Gaussian was estimated. It changes only `log_tail_probability`, which allows for the estimate's error."""
 
     count: Positive
     """The rows behind the estimate."""
@@ -28,10 +30,18 @@ class Fitted(Input):
     """The divisor of the scatter was the count less this."""
     effective_count: Positive | None = None
     """What the rows are worth, if some had nulls. The tail then goes by this."""
+    shrinkage: Fraction | None = None
+    """The shrinkage of the correlations, if there was any."""
+    gap_shrinkage: Fraction | None = None
+    """How far they were shrunk before that, by filling nulls from a shrunk covariance."""
+    correlation: Fraction | None = None
+    """The root mean square of the correlations, if the shrinkage left nothing of them."""
 
     def given(self) -> GivenFitted:
         place = (self.effective_count or self.count).place
-        return GivenFitted(self.count.values, self.ddof.values, values_of(self.effective_count), place, self.ddof.place)
+        counts = self.count.values, self.ddof.values, values_of(self.effective_count)
+        shrunk = map(values_of, (self.shrinkage, self.gap_shrinkage, self.correlation))
+        return GivenFitted(*counts, place, self.ddof.place, *shrunk)
 
 
 class Gaussian(Input):
@@ -81,6 +91,9 @@ FITTED = Fields(
     count=Result("The rows behind the estimate.", always=True),
     ddof=Result("The divisor of the scatter was the count less this.", always=True),
     effective_count=Result("What the rows are worth, if some had nulls."),
+    shrinkage=Result("The shrinkage of the correlations, if there was any, whether or not it was asked for."),
+    gap_shrinkage=Result("How far they were shrunk before that, by filling nulls from a shrunk covariance."),
+    correlation=Result("The root mean square of the correlations, if the shrinkage left nothing of them."),
 )
 GAUSSIAN = Fields(
     "GaussianOut",

@@ -1,24 +1,22 @@
-"""The summary of rows with missing coordinates, by expectation maximisation (EM)."""
+"""Expectation maximisation (EM) of a Gaussian, for rows with missing coordinates."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from gaussnode.batching.blocks import Runner
-from gaussnode.batching.items import batch_length, redone, replaced, take_items
+from gaussnode.batching.items import batch_length, replaced, take_items
 from gaussnode.batching.patterns import group_rows
-from gaussnode.batching.status import Status, failing
 from gaussnode.batching.watch import Watch
 from gaussnode.beliefs.covariance import checks
 from gaussnode.beliefs.covariance.dense import Dense
 from gaussnode.beliefs.divergence import divergence
 from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.beliefs.summary import Summary, merge, recentred
-from gaussnode.engines.arrays import any_true, count_true, share_of, with_batch
+from gaussnode.engines.arrays import any_true, share_of
 from gaussnode.engines.linear import symmetrised
 from gaussnode.engines.protocol import Array, Engine
-from gaussnode.models.gaussian.estimate import regularised, summarise
+from gaussnode.models.gaussian.estimate import regularised
 from gaussnode.models.gaussian.expectation import expect_grouped, expect_masked
 from gaussnode.models.loop import Fit, Schedule, converge
 
@@ -26,8 +24,6 @@ from gaussnode.models.loop import Fit, Schedule, converge
 SETTLED, NEARLY_SETTLED = 1e-19, 1e-11
 # Past this variance inflation the likelihood is running off to infinity, as it does with too few complete rows.
 COLLAPSED = 1e10
-# EM gets fewer sweeps when there is a regularised fit to fall back on.
-MOST_SWEEPS, SWEEPS_BEFORE_FALLBACK = 500, 100
 # A fit with fewer operations than this in each step costs less in a batch than grouped by pattern.
 SMALL_FIT = 2**18
 
@@ -36,32 +32,7 @@ def is_small(rows: int, dimension: int) -> bool:
     return rows * dimension**3 <= SMALL_FIT
 
 
-def effective_count(engine: Engine, x: Array, weights: Array | None) -> Array:
-    """The complete rows that would pin a covariance as well, for tail probabilities: Σ w·(share seen)³.
-
-    The cube is empirical. docs/formulas.md says how well it holds a threshold.
-    """
-    worth = (count_true(engine, ~engine.xp.isnan(x)) / x.shape[-1]) ** 3
-    return engine.xp.sum(worth if weights is None else weights * worth, axis=-1)
-
-
-def fill_with_means(engine: Engine, x: Array, weights: Array, earlier: Summary | None) -> tuple[Array, Status]:
-    """The rows (B, N, D) with each NaN replaced by the mean of what is seen of its column."""
-    xp = engine.xp
-    unseen = xp.isnan(x) | (weights == 0)[:, :, None]
-    shares = xp.where(unseen, 0.0, weights[:, :, None])
-    totals = xp.sum(shares, axis=1)
-    covered = totals > 0 if earlier is None else (totals > 0) | (earlier.total > 0)[:, None]
-    reason = "Column {coordinate} has no values. Drop it, or add rows or a summary in which it is seen."
-    # Measuring from a value that was seen gives a constant column exactly its value.
-    anchor = xp.where(totals > 0, xp.max(xp.where(unseen, -xp.inf, x), axis=1), 0.0)
-    means = anchor + share_of(engine, xp.sum(xp.where(unseen, 0.0, x - anchor[:, None, :]) * shares, axis=1), totals)
-    if earlier is not None:
-        means = xp.where(totals > 0, means, earlier.mean)
-    return xp.where(unseen, means[:, None, :], x), failing(engine, ~covered, "degenerate_data", reason)
-
-
-class _Problem(NamedTuple):
+class Problem(NamedTuple):
     """B fits. The rows `x` (B, N, D) and the `earlier` summary are measured from near their mean."""
 
     x: Array
@@ -76,22 +47,25 @@ class _Problem(NamedTuple):
     floor: Array | None
 
 
-def summarise_incomplete(
-    runner: Runner,
-    x: Array,
-    filled: Array,
-    weights: Array,
-    earlier: Summary | None,
-    shrinkage: Array,
-    floor: Array | None,
-) -> tuple[Summary, Status]:
-    """The expected summary of `x` (B, N, D), merged with an `earlier` one, at the fixed point of EM.
+class Solution(NamedTuple):
+    """The `mean` is measured as the problem's rows are."""
 
-    In an item whose likelihood has no proper maximum, the covariance that fills the gaps is regularised by its
-    `shrinkage` and `floor`.
-    """
-    engine, xp, rows = runner.device, runner.device.xp, summarise(runner, filled, weights)
-    start = rows if earlier is None else merge(engine, rows, earlier)
+    mean: Array
+    scatter: Array
+    collapsed: Array
+    """(B, D): the columns in which a fit collapsed."""
+    change: Array
+    """The KL of the last step."""
+
+    def failed(self, engine: Engine) -> Array:
+        return engine.xp.any(self.collapsed, axis=-1) | (self.change > NEARLY_SETTLED)
+
+
+def problem_of(
+    engine: Engine, x: Array, weights: Array, total: Array, earlier: Summary | None, start: Summary
+) -> Problem:
+    """With no shrinkage or floor. `start` is the summary of all the data, with the gaps filled by means."""
+    xp = engine.xp
     constant = engine.diagonal(start.scatter) == 0
     constant = constant[:, :, None] | constant[:, None, :]
     first = Dense(engine, xp.where(constant, xp.eye(x.shape[-1]), start.scatter / start.total[:, None, None]))
@@ -101,35 +75,20 @@ def summarise_incomplete(
     # Working near the origin lets the mean settle to more digits than a distant one holds.
     centred = xp.where((weights == 0)[:, :, None], 0.0, x - start.mean[:, None, :])
     earlier = earlier and earlier._replace(mean=earlier.mean - start.mean)
-    problem = _Problem(centred, weights, rows.total, earlier, constant, first.diagonal(), limit, shrinkage, floor)
+    return Problem(centred, weights, total, earlier, constant, first.diagonal(), limit, xp.zeros(1), None)
 
-    def solved(sweeps: int) -> Callable[[_Problem], tuple[Array, ...]]:
-        return lambda part: _Em(runner, part).solved(sweeps)
 
-    count, plain = batch_length(problem), problem._replace(shrinkage=xp.zeros(1), floor=None)
-    none_collapsed = xp.zeros(limit.shape + x.shape[-1:], dtype=xp.bool)
-    results: tuple[Array, ...] = (start.mean, start.scatter, none_collapsed, xp.full(1, xp.inf))
-    has_fallback = with_batch(engine, (shrinkage > 0) | (floor is not None), count)
-    *_, collapsed, change = results = redone(engine, has_fallback, results, solved(SWEEPS_BEFORE_FALLBACK), plain)
-    unsolved = with_batch(engine, xp.any(collapsed, axis=-1) | (change > NEARLY_SETTLED), count)
-    mean, scatter, collapsed, change = redone(engine, unsolved, results, solved(MOST_SWEEPS), problem)
-    reason = (
-        "The other columns determine column {coordinate} in every row that has them all, so no covariance "
-        "fits best. Add `shrinkage`, drop that column, or add more complete rows."
-    )
-    status = failing(engine, collapsed, "degenerate_data", reason)
-    reason = (
-        "So much is missing that the estimate has not settled. Add `shrinkage`, drop the emptiest columns, or "
-        "add more complete rows."
-    )
-    status += failing(engine, change > NEARLY_SETTLED, "degenerate_data", reason)
-    return Summary(start.total, start.mean + mean, scatter), status
+def solve(runner: Runner, problem: Problem, sweeps: int, tolerance: float = SETTLED) -> Solution:
+    """The expected summary at EM's fixed point, with gaps filled from the covariance that the problem regularises."""
+    fit, watch = _Em(runner, problem), Watch(runner.watch.checkpoint)
+    converge([fit], np.ones(len(fit.moving)), Schedule(sweeps, tolerance), watch, lambda _, last_step: last_step)
+    return Solution(*fit.results)
 
 
 class _Em(Fit):
     """A sweep is an extrapolation and three steps of EM, on the fits that have not settled."""
 
-    def __init__(self, runner: Runner, problem: _Problem) -> None:
+    def __init__(self, runner: Runner, problem: Problem) -> None:
         engine, xp, (_, rows, dimension) = runner.device, runner.device.xp, problem.x.shape
         self.runner, self.problem, self.sweeps = runner, problem, 0
         self.groups = None if is_small(rows, dimension) else group_rows(engine, xp.isnan(problem.x[0, ...]))
@@ -137,12 +96,6 @@ class _Em(Fit):
         self.path: tuple[Gaussian, ...] = (start,)
         self.moving = np.ones(batch_length(problem), bool)
         self.results: tuple[Array, ...] = ()
-
-    def solved(self, sweeps: int) -> tuple[Array, ...]:
-        """The mean, the scatter, the columns (B, D) in which a fit collapsed, and the KL of its last step."""
-        schedule, watch = Schedule(sweeps, SETTLED), Watch(self.runner.watch.checkpoint)
-        converge([self], np.ones(len(self.moving)), schedule, watch, progress=lambda _, last_step: last_step)
-        return self.results
 
     def sweep(self, active: Array) -> Array:
         """Gives the KL of the last step in place of a cost, whose fall would be lost in rounding far sooner."""

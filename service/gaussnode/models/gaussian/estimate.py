@@ -2,18 +2,16 @@
 
 import numpy as np
 
-from gaussnode.batching.blocks import Results, Runner
+from gaussnode.batching.blocks import Runner
 from gaussnode.batching.status import Status, failing, overflowing
-from gaussnode.batching.sums import centred_sums, sum_over_rows
+from gaussnode.batching.sums import centred_sums
 from gaussnode.beliefs.covariance import checks
 from gaussnode.beliefs.covariance.dense import Accepted
 from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.beliefs.summary import Summary, recentred
-from gaussnode.engines.arrays import any_true, share_of, with_batch
+from gaussnode.engines.arrays import any_true, with_batch
 from gaussnode.engines.protocol import Array, Engine
-
-# Sums over many rows round more than a matrix that is given, so collinear columns need more room.
-SUMMING_MARGIN = 32.0
+from gaussnode.models.gaussian.collinear import SUMMING_MARGIN, combination, lost_in_rounding, sources_of
 
 
 def summarise(runner: Runner, x: Array, weights: Array | None) -> Summary:
@@ -23,8 +21,15 @@ def summarise(runner: Runner, x: Array, weights: Array | None) -> Summary:
 
 
 def estimate(
-    runner: Runner, summary: Summary, ddof: Array, shrinkage: Array, floor: Array | None
+    runner: Runner,
+    summary: Summary,
+    ddof: Array,
+    shrinkage: Array,
+    floor: Array | None,
+    x: Array | None = None,
+    weights: Array | None = None,
 ) -> tuple[Gaussian, Status]:
+    """Rows `x` that are in the summary show whether its columns were rounded to float32."""
     engine = runner.device
     reason = "The count of the data is not above `ddof`. Add rows, make the weights count them, or lower `ddof`."
     status = failing(engine, summary.total == 0, "degenerate_data", "There are no rows with any weight. Send some.")
@@ -40,6 +45,8 @@ def estimate(
     if any_true(engine, singular):
         weakest = checks.weakest_pivots(covariance) & singular[:, None]
         status += overflowing(engine, summary.scatter) + failing(engine, weakest, "degenerate_data", diagnosis)
+    if x is not None and (lost := lost_in_rounding(runner, x, weights, summary.mean, covariance)) is not None:
+        status += failing(engine, lost, "degenerate_data", diagnosis)
     return Gaussian(summary.mean, covariance), status
 
 
@@ -53,10 +60,7 @@ def _diagnosis(covariance: Array, column: int, count: float) -> str:
             f"{count:g} rows cannot fix the covariance of {len(scales)} columns: it is singular from column "
             f"{column}. Add rows, or set `shrinkage`."
         )
-    correlation = covariance / scales[:, None] / scales
-    coefficients = np.linalg.solve(correlation[:column, :column], correlation[:column, column])
-    sources = np.flatnonzero(np.abs(coefficients) > 1e-6).tolist()
-    return f"Column {column} is a linear combination of columns {sources[:20]}. Drop one, or set `shrinkage`."
+    return combination(column, sources_of(covariance, column))
 
 
 def regularised(engine: Engine, matrices: Array, shrinkage: Array, floor: Array | None) -> Array:
@@ -66,26 +70,3 @@ def regularised(engine: Engine, matrices: Array, shrinkage: Array, floor: Array 
         return matrices
     variances = matrices if floor is None else xp.maximum(matrices, floor[:, :, None])
     return xp.where(xp.eye(matrices.shape[-1], dtype=xp.bool), variances, (1 - shrinkage[:, None, None]) * matrices)
-
-
-def ledoit_wolf(runner: Runner, x: Array, weights: Array | None, summary: Summary) -> Array:
-    """Ledoit and Wolf's shrinkage of the correlations R toward I: min(1, b²/|R − I|²).
-
-    b² = (⟨|z|⁴⟩ − |R|²)/n over the standardised rows z is the sampling variance of R.
-    """
-    engine, xp, (total, mean, scatter) = runner.device, runner.device.xp, summary
-    variances = share_of(engine, engine.diagonal(scatter), total[:, None])
-    scales = xp.where(variances > 0, 1 / xp.sqrt(variances), 0.0)
-
-    def fourth_moment(rows: Array, shares: Array | None) -> Results:
-        standard = (rows - mean[:, None, :]) * scales[:, None, :]
-        norms = engine.dot(standard, standard)
-        if shares is not None:
-            norms = xp.where(shares > 0, norms * xp.sqrt(shares), 0.0)
-        return {"sum": engine.dot(norms, norms)}
-
-    squares = share_of(engine, scatter * scales[:, :, None] * scales[:, None, :], total[:, None, None]) ** 2
-    off_diagonal = xp.sum(xp.where(xp.eye(x.shape[-1], dtype=xp.bool), 0.0, squares), axis=(1, 2))
-    fourth = share_of(engine, sum_over_rows(runner, fourth_moment, x, weights, mean.size)["sum"], total)
-    noise = share_of(engine, fourth - xp.sum(squares, axis=(1, 2)), total)
-    return xp.clip(share_of(engine, noise, off_diagonal), 0.0, 1.0)

@@ -10,6 +10,7 @@ from gaussnode.beliefs.covariance.diagonal import Diagonal
 from gaussnode.beliefs.forms import InputForm, from_form
 from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.beliefs.precision import Gammas, PrecisionMoments, Wishart
+from gaussnode.beliefs.shrunk import Shrunk, compounded
 from gaussnode.beliefs.summary import Summary
 from gaussnode.beliefs.tails import Fitted
 from gaussnode.engines.arrays import EPSILON
@@ -36,6 +37,26 @@ class GivenFitted(NamedTuple):
     effective_rows: Array | None
     rows_place: Place
     ddof_place: Place
+    shrinkage: Array | None = None
+    gap_shrinkage: Array | None = None
+    correlation: Array | None = None
+
+    def named(self) -> dict[str, Array]:
+        """The fields that were sent."""
+        names = ("count", "ddof", "effective_count", "shrinkage", "gap_shrinkage", "correlation")
+        values = (self.rows, self.ddof, self.effective_rows, self.shrinkage, self.gap_shrinkage, self.correlation)
+        return {name: each for name, each in zip(names, values, strict=True) if each is not None}
+
+    @property
+    def is_shrunk(self) -> bool:
+        return self.shrinkage is not None or self.gap_shrinkage is not None
+
+    def shrunk(self, device: Device) -> Shrunk | None:
+        if not self.is_shrunk:
+            return None
+        given = (self.shrinkage, self.gap_shrinkage, self.correlation)
+        shrinkage, from_gaps, correlation = (device.xp.zeros(1) if each is None else each for each in given)
+        return Shrunk(compounded(shrinkage, from_gaps), correlation)
 
     def read(self, device: Device) -> Fitted:
         status = failing(device, self.ddof >= self.rows, "out_of_range", "`ddof` must be below `count`.")
@@ -97,6 +118,7 @@ class GivenSummary(NamedTuple):
     weight: Array
     place: Place
     effective_count: Array | None = None
+    gap_shrinkage: Array | None = None
 
     @property
     def shared(self) -> bool:

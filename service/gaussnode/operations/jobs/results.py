@@ -3,7 +3,6 @@
 from collections.abc import Collection
 
 from gaussnode.batching.blocks import Results
-from gaussnode.batching.items import arrays_in
 from gaussnode.batching.status import require
 from gaussnode.beliefs.forms import Form, InputForm, to_form
 from gaussnode.beliefs.gaussian import Gaussian
@@ -34,7 +33,7 @@ def written(device: Device, gaussian: Gaussian, form: Form, name: str = "gaussia
 def with_fitted(device: Device, results: Results, fitted: GivenFitted | None) -> Results:
     """Hand `fitted` on to the Gaussian in these results."""
     count = next(iter(results.values())).shape[0]
-    fields = zip(("count", "ddof", "effective_count"), arrays_in(fitted), strict=False)
+    fields = fitted.named().items() if fitted else ()
     return results | {f"gaussian/fitted/{name}": with_batch(device, each, count) for name, each in fields}
 
 

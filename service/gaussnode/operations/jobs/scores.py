@@ -3,16 +3,16 @@
 from collections.abc import Collection
 
 from gaussnode.batching.blocks import Results, Runner
-from gaussnode.batching.items import batch_length, take_items
+from gaussnode.batching.items import batch_length, map_leaves, take_items
 from gaussnode.batching.patterns import Group, group_rows, map_groups
 from gaussnode.batching.status import failing, require
-from gaussnode.beliefs import tails
+from gaussnode.beliefs import shrunk, tails
 from gaussnode.beliefs.covariance.base import Definite
 from gaussnode.beliefs.covariance.diagonal import Diagonal
 from gaussnode.beliefs.density import CompletedScore, MaskedScore, Score
 from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.beliefs.missing import suits_completion
-from gaussnode.engines.arrays import with_batch
+from gaussnode.engines.arrays import all_true, with_batch
 from gaussnode.engines.protocol import Array, Device
 from gaussnode.errors import Place
 from gaussnode.operations.jobs.inputs import GivenFitted, GivenGaussian
@@ -40,6 +40,10 @@ def log_density(
     """Each output as (N, …), or (N, K, …) for all pairs. `total` is summed over the first axis."""
     engine, xp = runner.device, runner.device.xp
     wanted = {"mahalanobis_squared" if name in _FROM_DISTANCES else name for name in outputs}
+    was_shrunk = given.fitted is not None and given.fitted.is_shrunk
+    needs_traces = was_shrunk and "log_tail_probability" in outputs and given.form != "variance"
+    if needs_traces and has_missing:
+        wanted.add("inverse_traces")
     if all_pairs:
         results = score_all_pairs(runner, x, runner.read_whole(given), has_missing, wanted)
     elif has_missing:
@@ -55,7 +59,11 @@ def log_density(
         seen = seen[:, None] if all_pairs else seen
         results["observed_count"] = xp.broadcast_to(seen, distances.shape)
         if "log_tail_probability" in outputs:
-            results["log_tail_probability"] = _log_tails(runner, distances, xp.astype(seen, xp.float64), given.fitted)
+            traces = results.get("inverse_traces")
+            if needs_traces and not has_missing and distances.size:
+                traces = _inverse_traces(runner, given)[None, ...] if all_pairs else _inverse_traces(runner, given)
+            seen = xp.astype(seen, xp.float64)
+            results["log_tail_probability"] = _log_tails(runner, distances, seen, traces, given.fitted)
     if "z_scores" in outputs:
         lost = xp.isnan(results["z_scores"]) & ~xp.isnan(x[:, None, :] if all_pairs else x)
         reason = "A z-score is beyond the range of a double. Rescale the inputs."
@@ -63,16 +71,37 @@ def log_density(
     return {name: results[name] for name in outputs}
 
 
-def _log_tails(runner: Runner, distances: Array, seen: Array, given: GivenFitted | None) -> Array:
-    engine, all_pairs = runner.device, distances.ndim == 2
+def _inverse_traces(runner: Runner, given: GivenGaussian) -> Array:
+    """One row for each covariance."""
+    alone = given._replace(vector=given.vector[:1, :], fitted=None) if given.shared else given
+    return runner.map(lambda each: {"traces": shrunk.inverse_traces(each.covariance)}, [alone], given.width)["traces"]
+
+
+def _log_tails(runner: Runner, distances: Array, seen: Array, traces: Array | None, given: GivenFitted | None) -> Array:
+    engine, xp, all_pairs = runner.device, runner.device.xp, distances.ndim == 2
     if not distances.size:
         return distances
-    if fitted := given and given.read(engine):
-        per_item = not all_pairs and fitted.rows.shape[0] > 1
-        require(engine, tails.enough_rows(engine, fitted, seen if per_item else engine.xp.max(seen)), given.rows_place)
-        fitted = tails.Fitted(fitted.rows[None, :], fitted.ddof[None, :]) if all_pairs else fitted
+    fit = given and (given.read(engine), given.shrunk(engine))
+    if given and fit:
+        per_item = not all_pairs and batch_length(fit) > 1
+        # Shrinkage makes a covariance of any two rows.
+        needed = seen if per_item else xp.max(seen)
+        needed = needed if fit[1] is None else xp.where(fit[1].amount > 0, 1.0, needed)
+        require(engine, tails.enough_rows(engine, fit[0], needed), given.rows_place)
+        fit = map_leaves(lambda each: each[None, :], fit) if all_pairs else fit
+
+    def of_block(
+        distances: Array, seen: Array, traces: Array | None, fitted: tails.Fitted | None, by: shrunk.Shrunk | None
+    ) -> Results:
+        if fitted is None or by is None:
+            return {"tail": tails.log_tail(engine, distances, seen, fitted)}
+        tail = shrunk.log_tail(engine, distances, seen, traces, fitted, by)
+        if not all_true(engine, by.amount > 0):
+            tail = xp.where(by.amount > 0, tail, tails.log_tail(engine, distances, seen, fitted))
+        return {"tail": tail}
+
     width = 4 * (distances.shape[1] if all_pairs else 1)
-    return runner.map(lambda *block: {"tail": tails.log_tail(engine, *block)}, [distances, seen, fitted], width)["tail"]
+    return runner.map(of_block, [distances, seen, traces, *(fit or (None, None))], width)["tail"]
 
 
 def all_pairs_width(device: Device, gaussians: Gaussian, outputs: Collection[str] = ()) -> int:

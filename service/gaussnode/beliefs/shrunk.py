@@ -30,7 +30,8 @@ class Shrunk(NamedTuple):
 
 def compounded(first: Array, second: Array) -> Array:
     """One shrinkage after another."""
-    return first + second * (1 - first)
+    result: Array = first + second * (1 - first)
+    return result
 
 
 @once
@@ -88,7 +89,8 @@ def _freedom_left(engine: Engine, total: Array, seen: Array, m: Array, s: Array)
 def mean_distance(engine: Engine, total: Array, seen: Array, rows: Array, s: Array) -> Array:
     """The mean squared distance of a new row, for an estimate that was divided by `rows`."""
     left = _freedom_left(engine, total, seen, rows - 1, s)
-    return (rows + 1) * total / ((rows - 1) * left)
+    result: Array = (rows + 1) * total / ((rows - 1) * left)
+    return result
 
 
 def _moments(engine: Engine, traces: Array | None, p: Array, m: Array, shrunk: Shrunk) -> tuple[Array, Array, Array]:

@@ -14,6 +14,8 @@ from gaussnode.engines.protocol import Array, Namespace
 SUMMING_MARGIN = 32.0
 # The most variance that rounding to float32 adds, as a share of the mean square: a step is at most 2⁻²³ of a value.
 FLOAT32_VARIANCE = 2.0**-46 / 12
+# Multiples of that to allow: for values rounded once, and for sums or shares that were worked out in float32.
+STORAGE, ARITHMETIC = 4, 64
 # A float32 holds every integer up to the first, and any decimal with as many digits as the second.
 FLOAT32_INTEGERS, FLOAT32_DIGITS = 2**24, 6
 # A value of other origin passes for a float32 less than half of the time, so this many settle it.
@@ -27,9 +29,10 @@ SUSPECTS = 8
 def _rounding_variances(xp: Namespace, mean: Array, variances: Array) -> Array:
     """What rounding to float32 could leave of the variance of a column that others determine."""
     rounding = FLOAT32_VARIANCE * (mean * mean + variances)
-    # One rounding may be coarse, far from the origin. Arithmetic in float32 makes many, but is told from real
-    # noise only where that is tiny. A column that others leave a fiftieth of is not determined by them.
-    return xp.maximum(xp.minimum(4 * rounding, variances / 50), xp.minimum(64 * rounding, 1e-6 * variances))
+    # A column of which the others leave a fiftieth is not determined by them, however coarse its steps.
+    once = xp.minimum(STORAGE * rounding, variances / 50)
+    # The error of arithmetic is told from real noise only where it is under a thousandth of an sd.
+    return xp.maximum(once, xp.minimum(ARITHMETIC * rounding, 1e-6 * variances))
 
 
 def _were_float32(rows: Array) -> Array:
@@ -60,11 +63,12 @@ def _rows_of(runner: Runner, x: Array, weights: Array | None, item: int) -> Arra
 def lost_in_rounding(runner: Runner, x: Array, weights: Array | None, mean: Array, covariance: Dense) -> Array | None:
     """Marks (B, D) the columns that earlier ones determine, to within the float32 rounding that the rows show."""
     engine, xp = runner.device, runner.device.xp
-    slack = _rounding_variances(xp, mean, covariance.diagonal())
-    # A direction with less variance than its rounding brings this sum to 1.
-    suspect = engine.dot(slack, covariance.inverse_diagonal()) >= 1
-    if not any_true(engine, suspect):
+    variances, precisions = covariance.diagonal(), covariance.inverse_diagonal()
+    # A direction with less variance than its rounding brings these sums to 1. The first is a quick bound.
+    if not any_true(engine, engine.dot(mean * mean + variances, precisions) >= 1 / (ARITHMETIC * FLOAT32_VARIANCE)):
         return None
+    slack = _rounding_variances(xp, mean, variances)
+    suspect = engine.dot(slack, precisions) >= 1
     rounded = np.zeros(slack.shape, bool)
     for item in np.flatnonzero(runner.to_host(suspect)).tolist():
         runner.watch.checkpoint()
@@ -108,8 +112,10 @@ def relation_among_gaps(runner: Runner, x: Array, weights: Array, earlier: Summa
         parts = np.array(len(whole), float), whole[0] + shift, centred.T @ centred
         summary = Summary(*engine.upload([each[None] for each in parts]))
         if earlier:
-            (total, mean, scatter), cells = engine.download(list(earlier)), np.ix_([0], columns, columns)
-            summary = merge(engine, summary, Summary(*engine.upload([total, mean[:, columns], scatter[cells]])))
+            (total, mean, scatter), cells = engine.download(list(earlier)), np.ix_(columns, columns)
+            summary = merge(
+                engine, summary, Summary(*engine.upload([total, mean[:, columns], scatter[0][cells][None]]))
+            )
         total, mean, scatter = (each[0] for each in engine.download(list(summary)))
         if not (varying := scatter.diagonal() > 0).all():
             return relation_in(columns[varying]) if varying.sum() > 1 else None

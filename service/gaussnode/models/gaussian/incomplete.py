@@ -7,7 +7,7 @@ import numpy as np
 
 from gaussnode.batching.blocks import Runner
 from gaussnode.batching.items import batch_length, redone, take_items
-from gaussnode.batching.status import OK, Status, failing
+from gaussnode.batching.status import Status, failing, overflowing
 from gaussnode.beliefs.covariance.dense import Dense
 from gaussnode.beliefs.summary import Summary, merge
 from gaussnode.engines.arrays import any_true, count_true, share_of, with_batch
@@ -19,7 +19,7 @@ from gaussnode.models.gaussian.shrinkage import best_for_new_rows, gap_shrinkage
 
 # EM gets fewer sweeps when there is a shrunk fit to fall back on.
 MOST_SWEEPS, SWEEPS_BEFORE_FALLBACK = 500, 100
-# With rows worth fewer than this to a column, simulated fits at a local maximum were up to 50 nats from the truth.
+# With rows worth fewer than this to a column, simulated fits at a local maximum were often ten nats from the truth.
 SOUND_ROWS = 3
 # A fit that only guides a choice needs two digits.
 ROUGH_SWEEPS, ROUGHLY_SETTLED = 12, 1e-4
@@ -51,7 +51,7 @@ class Completed(NamedTuple):
 class Worth(NamedTuple):
     """What nulls did to a summary (B): the complete rows that would pin it as well, and how far they shrank it."""
 
-    count: Array
+    rows: Array
     shrinkage: Array
 
 
@@ -126,10 +126,10 @@ def summarise_incomplete(
     found = solved(worth_trying & (impatient | (asked.floor is not None)), found, plain, SWEEPS_BEFORE_FALLBACK)
     found = solved(~impatient & found.failed(engine), found, problem, MOST_SWEEPS)
 
-    status, filling = OK, xp.zeros(1)
+    status, filling = overflowing(engine, start.scatter), xp.zeros(1)
     if any_true(engine, unsound := found.failed(engine) & can_shrink):
         if may_shrink:
-            status = _collinear(runner, x, earlier, problem, start.total, unsound)
+            status += _collinear(runner, x, earlier, problem, start.total, unsound)
         # A summary alone may yet meet many more rows, so it is shrunk as little as will do.
         if not asked.summary_alone:
             (filling,) = redone(engine, unsound, (filling,), partial(_chosen_shrinkage, runner), problem, start.total)
@@ -164,7 +164,7 @@ def _chosen_shrinkage(runner: Runner, problem: em.Problem, total: Array) -> tupl
     for _ in range(ROUNDS):
         scatter = em.solve(runner, problem._replace(shrinkage=shrinkage), ROUGH_SWEEPS, ROUGHLY_SETTLED).scatter
         worth = worth_of(engine, x, weights, scatter, total, shrinkage)
-        in_all = best_for_new_rows(engine, scatter, worth.count + (total - problem.total), worth.shrinkage)
+        in_all = best_for_new_rows(engine, scatter, worth.rows + (total - problem.total), worth.shrinkage)
         # The shrinkage that comes to this once the gaps have passed it on.
         shrinkage = in_all * seen / (1 - in_all * (1 - seen))
     return (shrinkage,)

@@ -16,7 +16,8 @@ def _correlations(engine: Engine, scatter: Array) -> Array:
     """A column that does not vary has only zeros."""
     xp, diagonal = engine.xp, engine.diagonal(scatter)
     scales = xp.where(diagonal > 0, 1 / xp.sqrt(diagonal), 0.0)
-    return scatter * scales[:, :, None] * scales[:, None, :]
+    result: Array = scatter * scales[:, :, None] * scales[:, None, :]
+    return result
 
 
 def _off_diagonal_sum(engine: Engine, matrices: Array) -> Array:

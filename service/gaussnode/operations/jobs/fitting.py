@@ -60,7 +60,7 @@ def fit(
     had_nulls = has_missing or any(
         each.effective_count is not None or each.gap_shrinkage is not None for each in summaries
     )
-    can_be_shrunk = had_nulls or options.shrinkage is None or any_true(engine, options.shrinkage > 0)
+    can_be_shrunk = had_nulls or not options.may_shrink
 
     def with_gaps(rows: Array, shares: Array | None, earlier: Summary | None, chosen: Options) -> incomplete.Completed:
         shares, shrinkage = xp.ones((1, rows.shape[1])) if shares is None else shares, chosen.shrinkage
@@ -111,7 +111,7 @@ def fit(
     inputs = [x, weights, options, _gaps_in(engine, summaries) if had_nulls else None, *summaries]
     results = runner.map(of_block, inputs, width, arrange=x is None or has_missing)
     for path in _LEFT_OUT_IF_ZERO if can_be_shrunk else ():
-        if path in results and not any_true(engine, results[path] > 0):
+        if path in results and results[path].size and not any_true(engine, results[path] > 0):
             del results[path]
     return results
 
@@ -133,7 +133,7 @@ def _after_gaps(
     worth, from_gaps = earlier.worth, share_of(engine, earlier.shrunk_count, total)
     if x is not None:
         own = incomplete.worth_of(engine, x, weights, summary.scatter, total, filled)
-        worth, from_gaps = worth + own.count, compounded(own.shrinkage, from_gaps)
+        worth, from_gaps = worth + own.rows, compounded(own.shrinkage, from_gaps)
     return engine.xp.minimum(worth, total), engine.xp.clip(from_gaps, 0.0, 1.0)
 
 

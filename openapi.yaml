@@ -2264,7 +2264,10 @@ components:
             items: {type: number, format: double}
           - {type: 'null'}
         shrinkage:
-          description: From 0 (the default) to 1, toward the diagonal; or "auto" for Ledoit-Wolf on the correlations.
+          description: 'From 0 to 1, toward the diagonal; or "auto" for Ledoit-Wolf on the correlations. By default there
+            is none,
+
+            unless nulls leave no sound fit without it.'
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -2377,8 +2380,29 @@ components:
           - type: array
             items: {type: number, format: double}
           - {type: 'null'}
+        shrinkage:
+          description: The shrinkage of the correlations, if there was any.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {type: 'null'}
+        gap_shrinkage:
+          description: How far they were shrunk before that, by filling nulls from a shrunk covariance.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {type: 'null'}
+        correlation:
+          description: The root mean square of the correlations, if the shrinkage left nothing of them.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {type: 'null'}
       required: [count, ddof]
-      description: How a Gaussian was estimated. It changes only `log_tail_probability`, from χ² to F.
+      description: How a Gaussian was estimated. It changes only `log_tail_probability`, which allows for the estimate's error.
       additionalProperties: false
     FittedOutBatch:
       type: object
@@ -2396,6 +2420,18 @@ components:
           description: What the rows are worth, if some had nulls.
           type: array
           items: {type: number, format: double}
+        shrinkage:
+          description: The shrinkage of the correlations, if there was any, whether or not it was asked for.
+          type: array
+          items: {type: number, format: double}
+        gap_shrinkage:
+          description: How far they were shrunk before that, by filling nulls from a shrunk covariance.
+          type: array
+          items: {type: number, format: double}
+        correlation:
+          description: The root mean square of the correlations, if the shrinkage left nothing of them.
+          type: array
+          items: {type: number, format: double}
       required: [count, ddof]
       additionalProperties: false
     FittedOutSingle:
@@ -2405,6 +2441,12 @@ components:
         count: {description: The rows behind the estimate., type: number, format: double}
         ddof: {description: The divisor of the scatter was the count less this., type: number, format: double}
         effective_count: {description: 'What the rows are worth, if some had nulls.', type: number, format: double}
+        shrinkage: {description: 'The shrinkage of the correlations, if there was any, whether or not it was asked for.',
+          type: number, format: double}
+        gap_shrinkage: {description: 'How far they were shrunk before that, by filling nulls from a shrunk covariance.', type: number,
+          format: double}
+        correlation: {description: 'The root mean square of the correlations, if the shrinkage left nothing of them.', type: number,
+          format: double}
       required: [count, ddof]
       additionalProperties: false
     FittedOutSkipped:
@@ -2425,6 +2467,24 @@ components:
             format: double
         effective_count:
           description: What the rows are worth, if some had nulls.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        shrinkage:
+          description: The shrinkage of the correlations, if there was any, whether or not it was asked for.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        gap_shrinkage:
+          description: How far they were shrunk before that, by filling nulls from a shrunk covariance.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        correlation:
+          description: The root mean square of the correlations, if the shrinkage left nothing of them.
           type: array
           items:
             type: [number, 'null']
@@ -4407,7 +4467,10 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
         shrinkage:
-          description: From 0 (the default) to 1, toward the diagonal; or "auto" for Ledoit-Wolf on the correlations.
+          description: 'From 0 to 1, toward the diagonal; or "auto" for Ledoit-Wolf on the correlations. By default there
+            is none,
+
+            unless nulls leave no sound fit without it.'
           anyOf:
           - {type: number, format: double}
           - type: array
@@ -4509,8 +4572,32 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
+        shrinkage:
+          description: The shrinkage of the correlations, if there was any.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        gap_shrinkage:
+          description: How far they were shrunk before that, by filling nulls from a shrunk covariance.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        correlation:
+          description: The root mean square of the correlations, if the shrinkage left nothing of them.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
       required: [count, ddof]
-      description: How a Gaussian was estimated. It changes only `log_tail_probability`, from χ² to F.
+      description: How a Gaussian was estimated. It changes only `log_tail_probability`, which allows for the estimate's error.
       additionalProperties: false
     PackedFittedOutBatch:
       type: object
@@ -4519,6 +4606,10 @@ components:
         count: {description: The rows behind the estimate., $ref: '#/components/schemas/PackedArray'}
         ddof: {description: The divisor of the scatter was the count less this., $ref: '#/components/schemas/PackedArray'}
         effective_count: {description: 'What the rows are worth, if some had nulls.', $ref: '#/components/schemas/PackedArray'}
+        shrinkage: {description: 'The shrinkage of the correlations, if there was any, whether or not it was asked for.',
+          $ref: '#/components/schemas/PackedArray'}
+        gap_shrinkage: {description: 'How far they were shrunk before that, by filling nulls from a shrunk covariance.', $ref: '#/components/schemas/PackedArray'}
+        correlation: {description: 'The root mean square of the correlations, if the shrinkage left nothing of them.', $ref: '#/components/schemas/PackedArray'}
       required: [count, ddof]
       additionalProperties: false
     PackedFittedOutSkipped:
@@ -4528,6 +4619,10 @@ components:
         count: {description: The rows behind the estimate., $ref: '#/components/schemas/PackedArray'}
         ddof: {description: The divisor of the scatter was the count less this., $ref: '#/components/schemas/PackedArray'}
         effective_count: {description: 'What the rows are worth, if some had nulls.', $ref: '#/components/schemas/PackedArray'}
+        shrinkage: {description: 'The shrinkage of the correlations, if there was any, whether or not it was asked for.',
+          $ref: '#/components/schemas/PackedArray'}
+        gap_shrinkage: {description: 'How far they were shrunk before that, by filling nulls from a shrunk covariance.', $ref: '#/components/schemas/PackedArray'}
+        correlation: {description: 'The root mean square of the correlations, if the shrinkage left nothing of them.', $ref: '#/components/schemas/PackedArray'}
       required: [count, ddof]
       additionalProperties: false
     PackedGaussian:
@@ -6446,6 +6541,14 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
+        gap_shrinkage:
+          description: How far its correlations are shrunk, if nulls were filled from a shrunk covariance.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
         weight:
           description: 'Scales the count and scatter: below 1, it forgets.'
           anyOf:
@@ -6465,6 +6568,8 @@ components:
         mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
         scatter: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
         effective_count: {description: 'What the rows are worth, if some had nulls.', $ref: '#/components/schemas/PackedArray'}
+        gap_shrinkage: {description: 'How far its correlations are shrunk, if nulls were filled from a shrunk covariance.',
+          $ref: '#/components/schemas/PackedArray'}
       required: [count, mean, scatter]
       additionalProperties: false
     PackedSummaryOutSingle:
@@ -6475,6 +6580,8 @@ components:
         mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
         scatter: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
         effective_count: {description: 'What the rows are worth, if some had nulls.', type: number, format: double}
+        gap_shrinkage: {description: 'How far its correlations are shrunk, if nulls were filled from a shrunk covariance.',
+          type: number, format: double}
       required: [count, mean, scatter]
       additionalProperties: false
     PackedSummaryOutSkipped:
@@ -6485,6 +6592,8 @@ components:
         mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
         scatter: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
         effective_count: {description: 'What the rows are worth, if some had nulls.', $ref: '#/components/schemas/PackedArray'}
+        gap_shrinkage: {description: 'How far its correlations are shrunk, if nulls were filled from a shrunk covariance.',
+          $ref: '#/components/schemas/PackedArray'}
       required: [count, mean, scatter]
       additionalProperties: false
     PackedUpdateLogPrecisionRequest:
@@ -8600,6 +8709,13 @@ components:
           - type: array
             items: {type: number, format: double}
           - {type: 'null'}
+        gap_shrinkage:
+          description: How far its correlations are shrunk, if nulls were filled from a shrunk covariance.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - {type: 'null'}
         weight:
           description: 'Scales the count and scatter: below 1, it forgets.'
           anyOf:
@@ -8636,6 +8752,10 @@ components:
           description: What the rows are worth, if some had nulls.
           type: array
           items: {type: number, format: double}
+        gap_shrinkage:
+          description: How far its correlations are shrunk, if nulls were filled from a shrunk covariance.
+          type: array
+          items: {type: number, format: double}
       required: [count, mean, scatter]
       additionalProperties: false
     SummaryOutSingle:
@@ -8654,6 +8774,8 @@ components:
             type: array
             items: {type: number, format: double}
         effective_count: {description: 'What the rows are worth, if some had nulls.', type: number, format: double}
+        gap_shrinkage: {description: 'How far its correlations are shrunk, if nulls were filled from a shrunk covariance.',
+          type: number, format: double}
       required: [count, mean, scatter]
       additionalProperties: false
     SummaryOutSkipped:
@@ -8686,6 +8808,12 @@ components:
                 format: double
         effective_count:
           description: What the rows are worth, if some had nulls.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        gap_shrinkage:
+          description: How far its correlations are shrunk, if nulls were filled from a shrunk covariance.
           type: array
           items:
             type: [number, 'null']

@@ -7,9 +7,11 @@ from pydantic import Field
 
 from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
-from gaussnode.models.mixture import kmeans
-from gaussnode.models.mixture.components import DEFAULT_CONCENTRATION
+from gaussnode.models.mixture.background import Background
+from gaussnode.models.mixture.kmeans import overseeded
+from gaussnode.models.mixture.prior import DEFAULT_CONCENTRATION
 from gaussnode.models.mixture.score import Posterior
+from gaussnode.models.mixture.start import DONORS, SAMPLE_ROWS
 from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.densities import PartialVector, missing_work, scoring_launches
 from gaussnode.operations.estimate import PASS, Estimate, matrix_scratch, matrix_work, reading_scratch, reading_work
@@ -28,7 +30,7 @@ PerComponent = Annotated[Tensor, Numbers(sign="positive")]
 
 
 class MixturePrior(Input):
-    """A Normal-Wishart for each component, in the data's units. With it, nothing is learned or added to the rows."""
+    """A Normal-Wishart for each component, in the data's units. With it, nothing is learned or set aside."""
 
     mean: Annotated[Tensor, Numbers("D", batch_axes=0)]
     """(D): m₀, where the means are expected."""
@@ -55,6 +57,13 @@ MIXTURE_POSTERIOR = Fields(
     mean_weight=Result("(K): β.", "K", always=True),
     dof=Result("(K): ν.", "K", always=True),
 )
+BACKGROUND = Fields(
+    "MixtureBackgroundOut",
+    "A multivariate Cauchy, for the rows of no cluster.",
+    weight=Result("Its share of the density. The components share the rest.", always=True),
+    centre=Result("(D).", "D", always=True),
+    scale=Result("(D).", "D", always=True),
+)
 MIXTURE_MODEL = Fields(
     "MixtureModelOut",
     "Heaviest component first.",
@@ -67,6 +76,7 @@ MIXTURE_MODEL = Fields(
         "D",
         always=True,
     ),
+    background=Result("Absent if a `prior` was sent.", fields=BACKGROUND),
 )
 
 
@@ -77,33 +87,40 @@ class MixtureFitRequest(FitRequest):
         "components": 3,
     }
 
-    x: Annotated[Tensor, Numbers("ND", batch_axes=0)]
-    """(N, D): the rows."""
+    x: Annotated[Tensor, Numbers("ND", batch_axes=0, missing=True)]
+    """(N, D): the rows. A null is a missing cell."""
     components: Annotated[int, Field(ge=1, lt=2**31), WHOLE]
     """The most components. Those that the data does not need are dropped."""
     weights: Annotated[Tensor, Numbers("N", batch_axes=0, sign="not_negative")] | None = None
     """(N): frequencies."""
     prior: MixturePrior | None = None
     """By default it is learned, and follows the data's units."""
+    merge: bool = True
+    """False keeps every component that has rows."""
     restarts: Annotated[int, Field(ge=0, lt=2**31), WHOLE] = 1
     """The starts to try, side by side; 0 and 1 both mean one. The lowest cost wins."""
     seed: Seed = 0
     """One seed gives one answer."""
 
     result = Fields(
-        "MixtureFitResult", model=Result("Valid input for `score`, unchanged.", fields=MIXTURE_MODEL), **PROGRESS
+        "MixtureFitResult",
+        model=Result("Valid input for `score`, unchanged.", fields=MIXTURE_MODEL),
+        outlier=Result("(N): the rows given to the background, and those with a fill value.", "N", item="Boolean"),
+        **PROGRESS,
     )
 
     def prepare(self) -> Job:
         shapes, prior, starts = Shapes(self), self.prior, max(self.restarts, 1)
         rows, dimension = shapes["N"], shapes["D"]
-        size = min(self.components, rows, kmeans.SAMPLE_ROWS)
+        size, sample = min(overseeded(self.components), rows, SAMPLE_ROWS), min(rows, SAMPLE_ROWS)
         sweep = rows * size * (2 * dimension**2 + 10 * PASS) + size * (8 * matrix_work(dimension) + COMPONENT_WORK)
-        clustering = 20 * size * min(rows, kmeans.SAMPLE_ROWS) * (dimension + PASS)
+        sweep += missing_work(self.x, rows * size, grouped=True)
+        clustering = 20 * size * sample * (dimension + PASS)
         work = starts * (self.sweeps * (sweep + 50 * COMPONENT_WORK) + clustering)
-        per_component = 2 * (starts + 3) * matrix_scratch(dimension) + 3 * kmeans.SAMPLE_ROWS
-        scratch = rows * (2 * dimension + 4) + size * per_component
-        results = size * (dimension + 2) ** 2 + self.max_iterations
+        per_component = 2 * (starts + 3) * matrix_scratch(dimension) + 3 * SAMPLE_ROWS
+        scratch = rows * ((2 + 2 * self.x.has_missing) * dimension + 8 + starts) + size * per_component
+        scratch += sample * (6 * dimension + 4 * DONORS * self.x.has_missing)
+        results = size * (dimension + 2) ** 2 + self.max_iterations + rows
         given = prior and mixture.GivenPrior(
             prior.concentration,
             prior.mean.values,
@@ -115,7 +132,7 @@ class MixtureFitRequest(FitRequest):
             reason = "The weights are frequencies, and add up to over 1e100. Rescale them."
             raise refusal("out_of_range", reason, "/weights")
 
-        arguments = (self.x.values[0], weights, self.components, given, starts, self.seed)
+        arguments = (self.x.values[0], weights, self.components, given, self.merge, starts, self.seed)
         estimate = Estimate(dimension, shapes.numbers, results, work, scratch, starts * self.sweeps * SWEEP_LAUNCHES)
         return Job(estimate, self.scheduled(mixture.fit), arguments, shapes)
 
@@ -129,6 +146,17 @@ class MixturePosterior(Input):
     """(K): β."""
     dof: PerComponent
     """(K): ν, above D − 1."""
+
+
+class MixtureBackground(Input):
+    """A multivariate Cauchy, as `fit` returned it."""
+
+    weight: Annotated[Tensor, Numbers(batch_axes=0, sign="fraction")]
+    """Its share of the density. The components share the rest."""
+    centre: Annotated[Tensor, Numbers("D", batch_axes=0)]
+    """(D)."""
+    scale: Annotated[Tensor, Numbers("D", batch_axes=0, sign="positive")]
+    """(D)."""
 
 
 class MixtureModel(Input):
@@ -145,6 +173,8 @@ class MixtureModel(Input):
     """With it the components are Student t, which allows for the fit's own uncertainty."""
     point_variance: Annotated[Tensor, Numbers("D", batch_axes=0, sign="not_negative")] | None = None
     """(D), as `fit` returned it. The covariances include it already."""
+    background: MixtureBackground | None = None
+    """For the rows of no cluster. Version 1 has none."""
 
 
 class ScoreRequest(BatchRoute):
@@ -163,8 +193,11 @@ class ScoreRequest(BatchRoute):
     result = Fields(
         "ScoreResult",
         log_density=Result("The predictive density, which integrates to 1.", unbounded=True),
-        responsibilities=Result("(K): the chance that the point came from each component.", "K", default=False),
+        responsibilities=Result("(K): the chance of each component, if the point came from one.", "K", default=False),
         component=Result("The likeliest of them.", item="Integer", default=False),
+        log_tail_probability=Result(
+            "The log of the chance that a row of the point's cluster lies farther out.", unbounded=True, default=False
+        ),
     )
 
     def prepare(self) -> Job:
@@ -176,15 +209,20 @@ class ScoreRequest(BatchRoute):
         if posterior and (posterior.dof <= dimension - 1).any():
             reason = f"A Wishart needs `dof` above D − 1 = {dimension - 1}."
             raise refusal("out_of_range", reason, "/model/posterior/dof")
+        if (wide := model.background) and model.version == 1:
+            reason = "A version 1 model has no `background`. Send `version`: 2, as the fit returned it."
+            raise refusal("invalid_request", reason, "/model/version")
+        background = wide and Background(wide.weight.values[0, ...], wide.centre.values[0], wide.scale.values[0])
         results = shapes.rows.length * sum(count if name == "responsibilities" else 1 for name in self.outputs)
         dense = given.form != "variance"
         work = reading_work(given) + shapes.items * (dimension * (dense * dimension + 4 * PASS) + 10 * PASS)
+        work += shapes.items * 40 * PASS * ("log_tail_probability" in self.outputs)
         work += dense * missing_work(x, shapes.items, grouped=count <= 64)
 
         weights = np.broadcast_to(model.weights.values / model.weights.values.max(), count)
         scratch = reading_scratch(given, whole=True) + 4 * count * dimension + 3 * x.values.size * x.has_missing
         estimate = Estimate(dimension, shapes.numbers, results, work, scratch, scoring_launches(x, count))
-        arguments = (x.values, x.place, weights, given, posterior, x.has_missing, self.outputs)
+        arguments = (x.values, x.place, weights, given, posterior, background, x.has_missing, self.outputs)
         return Job(estimate, mixture.score, arguments, shapes)
 
     def shaped(self, path: str, value: Array, shapes: Shapes) -> Array:

@@ -5,6 +5,7 @@ tight component far from the origin, so such components take centred differences
 """
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from gaussnode.engines.protocol import Array, Device, Namespace, fusable
 FARTHEST_EXPANDED = 1e6
 # Features are worth it up to this many times the width of a block of centred differences.
 FEATURES_PAY = 5
+SUMMED = ("evidence", "features", "total", "first", "second")
 
 
 @fusable
@@ -26,14 +28,55 @@ def share_from_log(xp: Namespace, log_share: Array) -> Array:
     return xp.where(log_share < -300.0, 0.0, xp.exp(xp.maximum(log_share, -300.0)))
 
 
-def assign(
-    runner: Runner, columns: Array, weights: Array | None, gaussians: Gaussian, offsets: Array
-) -> tuple[Summary, Array]:
-    """With log-odds `offsets` − d²/2 for each component, the summaries (K) and Σ w·logsumexp of the rows.
+class Assignment(NamedTuple):
+    """The `summary` (K) of each component's share, Σ w·logsumexp of the rows, and which rows (N) are the background's."""
 
-    `columns` is (D, N).
-    """
-    engine, xp, (count, dimension) = runner.device, runner.device.xp, gaussians.mean.shape
+    summary: Summary
+    evidence: Array
+    outlier: Array
+
+
+def shared_out(engine: Device, logs: Array, background: Array, weights: Array | None) -> tuple[Array, Results]:
+    """From the log-odds of the components (K, N), which it overwrites, and of the background (N): their weighted
+    responsibilities, and the rows' `evidence` and `outlier`."""
+    xp, highest = engine.xp, engine.xp.maximum(engine.xp.max(logs, axis=0), background)
+    logs -= highest
+    responsibilities, left_over = (engine.fuse(share_from_log)(each) for each in (logs, background - highest))
+    claimed = xp.sum(responsibilities, axis=0)
+    totals = claimed + left_over
+    responsibilities *= (1.0 if weights is None else weights) / totals
+    evidence = highest + xp.log(totals)
+    total = xp.sum(evidence if weights is None else weights * evidence)
+    return responsibilities, {"evidence": total, "outlier": left_over > claimed}
+
+
+def assign(
+    runner: Runner, columns: Array, weights: Array | None, gaussians: Gaussian, offsets: Array, background: Array
+) -> Assignment:
+    """Of complete rows, as `columns` (D, N). The log-odds are `offsets` − d²/2 for each component, and `background`."""
+    engine, xp, count = runner.device, runner.device.xp, gaussians.mean.shape[0]
+    parts, order = _parts(runner, gaussians, offsets)
+
+    def of_block(rows: Array, shares: Array | None, rival: Array) -> Results:
+        prepared = [part.prepare(rows.mT) for part in parts]
+        odds = [part.log_odds(each) for part, each in zip(parts, prepared, strict=True)]
+        responsibilities, sums = shared_out(engine, odds[0] if len(odds) == 1 else xp.concat(odds), rival, shares)
+        start = 0
+        for part, each in zip(parts, prepared, strict=True):
+            sums |= part.sums(each, responsibilities[start : (start := start + part.count), :])
+        return sums
+
+    width = max(count, *(part.width for part in parts))
+    sums = runner.map(of_block, [columns.mT, weights, background], width, SUMMED)
+    summary, *others = [part.summary(sums) for part in parts]
+    if others:
+        summary = take_items(engine, Summary(*map(xp.concat, zip(summary, *others, strict=True))), order)
+    return Assignment(summary, sums["evidence"], sums["outlier"])
+
+
+def _parts(runner: Runner, gaussians: Gaussian, offsets: Array) -> tuple[list["_Expanded | _Centred"], Array]:
+    """The components by their form, and the order that puts them back."""
+    engine, xp, dimension = runner.device, runner.device.xp, gaussians.mean.shape[1]
     size = xp.abs(gaussians.mean) + xp.sqrt(gaussians.covariance.diagonal())
     reach = engine.dot(size, xp.sqrt(gaussians.precision.diagonal())) ** 2
     near = runner.to_host(reach < FARTHEST_EXPANDED)
@@ -44,28 +87,7 @@ def assign(
         if mask.any()
         for items in [runner.to_device(np.flatnonzero(mask))]
     ]
-
-    def of_block(rows: Array, shares: Array | None) -> Results:
-        prepared = [part.prepare(rows.mT) for part in parts]
-        odds = [part.log_odds(each) for part, each in zip(parts, prepared, strict=True)]
-        logs = odds[0] if len(odds) == 1 else xp.concat(odds)
-        highest = xp.max(logs, axis=0)
-        logs -= highest
-        responsibilities = engine.fuse(share_from_log)(logs)
-        totals = xp.sum(responsibilities, axis=0)
-        responsibilities *= (1.0 if shares is None else shares) / totals
-        evidence = highest + xp.log(totals)
-        sums, start = {"evidence": xp.sum(evidence if shares is None else shares * evidence)}, 0
-        for part, each in zip(parts, prepared, strict=True):
-            sums |= part.sums(each, responsibilities[start : (start := start + part.count), :])
-        return sums
-
-    sums = runner.sum(of_block, [columns.mT, weights], max(count, *(part.width for part in parts)))
-    summaries = [part.summary(sums) for part in parts]
-    if len(parts) == 1:
-        return summaries[0], sums["evidence"]
-    order = runner.to_device(np.argsort(np.argsort(~near, kind="stable")))
-    return take_items(engine, Summary(*map(xp.concat, zip(*summaries, strict=True))), order), sums["evidence"]
+    return parts, runner.to_device(np.argsort(np.argsort(~near, kind="stable")))
 
 
 @lru_cache(maxsize=8)

@@ -1,4 +1,4 @@
-"""Where a mixture starts: k-means on a sample of the rows, on the host."""
+"""k-means, on the host."""
 
 import math
 from collections.abc import Callable
@@ -7,28 +7,19 @@ import numpy as np
 
 from gaussnode.engines.protocol import Array
 
-SAMPLE_ROWS = 5000
 LLOYD_STEPS = 5
 # Up to this many clusters, seed half as many again and merge down: k-means++ alone can miss a cluster.
 OVERSEEDED = 64
 
 
-def sample_rows(count: int, weights: Array | None, random: np.random.Generator) -> tuple[Array, Array]:
-    """Some rows, and weights for them that add up to those of all."""
-    if count <= SAMPLE_ROWS:
-        return np.arange(count), np.ones(count) if weights is None else weights
-    total = count if weights is None else weights.sum()
-    rows = random.choice(count, SAMPLE_ROWS, weights is not None, None if weights is None else weights / total)
-    return np.sort(rows), np.full(SAMPLE_ROWS, total / SAMPLE_ROWS)
+def overseeded(clusters: int) -> int:
+    return clusters + (clusters // 2 + 1) * (clusters <= OVERSEEDED)
 
 
 def cluster(
-    columns: Array, weights: Array, clusters: int, random: np.random.Generator, keep_going: Callable[[], bool]
+    points: Array, weights: Array, clusters: int, seeds: int, random: np.random.Generator, keep_going: Callable[[], bool]
 ) -> Array:
     """A label from 0 up for each column of (D, N). There are fewer labels if there are too few distinct points."""
-    # On a grid, ties fall the same way whatever units the data came in.
-    points = np.round(columns * 2.0**24) / 2.0**24
-    seeds = clusters + (clusters // 2 + 1) * (1 < clusters <= OVERSEEDED)
     centres = _seeds(points, weights, seeds, random, keep_going)
     for step in range(LLOYD_STEPS + 1):
         labels = (points.T @ centres - 0.5 * (centres * centres).sum(axis=0)).argmax(axis=1)

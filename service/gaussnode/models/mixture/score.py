@@ -3,8 +3,26 @@
 from typing import NamedTuple
 
 from gaussnode.batching.status import Status, failing
+from gaussnode.beliefs import tails
 from gaussnode.engines.protocol import Array, Engine
 from gaussnode.models.student import log_gamma_ratio
+
+# A tail is taken at no more than this squared distance, so that it stays finite.
+FARTHEST = 1e200
+
+
+class Student(NamedTuple):
+    """Student t's (K) with `dof` degrees of freedom. The squared distance over that is a Gaussian's over `widening`."""
+
+    dof: Array
+    widening: Array
+
+    def log_density(self, engine: Engine, seen: Array, distances: Array, log_volumes: Array) -> Array:
+        """From the Gaussians' scores (N, K) on the coordinates `seen` (N)."""
+        xp, half_seen, half_dof = engine.xp, 0.5 * seen[:, None], 0.5 * self.dof
+        constant = log_gamma_ratio(engine, half_dof, half_seen) - half_seen * xp.log(0.5 * self.widening)
+        result: Array = constant - log_volumes - (half_dof + half_seen) * xp.log1p(distances / self.widening)
+        return result
 
 
 class Posterior(NamedTuple):
@@ -13,14 +31,19 @@ class Posterior(NamedTuple):
     mean_weight: Array
     dof: Array
 
-    def log_density(self, engine: Engine, dimension: int, seen: Array, distances: Array, log_volumes: Array) -> Array:
-        """Of each component's prediction, a Student t with ν − D + 1 degrees of freedom, from its Gaussian's scores."""
-        xp, half_seen, half_dof = engine.xp, 0.5 * seen[:, None], 0.5 * (self.dof - (dimension - 1))
-        # The t's squared distance over its degrees of freedom is the Gaussian's over this.
-        widening = self.dof * (1 + 1 / self.mean_weight)
-        constant = log_gamma_ratio(engine, half_dof, half_seen) - half_seen * xp.log(0.5 * widening)
-        result: Array = constant - log_volumes - (half_dof + half_seen) * xp.log1p(distances / widening)
-        return result
+    def predictive(self, dimension: int) -> Student:
+        """Bishop, PRML, 10.81."""
+        return Student(self.dof - (dimension - 1), self.dof * (1 + 1 / self.mean_weight))
+
+
+def log_tails(engine: Engine, seen: Array, distances: Array, student: Student | None) -> Array:
+    """The log of the chance (N, K) that a row of each component lies farther out."""
+    if student is None:
+        return tails.log_tail(engine, distances, seen[:, None], None)
+    # A t on p coordinates is the prediction of a Gaussian that was fitted to dof + p rows.
+    rows = student.dof + engine.xp.maximum(seen, 1.0)[:, None]
+    fitted = tails.Fitted(rows, engine.xp.zeros(1))
+    return tails.log_tail(engine, distances * ((rows + 1) / student.widening), seen[:, None], fitted)
 
 
 def mixed(engine: Engine, logs: Array) -> tuple[Array, Array, Array, Status]:

@@ -1,0 +1,94 @@
+"""The ways to do with one component fewer: merge two, or give up one. They are ranked from the summaries alone."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.special import gammaln
+
+from gaussnode.batching.blocks import Results, Runner
+from gaussnode.batching.items import take_items
+from gaussnode.beliefs.summary import Summary, merge
+from gaussnode.engines.protocol import Array
+from gaussnode.models.mixture.background import WIDTH, Share, log_cauchy
+from gaussnode.models.mixture.components import Components
+from gaussnode.models.mixture.prior import Prior
+
+# Among many components, each is ranked against only so many of its nearest.
+NEIGHBOURS = 16
+# Groups this many sds apart, of at least so many rows, stay apart. The halves of a uniform cloud are 3.5 apart.
+SEPARATED, FEWEST_ROWS = 6.0, 8.0
+
+
+class Moves:
+    """A move is a pair of components to merge. A component that is paired with itself is given up."""
+
+    def __init__(self, runner: Runner, prior: Prior, summary: Summary, point_variance: Array, share: Share | None) -> None:
+        self.runner, self.engine, self.summary, self.share = runner, runner.device, summary, share
+        self.components = Components(self.engine, prior, summary, point_variance)
+        on_device = [*summary, self.components.wishart.covariance().matrix()]
+        self.counts, self.means, self.scatters, self.covariances = self.engine.download(on_device)
+
+    def ranked(self) -> Array:
+        """All moves (M, 2), by the evidence that they gain."""
+        engine, summary, components, pairs = self.engine, self.summary, self.components, _neighbours(self.means)
+        if not len(pairs):
+            return pairs
+
+        def of_pairs(first: Array, second: Array) -> Results:
+            both = merge(engine, take_items(engine, summary, first), take_items(engine, summary, second))
+            return {"evidence": Components(engine, components.prior, both, components.point_variance).log_evidence()}
+
+        together = self.runner.map(of_pairs, engine.upload(list(pairs.T.copy())), self.means.shape[1] ** 2)["evidence"]
+        apart = self.runner.to_host(components.log_evidence())
+        gains = self.runner.to_host(together) - apart[pairs].sum(axis=1)
+        if self.share:
+            gains = np.concatenate([gains, self._as_background(self.share) - apart])
+            pairs = np.concatenate([pairs, np.arange(len(apart)).repeat(2).reshape(-1, 2)])
+        return pairs[np.argsort(-gains, kind="stable")]
+
+    def allowed(self, moves: Array) -> Iterator[Array]:
+        """Those that lose no separated cluster.
+
+        In many columns the cost would: a cluster pays for every coordinate of its mean, but gains along only one line.
+        """
+        for move in moves:
+            others = [move[1]] if move[0] != move[1] else np.delete(np.arange(len(self.counts)), move[0])
+            if not all(self._are_separated(move[0], other, move[0] == move[1]) for other in others):
+                yield move
+
+    def after(self, move: Array) -> Summary:
+        engine, others = self.engine, np.delete(np.arange(len(self.counts)), move)
+        first, second, rest = (take_items(engine, self.summary, each) for each in engine.upload([move[:1], move[1:], others]))
+        if move[0] == move[1]:
+            return rest
+        return Summary(*map(engine.xp.concat, zip(merge(engine, first, second), rest, strict=True)))
+
+    def _as_background(self, share: Share) -> Array:
+        """A lower bound on the evidence of each component's rows in the background, from their mean squared distance."""
+        counts, dimension, total = self.counts, self.means.shape[1], self.counts.sum()
+        distances = ((self.means**2).sum(axis=1) + self.scatters.trace(0, 1, 2) / counts) / WIDTH**2
+        seen, distances = self.engine.upload([np.array([float(dimension)]), distances])
+        densities = self.runner.to_host(log_cauchy(self.engine, seen, distances, dimension * math.log(WIDTH)))
+        shares = [Share(share.strays + count, total - count).log_evidence() - share.log_evidence() for count in counts]
+        result: Array = counts * densities + shares + gammaln(total) - gammaln(total - counts + 1e-9)
+        return result
+
+    def _are_separated(self, first: int, second: int, any_second: bool) -> bool:
+        """Along Fisher's discriminant, less the distance that chance puts between the means of so few rows."""
+        pair, dimension = [first, second], self.means.shape[1]
+        counts, gap = self.counts[pair], self.means[first] - self.means[second]
+        if counts[: 2 - any_second].min() < FEWEST_ROWS - 0.5:
+            return False
+        direction = np.linalg.solve(self.covariances[pair].sum(axis=0), gap)
+        believed, observed = (each[pair] @ direction @ direction for each in (self.covariances, self.scatters))
+        distance = gap @ direction / np.sqrt(np.maximum(believed, observed / counts)).mean()
+        unbiased = distance**2 * (1 - dimension / self.components.prior.most_dof) - dimension * (1 / counts).sum()
+        return bool(unbiased > SEPARATED**2)
+
+
+def _neighbours(means: Array) -> Array:
+    distances = (means * means).sum(axis=1) - 2 * means @ means.T
+    nearest = np.argsort(distances, axis=1)[:, : NEIGHBOURS + 1]
+    pairs = np.sort([np.arange(len(means)).repeat(nearest.shape[1]), nearest.reshape(-1)], axis=0).T
+    return np.unique(pairs[pairs[:, 0] != pairs[:, 1]], axis=0)

@@ -1,0 +1,62 @@
+"""Where a mixture starts: a sample of the rows is cut into islands, and those by k-means, on the host."""
+
+import numpy as np
+
+from gaussnode.batching.blocks import Runner
+from gaussnode.beliefs.summary import Summary
+from gaussnode.engines.protocol import Array
+from gaussnode.models.mixture import kmeans
+from gaussnode.models.mixture.data import Data
+from gaussnode.models.mixture.islands import islands
+
+SAMPLE_ROWS = 5000
+# A null borrows its value from the nearest of this many rows.
+DONORS = 256
+# Values further out than this many sds are drawn in, so that a few wild ones do not choose the directions searched.
+LINEAR_REACH = 4.0
+
+
+def first_summary(runner: Runner, data: Data, size: int, seeds: int, random: np.random.Generator) -> Summary:
+    """Of at most `size` groups of the rows, merged down from so many `seeds`."""
+    rows, weights = _sample(data.columns.shape[1], None if data.weights is None else runner.to_host(data.weights), random)
+    sample = runner.to_host(runner.device.xp.take(data.columns, runner.to_device(rows), axis=1))
+    sample = _without_nulls(sample, random) if data.groups else sample
+    # On a grid and with a sign of their own, ties fall the same way whatever units the data came in.
+    points = np.round(LINEAR_REACH * np.arcsinh(sample / LINEAR_REACH) * 2.0**24) / 2.0**24
+    points *= np.where(points.sum(axis=1, keepdims=True) < 0, -1.0, 1.0)
+    labels = islands(points, data.steps, min(size, kmeans.OVERSEEDED), runner.watch.keep_going)
+    if labels.max() + 1 < size:
+        # One more coordinate puts the islands too far apart for a centre to serve two.
+        points = np.vstack([points, 100 * np.ptp(points, axis=1).sum() * labels])
+        labels = kmeans.cluster(points, weights, size, min(seeds, len(rows)), random, runner.watch.keep_going)
+    groups = [_summary(sample[:, ours], weights[ours]) for ours in labels == np.arange(labels.max() + 1)[:, None]]
+    return Summary(*runner.device.upload([np.stack(part) for part in zip(*groups, strict=True)]))
+
+
+def _sample(count: int, weights: Array | None, random: np.random.Generator) -> tuple[Array, Array]:
+    """Some rows, and weights for them that add up to those of all."""
+    if count <= SAMPLE_ROWS:
+        return np.arange(count), np.ones(count) if weights is None else weights
+    total = count if weights is None else weights.sum()
+    rows = random.choice(count, SAMPLE_ROWS, weights is not None, None if weights is None else weights / total)
+    return np.sort(rows), np.full(SAMPLE_ROWS, total / SAMPLE_ROWS)
+
+
+def _without_nulls(columns: Array, random: np.random.Generator) -> Array:
+    """Each null takes the value of a near row. A column's mean would lie between the clusters, and look like another."""
+    seen, donors = ~np.isnan(columns), random.permutation(columns.shape[1])[:DONORS]
+    filled, present = np.where(seen, columns, 0.0), seen.astype(float)
+    tamed = np.arcsinh(filled)
+    squares = (tamed**2).T @ present[:, donors] - 2 * tamed.T @ tamed[:, donors] + present.T @ tamed[:, donors] ** 2
+    # The mean over the columns that both have, and one more at the distance of two unrelated rows.
+    distances = np.round((squares + 2) / (present.T @ present[:, donors] + 1), 9)
+    for column, has in zip(filled, seen, strict=True):
+        if has[donors].any():
+            column[~has] = column[donors[np.where(has[donors], distances[~has], np.inf).argmin(axis=1)]]
+    return filled
+
+
+def _summary(columns: Array, weights: Array) -> tuple[Array, Array, Array]:
+    mean = columns @ weights / weights.sum()
+    deviations = (columns - mean[:, None]) * np.sqrt(weights)
+    return weights.sum(), mean, deviations @ deviations.T

@@ -9,7 +9,6 @@ from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
 from gaussnode.models.mixture.background import Background
 from gaussnode.models.mixture.kmeans import overseeded
-from gaussnode.models.mixture.prior import DEFAULT_CONCENTRATION
 from gaussnode.models.mixture.score import Posterior
 from gaussnode.models.mixture.start import DONORS, SAMPLE_ROWS
 from gaussnode.operations.answers import Fields, Result
@@ -40,7 +39,7 @@ class MixturePrior(Input):
     """ν₀ of the Wishart, above D − 1."""
     inverse_scale: Annotated[Tensor, Numbers("DD", batch_axes=0)]
     """(D, D): V₀. The expected precision is ν₀V₀⁻¹."""
-    concentration: Annotated[float, Field(ge=1e-100, le=1e12)] = DEFAULT_CONCENTRATION
+    concentration: Annotated[float, Field(ge=1e-100, le=1e12)] = 1e-3
     """α₀ of the symmetric Dirichlet on the weights."""
 
 

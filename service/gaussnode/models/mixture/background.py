@@ -10,7 +10,7 @@ from gaussnode.beliefs.scalar import LOG_2PI
 from gaussnode.models.mixture.score import Student
 
 # Its scale, in each column's sds. Any narrower, and it competes with the clusters for their own rows in wide data.
-WIDTH = 2.0
+WIDTH = 4.0
 # The Beta prior of its share expects one row in twenty.
 PRIOR_STRAYS, PRIOR_OTHERS = 1.0, 19.0
 

@@ -26,12 +26,12 @@ from gaussnode.models.mixture.data import Data, X, standardised
 from gaussnode.models.mixture.incomplete import assign_all
 from gaussnode.models.mixture.moves import Moves
 from gaussnode.models.mixture.prior import Prior, learned
-from gaussnode.models.mixture.start import first_summary
+from gaussnode.models.mixture.start import MOST_STRAYS, first_summary
 
 # A component with less than this share of one row never recovers; one under half a row is not returned.
 DEAD, EMPTY = 1e-6, 0.5
-# A starting group of up to this many rows, and under this share of the usual group, is strays.
-MOST_STRAYS, STRAY_SHARE = 3.0, 0.25
+# A starting group of up to MOST_STRAYS rows, and under this share of the usual group, is strays.
+STRAY_SHARE = 0.25
 LEAP_PERIOD, MOVES_TRIED, TRIAL_SWEEPS = 10, 3, 3
 
 
@@ -96,7 +96,7 @@ class Mixture(Fit):
     def first_state(self) -> State:
         """If it may merge, it starts with spare components, so that strays and a poor start cost no cluster its own."""
         problem, seeds = self.problem, kmeans.overseeded(self.problem.size)
-        summary = first_summary(self.runner, self.data, seeds if problem.merges else problem.size, seeds, self.random)
+        summary = first_summary(self.runner, self.data, seeds if problem.merges else problem.size, seeds, not problem.prior, self.random)
         if not problem.prior:
             most = min(MOST_STRAYS, STRAY_SHARE * self.data.total / summary.total.shape[0])
             summary = map_leaves(lambda values, kept=summary.total > most: values[kept], summary)

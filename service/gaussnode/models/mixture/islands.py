@@ -13,7 +13,7 @@ from gaussnode.engines.protocol import Array
 # A direction is judged by this many of its quantiles, and a valley against so many of their spacings on each side.
 QUANTILES, SIDES = 128, (2, 4, 8, 16, 32)
 # The log-likelihood ratio of a valley that counts. Chance gives about one in 10⁵ spacings as much.
-LEAST_DEPTH = 10.0
+LEAST_DEPTH = 6.0
 # Directions are fitted within the leading principal components: at most this many, and one for every so many rows.
 MOST_AXES, ROWS_PER_AXIS = 64, 8
 PURSUIT_STEPS = 12
@@ -50,16 +50,20 @@ def _deepest_cut(points: Array, steps: Array) -> tuple[float, Array]:
 
 def _directions(points: Array) -> Array:
     """Rows (M, D): the leading principal axes, and where a search for two modes leads from each of them."""
-    dimension, count = points.shape
+    count = points.shape[1]
     centred = points - points.mean(axis=1, keepdims=True)
     variances, axes = np.linalg.eigh(centred @ centred.T / count)
-    leading = np.flatnonzero(variances > 1e-12 * variances[-1])[-min(MOST_AXES, count // ROWS_PER_AXIS) :]
+    leading = np.flatnonzero(variances > 1e-12 * variances[-1])[::-1][: min(MOST_AXES, count // ROWS_PER_AXIS)]
     whitening = (axes[:, leading] / np.sqrt(variances[leading])).T
-    whitened, found = whitening @ centred, np.eye(len(leading))
-    for _ in range(PURSUIT_STEPS * (len(leading) > 1)):
+    whitened, size = whitening @ centred, len(leading)
+    # Noise misleads a search among many axes, so some searches keep to the first 2, 4, 6 and so on.
+    allowed = np.concatenate([np.ones((size, size)), np.tri(size)[1:-1:2]])
+    found = np.eye(size)[np.arange(len(allowed)) % max(size, 1)]
+    for _ in range(PURSUIT_STEPS * (size > 1)):
         # FastICA's step (Hyvärinen 1999), which leads to the directions that are least Gaussian.
         squashed = np.tanh(found @ whitened)
         found = squashed @ whitened.T - (count - (squashed * squashed).sum(axis=1))[:, None] * found
+        found *= allowed
         found /= np.sqrt((found * found).sum(axis=1))[:, None] + 1e-300
     return np.concatenate([whitening, found @ whitening])
 

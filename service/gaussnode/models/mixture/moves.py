@@ -18,6 +18,8 @@ from gaussnode.models.mixture.prior import Prior
 NEIGHBOURS = 16
 # Groups this many sds apart, of at least so many rows, stay apart. The halves of a uniform cloud are 3.5 apart.
 SEPARATED, FEWEST_ROWS = 6.0, 8.0
+# A component with more than this share of the rows is no group of strays.
+MOST_GIVEN_UP = 0.25
 
 
 class Moves:
@@ -43,8 +45,9 @@ class Moves:
         apart = self.runner.to_host(components.log_evidence())
         gains = self.runner.to_host(together) - apart[pairs].sum(axis=1)
         if self.share:
-            gains = np.concatenate([gains, self._as_background(self.share) - apart])
-            pairs = np.concatenate([pairs, np.arange(len(apart)).repeat(2).reshape(-1, 2)])
+            small = np.flatnonzero(self.counts < MOST_GIVEN_UP * self.counts.sum())
+            gains = np.concatenate([gains, (self._as_background(self.share) - apart)[small]])
+            pairs = np.concatenate([pairs, small.repeat(2).reshape(-1, 2)])
         return pairs[np.argsort(-gains, kind="stable")]
 
     def allowed(self, moves: Array) -> Iterator[Array]:
@@ -83,7 +86,7 @@ class Moves:
         direction = np.linalg.solve(self.covariances[pair].sum(axis=0), gap)
         believed, observed = (each[pair] @ direction @ direction for each in (self.covariances, self.scatters))
         distance = gap @ direction / np.sqrt(np.maximum(believed, observed / counts)).mean()
-        unbiased = distance**2 * (1 - dimension / self.components.prior.most_dof) - dimension * (1 / counts).sum()
+        unbiased = distance**2 * (1 - dimension / self.components.prior.most_dof) - 2 * dimension * (1 / counts).sum()
         return bool(unbiased > SEPARATED**2)
 
 

@@ -14,9 +14,10 @@ from gaussnode.beliefs.precision import Wishart
 from gaussnode.beliefs.summary import Summary
 from gaussnode.engines.protocol import Array, Device
 
-DEFAULT_CONCENTRATION = 1e-3
-# The most that the prior mean may weigh. It is learned below this, or it would widen a tight, distant cluster.
-MOST_MEAN_WEIGHT = 0.01
+# Of the Dirichlet. Each component costs about −ln of this, which keeps a mere skew from counting as a cluster.
+CONCENTRATION = 0.02
+# The prior mean weighs at most a tenth of a row. It is learned below this, or it would widen a distant cluster.
+MOST_MEAN_WEIGHT = 0.1
 # More rows than this change the prior no further, and would leave its evidence no digits.
 MOST_ROWS = 1e9
 # The weights, for each row, that the diagonal may have in S; and the powers of its limit that ν − D − 1 may be.
@@ -58,7 +59,7 @@ def learned(engine: Device, summary: Summary, point_variance: Array, last: Prior
         [np.zeros((1, dimension)), np.array([mean_weight]), np.array([dof]), dof**0.5 * root[None]]
     )
     wishart = Wishart(dofs, Dense(engine, engine.gram(lower), lower))
-    return Prior(DEFAULT_CONCENTRATION, mean, weight, wishart, dimension + 1 + support / thinning)
+    return Prior(CONCENTRATION, mean, weight, wishart, dimension + 1 + support / thinning)
 
 
 def _typical_variances(counts: Array, scatters: Array) -> Array:

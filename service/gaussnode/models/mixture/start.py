@@ -14,13 +14,17 @@ SAMPLE_ROWS = 5000
 DONORS = 256
 # Values further out than this many sds are drawn in, so that a few wild ones do not choose the directions searched.
 LINEAR_REACH = 4.0
+# A stray is FAR times as far out as three rows in four, with at most MOST_STRAYS rows within NEAR of that distance.
+FAR, NEAR, MOST_STRAYS = 4.0, 1 / 3, 3
 
 
-def first_summary(runner: Runner, data: Data, size: int, seeds: int, random: np.random.Generator) -> Summary:
+def first_summary(runner: Runner, data: Data, size: int, seeds: int, drops_strays: bool, random: np.random.Generator) -> Summary:
     """Of at most `size` groups of the rows, merged down from so many `seeds`."""
     rows, weights = _sample(data.columns.shape[1], None if data.weights is None else runner.to_host(data.weights), random)
     sample = runner.to_host(runner.device.xp.take(data.columns, runner.to_device(rows), axis=1))
     sample = _without_nulls(sample, random) if data.groups else sample
+    if drops_strays and (strays := _strays(sample)).any():
+        sample, weights = sample[:, ~strays], weights[~strays]
     # On a grid and with a sign of their own, ties fall the same way whatever units the data came in.
     points = np.round(LINEAR_REACH * np.arcsinh(sample / LINEAR_REACH) * 2.0**24) / 2.0**24
     points *= np.where(points.sum(axis=1, keepdims=True) < 0, -1.0, 1.0)
@@ -28,7 +32,7 @@ def first_summary(runner: Runner, data: Data, size: int, seeds: int, random: np.
     if labels.max() + 1 < size:
         # One more coordinate puts the islands too far apart for a centre to serve two.
         points = np.vstack([points, 100 * np.ptp(points, axis=1).sum() * labels])
-        labels = kmeans.cluster(points, weights, size, min(seeds, len(rows)), random, runner.watch.keep_going)
+        labels = kmeans.cluster(points, weights, size, min(seeds, len(weights)), random, runner.watch.keep_going)
     groups = [_summary(sample[:, ours], weights[ours]) for ours in labels == np.arange(labels.max() + 1)[:, None]]
     return Summary(*runner.device.upload([np.stack(part) for part in zip(*groups, strict=True)]))
 
@@ -54,6 +58,17 @@ def _without_nulls(columns: Array, random: np.random.Generator) -> Array:
         if has[donors].any():
             column[~has] = column[donors[np.where(has[donors], distances[~has], np.inf).argmin(axis=1)]]
     return filled
+
+
+def _strays(columns: Array) -> Array:
+    """Marks the rows that are far from the centre and from each other, which would each take a seed of k-means."""
+    squares = np.einsum("dn,dn->n", columns, columns)
+    usual = np.partition(squares, rank := 3 * len(squares) // 4)[rank]
+    strays: Array = squares > FAR**2 * max(usual, 1.0)
+    far, own = columns[:, strays], squares[strays]
+    neighbours = (own[:, None] - 2 * far.T @ far + own < NEAR**2 * own[:, None]).sum(axis=1)
+    strays[strays] = neighbours <= MOST_STRAYS
+    return strays
 
 
 def _summary(columns: Array, weights: Array) -> tuple[Array, Array, Array]:

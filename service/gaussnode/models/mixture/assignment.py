@@ -69,25 +69,23 @@ def assign(
     width = max(count, *(part.width for part in parts))
     sums = runner.map(of_block, [columns.mT, weights, background], width, SUMMED)
     summary, *others = [part.summary(sums) for part in parts]
-    if others:
+    if order is not None:
         summary = take_items(engine, Summary(*map(xp.concat, zip(summary, *others, strict=True))), order)
     return Assignment(summary, sums["evidence"], sums["outlier"])
 
 
-def _parts(runner: Runner, gaussians: Gaussian, offsets: Array) -> tuple[list["_Expanded | _Centred"], Array]:
-    """The components by their form, and the order that puts them back."""
+def _parts(runner: Runner, gaussians: Gaussian, offsets: Array) -> tuple[list["_Expanded | _Centred"], Array | None]:
+    """The components by their form, and the order that puts them back if there are both."""
     engine, xp, dimension = runner.device, runner.device.xp, gaussians.mean.shape[1]
     size = xp.abs(gaussians.mean) + xp.sqrt(gaussians.covariance.diagonal())
     reach = engine.dot(size, xp.sqrt(gaussians.precision.diagonal())) ** 2
     near = runner.to_host(reach < FARTHEST_EXPANDED)
     near &= (dimension + 1) * (dimension + 2) <= 2 * FEATURES_PAY * engine.points_width(int(near.sum()), dimension)
-    parts = [
-        kind(engine, gaussians if mask.all() else take_items(engine, gaussians, items), xp.take(offsets, items))
-        for kind, mask in ((_Expanded, near), (_Centred, ~near))
-        if mask.any()
-        for items in [runner.to_device(np.flatnonzero(mask))]
-    ]
-    return parts, runner.to_device(np.argsort(np.argsort(~near, kind="stable")))
+    if near.all() or not near.any():
+        return [(_Expanded if near[0] else _Centred)(engine, gaussians, offsets)], None
+    items = engine.upload([np.flatnonzero(near), np.flatnonzero(~near)])
+    first, second = ((take_items(engine, gaussians, each), xp.take(offsets, each)) for each in items)
+    return [_Expanded(engine, *first), _Centred(engine, *second)], xp.argsort(xp.concat(items))
 
 
 @lru_cache(maxsize=8)
@@ -104,8 +102,9 @@ class _Expanded:
         xp = engine.xp
         self.engine, (self.count, self.dimension) = engine, gaussians.mean.shape
         cells, self.unfolded, halves = engine.upload(_folding(self.dimension))
-        quadratic = halves * xp.take(xp.reshape(gaussians.precision.matrix(), (self.count, -1)), cells, axis=1)
-        linear = gaussians.covariance.solve(gaussians.mean)
+        precision = gaussians.precision.matrix()
+        quadratic = halves * xp.take(xp.reshape(precision, (self.count, -1)), cells, axis=1)
+        linear = engine.dot(precision, gaussians.mean[:, None, :])
         constant = offsets - 0.5 * engine.dot(linear, gaussians.mean)
         self.coefficients = xp.concat([constant[:, None], linear, quadratic], axis=1)
         self.width = self.coefficients.shape[1]

@@ -33,6 +33,8 @@ DEAD, EMPTY = 1e-6, 0.5
 # A starting group of up to MOST_STRAYS rows, and under this share of the usual group, is strays.
 STRAY_SHARE = 0.25
 LEAP_PERIOD, MOVES_TRIED, TRIAL_SWEEPS = 10, 3, 3
+# A move must beat what so many more sweeps would gain without it, or it wins only because the fit has not settled.
+HEAD_START = 8
 
 
 class Problem(NamedTuple):
@@ -62,14 +64,17 @@ class Mixture(Fit):
 
     def __init__(self, runner: Runner, problem: Problem, random: np.random.Generator) -> None:
         self.runner, self.engine, self.problem, self.random = runner, runner.device, problem, random
-        self.data, self.state = problem.data, None
-        self.state: State | None
+        self.data = problem.data
+        self.state: State | None = None
+
+    def share(self, claimed: float) -> Share | None:
+        """The background has whatever weight the components have not `claimed`."""
+        return None if self.problem.prior else Share(max(self.data.total - claimed, 0.0), claimed)
 
     def evaluate(self, prior: Prior, summary: Summary) -> State:
         engine, data, problem = self.engine, self.data, self.problem
         components = Components(engine, prior, summary, data.point_variance)
-        claimed = float(engine.xp.sum(summary.total))
-        share = None if problem.prior else Share(max(data.total - claimed, 0.0), claimed)
+        share = self.share(claimed := float(engine.xp.sum(summary.total)))
         of_strays, of_others = share.logs() if share else (-math.inf, 0.0)
         size = max(problem.size, summary.total.shape[0])
         concentration = size * prior.concentration + claimed
@@ -89,8 +94,7 @@ class Mixture(Fit):
         return self.problem.prior or learned(self.engine, summary, self.data.point_variance, last)
 
     def moves(self, prior: Prior, summary: Summary) -> Moves:
-        claimed = float(self.engine.xp.sum(summary.total))
-        share = None if self.problem.prior else Share(max(self.data.total - claimed, 0.0), claimed)
+        share = self.share(float(self.engine.xp.sum(summary.total)))
         return Moves(self.runner, prior, summary, self.data.point_variance, share)
 
     def first_state(self) -> State:
@@ -126,9 +130,10 @@ class Mixture(Fit):
         return self.evaluate(self.relearned(summary, prior), summary)
 
     def sweep(self, active: Array) -> Array:
-        state = self.state or self.first_state()
-        after = self.step(state)
-        self.state = after if keeps_exact_step(state.cost, after.cost, self.data.total) else state
+        if self.state is None:
+            self.state = self.first_state()
+        elif keeps_exact_step(self.state.cost, (after := self.step(self.state)).cost, self.data.total):
+            self.state = after
         return np.array([self.state.cost])
 
     def leap(self, active: Array, keep_going: Callable[[], bool]) -> Array:
@@ -144,15 +149,16 @@ class Mixture(Fit):
 
     def with_one_fewer(self, state: State, keep_going: Callable[[], bool]) -> State | None:
         moves = self.moves(state.components.prior, state.summary)
+        target = state.cost - HEAD_START * max(state.cost - self.step(state).cost, 0.0)
         for move in islice(moves.allowed(moves.ranked()), MOVES_TRIED):
             if not keep_going():
                 break
             trial = self.evaluate(state.components.prior, moves.after(move))
             for sweep in range(TRIAL_SWEEPS):
-                if trial.cost >= state.cost:
+                if trial.cost >= target:
                     prior = trial.components.prior
                     trial = self.evaluate(prior if sweep else self.relearned(trial.summary, prior), trial.summary)
-            if trial.cost < state.cost:
+            if trial.cost < target:
                 return trial
         return None
 

@@ -4,7 +4,7 @@ k-means goes by distance, so it misses a gap in one direction among many of nois
 """
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -12,13 +12,13 @@ from gaussnode.engines.protocol import Array
 
 # A direction is judged by this many of its quantiles, and a valley against so many of their spacings on each side.
 QUANTILES, SIDES = 128, (2, 4, 8, 16, 32)
-# The log-likelihood ratio of a valley that counts. Chance gives about one in 10⁵ spacings as much.
-LEAST_DEPTH = 6.0
+# The log-likelihood ratio of a valley that counts, and of one that ends the search. A false cut is merged later.
+LEAST_DEPTH, CERTAIN_DEPTH = 6.0, 30.0
 # Directions are fitted within the leading principal components: at most this many, and one for every so many rows.
 MOST_AXES, ROWS_PER_AXIS = 64, 8
 PURSUIT_STEPS = 12
 # An island is searched on at most this many of its rows.
-SEARCHED_ROWS = 2048
+SEARCHED_ROWS = 1024
 
 
 def islands(points: Array, steps: Array, most: int, keep_going: Callable[[], bool]) -> Array:
@@ -42,30 +42,37 @@ def _deepest_cut(points: Array, steps: Array) -> tuple[float, Array]:
     if points.shape[1] < ROWS_PER_AXIS:
         return 0.0, points[0] > 0
     searched = points[:, :: -(-points.shape[1] // SEARCHED_ROWS)]
-    fitted = _directions(searched)
-    resolution = np.concatenate([steps, np.sqrt(fitted**2 @ steps**2)])
-    depth, best, threshold = _deepest_valley(np.concatenate([searched, fitted @ searched]), resolution)
-    return depth, (points[best] if best < len(points) else fitted[best - len(points)] @ points) > threshold
+    deepest = 0.0, points[0] > 0
+    for directions in _directions(searched):
+        depth, best, threshold = _deepest_valley(directions @ searched, np.sqrt(directions**2 @ steps**2))
+        if depth > deepest[0]:
+            deepest = depth, directions[best] @ points > threshold
+        if depth > CERTAIN_DEPTH:
+            break
+    return deepest
 
 
-def _directions(points: Array) -> Array:
-    """Rows (M, D): the leading principal axes, and where a search for two modes leads from each of them."""
-    count = points.shape[1]
+def _directions(points: Array) -> Iterator[Array]:
+    """As rows (M, D): the columns and the leading principal axes; then where a search leads from those axes."""
+    dimension, count = points.shape
     centred = points - points.mean(axis=1, keepdims=True)
     variances, axes = np.linalg.eigh(centred @ centred.T / count)
     leading = np.flatnonzero(variances > 1e-12 * variances[-1])[::-1][: min(MOST_AXES, count // ROWS_PER_AXIS)]
     whitening = (axes[:, leading] / np.sqrt(variances[leading])).T
-    whitened, size = whitening @ centred, len(leading)
+    yield np.concatenate([np.eye(dimension), whitening])
+    if (size := len(leading)) < 2:
+        return
+    whitened = whitening @ centred
     # Noise misleads a search among many axes, so some searches keep to the first 2, 4, 6 and so on.
     allowed = np.concatenate([np.ones((size, size)), np.tri(size)[1:-1:2]])
-    found = np.eye(size)[np.arange(len(allowed)) % max(size, 1)]
-    for _ in range(PURSUIT_STEPS * (size > 1)):
+    found = np.eye(size)[np.arange(len(allowed)) % size]
+    for _ in range(PURSUIT_STEPS):
         # FastICA's step (Hyvärinen 1999), which leads to the directions that are least Gaussian.
         squashed = np.tanh(found @ whitened)
         found = squashed @ whitened.T - (count - (squashed * squashed).sum(axis=1))[:, None] * found
         found *= allowed
         found /= np.sqrt((found * found).sum(axis=1))[:, None] + 1e-300
-    return np.concatenate([whitening, found @ whitening])
+    yield found @ whitening
 
 
 def _deepest_valley(projections: Array, resolution: Array) -> tuple[float, int, float]:

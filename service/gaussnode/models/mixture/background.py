@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from scipy.special import betaln, digamma
 
+from gaussnode.beliefs.scalar import LOG_2PI
 from gaussnode.engines.arrays import count_true
 from gaussnode.engines.protocol import Array, Engine
-from gaussnode.beliefs.scalar import LOG_2PI
 from gaussnode.models.mixture.score import Student
 
 # Its scale, in each column's sds. Any narrower, and it competes with the clusters for their own rows in wide data.

@@ -76,6 +76,8 @@ class Components:
             return result
 
         before = log_normaliser(self.prior.wishart, self.prior.mean_weight)
-        rows = log_normaliser(self.wishart, self.mean_weight) - before - 0.5 * dimension * math.log(math.pi) * self.counts
+        rows = (
+            log_normaliser(self.wishart, self.mean_weight) - before - 0.5 * dimension * math.log(math.pi) * self.counts
+        )
         result: Array = rows + self._log_weight_evidence()
         return result

@@ -19,7 +19,6 @@ from gaussnode.engines.linear import outer
 from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
 from gaussnode.models.loop import Fit, Schedule, converge, keeps_exact_step
-from gaussnode.models.mixture import kmeans
 from gaussnode.models.mixture.background import WIDTH, Background, Share
 from gaussnode.models.mixture.components import Components
 from gaussnode.models.mixture.data import Data, X, standardised
@@ -99,8 +98,8 @@ class Mixture(Fit):
 
     def first_state(self) -> State:
         """If it may merge, it starts with spare components, so that strays and a poor start cost no cluster its own."""
-        problem, seeds = self.problem, kmeans.overseeded(self.problem.size)
-        summary = first_summary(self.runner, self.data, seeds if problem.merges else problem.size, seeds, not problem.prior, self.random)
+        problem = self.problem
+        summary = first_summary(self.runner, self.data, problem.size, problem.merges, not problem.prior, self.random)
         if not problem.prior:
             most = min(MOST_STRAYS, STRAY_SHARE * self.data.total / summary.total.shape[0])
             summary = map_leaves(lambda values, kept=summary.total > most: values[kept], summary)
@@ -125,7 +124,7 @@ class Mixture(Fit):
         summary, prior = state.summary, self.relearned(state.summary, state.components.prior)
         while summary.total.shape[0] > self.problem.size:
             self.runner.watch.checkpoint()
-            ranked = (moves := self.moves(prior, summary)).ranked()
+            ranked = (moves := self.moves(prior, summary)).ranked(untried=True)
             summary = moves.after(next(moves.allowed(ranked), ranked[0]))
         return self.evaluate(self.relearned(summary, prior), summary)
 

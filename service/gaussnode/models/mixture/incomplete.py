@@ -36,7 +36,10 @@ def _assign_incomplete(
     each = [take_items(engine, gaussians, xp.full(1, item)) for item in range(count)]
 
     def of_group(rows: Array, columns: Array) -> Results:
-        points, weights = engine.take(data.columns.mT, rows), None if data.weights is None else xp.take(data.weights, rows)
+        points, weights = (
+            engine.take(data.columns.mT, rows),
+            None if data.weights is None else xp.take(data.weights, rows),
+        )
         completions = [Completion(engine, one.covariance, points - one.mean, columns) for one in each]
         # A row's cost is that of its completion, less the log of the volume that its nulls may lie in.
         costs = [

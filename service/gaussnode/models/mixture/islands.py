@@ -11,9 +11,9 @@ import numpy as np
 from gaussnode.engines.protocol import Array
 
 # A direction is judged by this many of its quantiles, and a valley against so many of their spacings on each side.
-QUANTILES, SIDES = 128, (2, 4, 8, 16, 32)
-# The log-likelihood ratio of a valley that counts, and of one that ends the search. A false cut is merged later.
-LEAST_DEPTH, CERTAIN_DEPTH = 6.0, 30.0
+QUANTILES, SIDES = 128, (2, 4, 8, 12, 20, 32)
+# The depth of a valley that counts, and of one that ends the search. A false cut is merged later.
+LEAST_DEPTH, CERTAIN_DEPTH = 0.0, 20.0
 # Directions are fitted within the leading principal components: at most this many, and one for every so many rows.
 MOST_AXES, ROWS_PER_AXIS = 64, 8
 PURSUIT_STEPS = 12
@@ -79,7 +79,8 @@ def _deepest_valley(projections: Array, resolution: Array) -> tuple[float, int, 
     """Its depth, which of the `projections` (M, N) it is in, and where.
 
     With one mode, no stretch is thinner than both its neighbours. The depth is the log-likelihood ratio of a
-    spacing having a density of its own, against having that of the thinner side.
+    spacing having a density of its own, against having that of the thinner side, less what chance gives the
+    best of so many spacings.
     """
     stride = -(-projections.shape[1] // QUANTILES)
     marks = np.sort(projections, axis=1)[:, stride // 2 :: stride]
@@ -93,5 +94,6 @@ def _deepest_valley(projections: Array, resolution: Array) -> tuple[float, int, 
         which, where = np.unravel_index(ratios.argmax(), ratios.shape)
         if (ratio := side * ratios[which, where]) > 1:
             depth = stride * ((2 * side + 1) * np.log((ratio + 2 * side) / (2 * side + 1)) - np.log(ratio))
+            depth -= np.log(marks.size)
             best = max(best, (depth, int(which), marks[which, where + side : where + side + 2].mean()))
     return best

@@ -17,7 +17,12 @@ def overseeded(clusters: int) -> int:
 
 
 def cluster(
-    points: Array, weights: Array, clusters: int, seeds: int, random: np.random.Generator, keep_going: Callable[[], bool]
+    points: Array,
+    weights: Array,
+    clusters: int,
+    seeds: int,
+    random: np.random.Generator,
+    keep_going: Callable[[], bool],
 ) -> Array:
     """A label from 0 up for each column of (D, N). There are fewer labels if there are too few distinct points."""
     centres = _seeds(points, weights, seeds, random, keep_going)

@@ -23,7 +23,10 @@ MOST_ROWS = 1e9
 # The weights, for each row, that the diagonal may have in S; and the powers of its limit that ν − D − 1 may be.
 SHRINKAGES, DOF_POWERS = np.logspace(-11, 2, 53), np.linspace(0, 1, 25)
 # From nothing, S and ν take about this many turns to settle. From the last prior, they take one.
-FIRST_TURNS = 3
+FIRST_TURNS = 2
+# With ν this many times the rows, a component's own rows hardly move it from S.
+TIED = 10.0
+SCALE_STEPS = 4
 
 
 class Prior(NamedTuple):
@@ -51,7 +54,8 @@ def learned(engine: Device, summary: Summary, point_variance: Array, last: Prior
     for _ in range(FIRST_TURNS if last is None else 1):
         root, support = _shrunk(_shared_root(root, dof, counts, eigenvalues, vectors), counts.sum(), size)
         eigenvalues, vectors = _whitened(root, scatters)
-        dof = _best_dof(counts, eigenvalues, support)
+        dof, factor = _best_dof(counts, eigenvalues, support)
+        root, eigenvalues = root * factor**0.5, eigenvalues / factor
     whitened_means = (np.linalg.solve(root, means.T).T[:, None, :] @ vectors)[:, 0]
     distances = (whitened_means**2 * (dof + counts[:, None]) / (dof + eigenvalues)).sum()
     mean_weight = size * dimension / max(distances, size * dimension / MOST_MEAN_WEIGHT)
@@ -111,7 +115,14 @@ def _shrunk(span: Array, rows: float, components: int) -> tuple[Array, float]:
     return scales[:, None] * np.linalg.cholesky(shrunk), float(free + best)
 
 
-def _best_dof(counts: Array, eigenvalues: Array, support: float) -> float:
-    """From D + 2, the fewest for which a covariance has a mean, to as many as S itself is worth."""
-    dofs = eigenvalues.shape[1] + 1 + support**DOF_POWERS
-    return float(dofs[_log_evidences(dofs, dofs, counts, eigenvalues).argmax()])
+def _best_dof(counts: Array, eigenvalues: Array, support: float) -> tuple[float, float]:
+    """ν, from D + 2 to so many that the components all have S; and the factor on S that goes with it.
+
+    The two are chosen together, since a small ν wants a far smaller S than a large one does.
+    """
+    scales = dofs = eigenvalues.shape[1] + 1 + (TIED * support) ** DOF_POWERS
+    for _ in range(SCALE_STEPS):
+        explained = (eigenvalues / (scales[:, None, None] + eigenvalues)).sum(axis=2) * (dofs[:, None] + counts)
+        scales = scales * np.maximum(explained.sum(axis=1) / (eigenvalues.shape[1] * counts.sum()), 1e-3)
+    best = _log_evidences(dofs, scales, counts, eigenvalues).argmax()
+    return float(dofs[best]), float(scales[best] / dofs[best])

@@ -12,15 +12,21 @@ from gaussnode.models.mixture.islands import islands
 SAMPLE_ROWS = 5000
 # A null borrows its value from the nearest of this many rows.
 DONORS = 256
+# Groups with fewer rows than this, on average, are too vague to be merged with the right neighbours.
+GROUP_ROWS = 8
 # Values further out than this many sds are drawn in, so that a few wild ones do not choose the directions searched.
 LINEAR_REACH = 4.0
 # A stray is FAR times as far out as three rows in four, with at most MOST_STRAYS rows within NEAR of that distance.
 FAR, NEAR, MOST_STRAYS = 4.0, 1 / 3, 3
 
 
-def first_summary(runner: Runner, data: Data, size: int, seeds: int, drops_strays: bool, random: np.random.Generator) -> Summary:
-    """Of at most `size` groups of the rows, merged down from so many `seeds`."""
-    rows, weights = _sample(data.columns.shape[1], None if data.weights is None else runner.to_host(data.weights), random)
+def first_summary(
+    runner: Runner, data: Data, size: int, merges: bool, drops_strays: bool, random: np.random.Generator
+) -> Summary:
+    """Of at most `size` groups of the rows, and some spare ones if the fit `merges`."""
+    rows, weights = _sample(
+        data.columns.shape[1], None if data.weights is None else runner.to_host(data.weights), random
+    )
     sample = runner.to_host(runner.device.xp.take(data.columns, runner.to_device(rows), axis=1))
     sample = _without_nulls(sample, random) if data.groups else sample
     if drops_strays and (strays := _strays(sample)).any():
@@ -28,7 +34,10 @@ def first_summary(runner: Runner, data: Data, size: int, seeds: int, drops_stray
     # On a grid and with a sign of their own, ties fall the same way whatever units the data came in.
     points = np.round(LINEAR_REACH * np.arcsinh(sample / LINEAR_REACH) * 2.0**24) / 2.0**24
     points *= np.where(points.sum(axis=1, keepdims=True) < 0, -1.0, 1.0)
-    labels = islands(points, data.steps, min(size, kmeans.OVERSEEDED), runner.watch.keep_going)
+    labels = islands(points, data.steps, min(size + merges, kmeans.OVERSEEDED), runner.watch.keep_going)
+    seeds = kmeans.overseeded(size)
+    if merges:
+        size = seeds = min(seeds, max(int(data.total // GROUP_ROWS), labels.max() + 3))
     if labels.max() + 1 < size:
         # One more coordinate puts the islands too far apart for a centre to serve two.
         points = np.vstack([points, 100 * np.ptp(points, axis=1).sum() * labels])

@@ -13,17 +13,21 @@ from benchmarks.survey.common import Finding, post, tables
 from gaussnode.errors import Refusal
 
 COMPONENTS, MOST_ROWS, MOST_COLUMNS = 8, 1000, 10
-# On a column with fewer values than this, a density only measures how narrow a spike the fit allows.
+# A column with fewer values than this is a code or a count, and no measurement.
 FEWEST_VALUES = 20
 
 
 def splits(seed: int) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """Standardised rows to fit and to hold out. scikit-learn's floor on variances suits that scale."""
+    """Rows to fit and to hold out, standardised to suit scikit-learn's floor on variances.
+
+    Each value is spread over its rounding step, or a spike on a repeated value would win any density it liked.
+    """
     for name, frame in tables(seed, 60, 20_000):
         random = np.random.default_rng([seed, len(frame)])
         frame = frame.loc[:, (frame.nunique() >= FEWEST_VALUES) & (frame.isna().mean() < 0.2)]
         x = random.permutation(frame.iloc[:, :MOST_COLUMNS].dropna().to_numpy())[:MOST_ROWS]
         if x.shape[1] >= 2 and len(x) >= 60 and x.std(axis=0).all():
+            x += [np.median(np.diff(np.unique(column))) for column in x.T] * random.uniform(-0.5, 0.5, x.shape)
             x = (x - x.mean(axis=0)) / x.std(axis=0)
             yield name, x[len(x) // 4 :], x[: len(x) // 4]
 

@@ -29,7 +29,7 @@ def share_from_log(xp: Namespace, log_share: Array) -> Array:
 
 
 class Assignment(NamedTuple):
-    """The `summary` (K) of each component's share, Σ w·logsumexp of the rows, and which rows (N) are the background's."""
+    """The `summary` (K) of each component's share, Σ w·logsumexp of the rows, and the background's rows (N)."""
 
     summary: Summary
     evidence: Array
@@ -37,8 +37,7 @@ class Assignment(NamedTuple):
 
 
 def shared_out(engine: Device, logs: Array, background: Array, weights: Array | None) -> tuple[Array, Results]:
-    """From the log-odds of the components (K, N), which it overwrites, and of the background (N): their weighted
-    responsibilities, and the rows' `evidence` and `outlier`."""
+    """The weighted responsibilities (K, N), and the rows' `evidence` and `outlier`. It overwrites the log-odds."""
     xp, highest = engine.xp, engine.xp.maximum(engine.xp.max(logs, axis=0), background)
     logs -= highest
     responsibilities, left_over = (engine.fuse(share_from_log)(each) for each in (logs, background - highest))

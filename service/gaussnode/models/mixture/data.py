@@ -23,13 +23,12 @@ CENTRAL_RANGES = ((0.25, 1.349), (0.05, 3.29), (0.0, 6.0))
 
 
 class Column(NamedTuple):
-    """Values outside `low` to `high` are fill values, and `seen` is the weight of the rest."""
+    """Values outside `low` to `high` are fill values."""
 
     centre: float
     scale: float
     low: float
     high: float
-    seen: float
     step: float
     """The rounding step, in standardised units like the next."""
     point_variance: float
@@ -64,7 +63,7 @@ def standardised(runner: Runner, x: Array, weights: Array | None, has_prior: boo
     columns, step = xp.empty((dimension, count)), engine.rows_per_block(dimension)
     for rows in (slice(start, min(start + step, count)) for start in range(0, count, step)):
         columns[:, rows] = x[rows, :].mT
-    described, filled, has_gaps, varies = [], xp.zeros(count, dtype=xp.bool), False, False
+    described, fills, has_gaps, varies = [], xp.zeros(count), weights is not None, False
     for index in range(dimension):
         runner.watch.checkpoint()
         values = columns[index, :]
@@ -73,22 +72,27 @@ def standardised(runner: Runner, x: Array, weights: Array | None, has_prior: boo
         described.append(column := _described(real, index))
         if real is not every or weights is not None:
             outside = (values < column.low) | (values > column.high)
-            filled, values = filled | outside, xp.where(outside, xp.nan, values)
+            fills, values = fills + xp.astype(outside, xp.float64), xp.where(outside, xp.nan, values)
         columns[index, :] = (values - column.centre) / column.scale
-        has_gaps |= column.seen != count or weights is not None
+        has_gaps |= real.total != count
         varies |= real.values.shape[0] > 1
-    kept, groups = xp.ones(count, dtype=xp.bool), list[Group]()
+    kept, filled, groups = xp.ones(count, dtype=xp.bool), fills > 0, list[Group]()
     if has_gaps:
-        kept = ~xp.all(xp.isnan(columns), axis=0)
+        # Where half a row is fill values the rest may be too, in columns so wide that they do not stand out.
+        kept = ~xp.all(xp.isnan(columns), axis=0) & (fills < dimension / 2)
         if weights is not None:
             kept, filled = kept & (weights > 0), filled & (weights > 0)
             weights = weights[kept]
         columns = xp.take(columns, xp.nonzero(kept)[0], axis=1)
         groups = group_rows(engine, missing) if any_true(engine, missing := xp.isnan(columns.mT)) else []
     total = float(columns.shape[1] if weights is None else xp.sum(weights))
-    centre, scale, _, _, seen, steps, variance = np.array(described).T.copy()
+    centre, scale, _, _, steps, variance = np.array(described).T.copy()
     if not has_prior:
         _require_a_scale(total, not varies)
+    seen = np.full(dimension, total)
+    if groups:
+        shares = xp.ones(1) if weights is None else weights
+        seen = runner.to_host(xp.sum(xp.where(xp.isnan(columns), 0.0, shares), axis=1))
     jacobian = float(seen @ np.log(scale))
     centre, scale, variance = engine.upload([centre, scale, variance * (not has_prior)])
     return Data(columns, weights, groups, total, centre, scale, steps, variance, jacobian, kept, filled)
@@ -99,7 +103,7 @@ def _described(values: Tally, index: int) -> Column:
         raise refusal("degenerate_data", f"Column {index} has only nulls. Drop it.", X.pointer)
     low, high = values.bounds()
     if distinct == 1:
-        return Column(high, 1.0, low, high, values.total, 0.0, POINT_VARIANCE)
+        return Column(high, 1.0, low, high, 0.0, POINT_VARIANCE)
     if not 1 / WIDEST_RANGE < high - low < WIDEST_RANGE:
         reason = f"Column {index} spans too many or too few orders of magnitude to be squared. Rescale it."
         raise refusal("out_of_range", reason, X.pointer)
@@ -114,7 +118,7 @@ def _described(values: Tally, index: int) -> Column:
     # The range that the values would cover at their usual spacing, which gaps between clusters do not widen.
     local_spread = min(values.median_gap() * distinct / scale, 1.0)
     variance = max(step**2 / 12, POINT_VARIANCE * local_spread**2, 1 / WIDEST_RANGE)
-    return Column(sum(central_range(0.5)) / 2, scale, low, high, values.total, step, variance)
+    return Column(sum(central_range(0.5)) / 2, scale, low, high, step, variance)
 
 
 def _require_a_scale(total: float, constant: bool) -> None:

@@ -137,7 +137,8 @@ class Mixture(Fit):
 
     def leap(self, active: Array, keep_going: Callable[[], bool]) -> Array:
         """Learn the prior again. Then drop components while the cost falls: sweeps leave one cluster among several."""
-        assert (state := self.state) is not None
+        state = self.state
+        assert state is not None
         if not self.problem.prior:
             trial = self.evaluate(self.relearned(state.summary, state.components.prior), state.summary)
             state = trial if trial.cost < state.cost else state

@@ -87,7 +87,7 @@ class Moves:
         return Summary(*map(engine.xp.concat, zip(merge(engine, first, second), rest, strict=True)))
 
     def _as_background(self, share: Share) -> Array:
-        """A lower bound on the evidence of each component's rows in the background, from their mean squared distance."""
+        """A lower bound on the evidence of each component's rows in the background, by Jensen's inequality."""
         counts, dimension, total = self.counts, self.means.shape[1], self.counts.sum()
         distances = ((self.means**2).sum(axis=1) + self.scatters.trace(0, 1, 2) / counts) / WIDTH**2
         seen, distances = self.engine.upload([np.array([float(dimension)]), distances])

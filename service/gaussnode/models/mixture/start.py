@@ -56,7 +56,7 @@ def _sample(count: int, weights: Array | None, random: np.random.Generator) -> t
 
 
 def _without_nulls(columns: Array, random: np.random.Generator) -> Array:
-    """Each null takes the value of a near row. A column's mean would lie between the clusters, and look like another."""
+    """Each null takes the value of a near row. A column's mean would lie between clusters, and look like another."""
     seen, donors = ~np.isnan(columns), random.permutation(columns.shape[1])[:DONORS]
     filled, present = np.where(seen, columns, 0.0), seen.astype(float)
     tamed = np.arcsinh(filled)

@@ -1,171 +1,154 @@
-"""Regression whose noise changes: y ~ N(x·w, exp(−z·b)), with full-covariance Gaussians on w and b."""
+"""Fitting a regression: screen the data, standardise it, sweep, find the noise's shape, and go back to its units."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from gaussnode.batching.blocks import Runner
+from gaussnode.beliefs.covariance.dense import Spanned
 from gaussnode.beliefs.gaussian import Gaussian
-from gaussnode.engines.protocol import Array, Engine
-from gaussnode.errors import Place, refusal
-from gaussnode.models import student
-from gaussnode.models.loop import (
-    HALVINGS,
-    LEAP_LENGTHS,
-    LEAP_PERIOD,
-    ROUNDING,
-    Fit,
-    Outcome,
-    Schedule,
-    converge,
-    keeps_exact_step,
-)
-from gaussnode.models.regression.coefficients import Coefficients
-from gaussnode.models.scaling import Scaling, grain_of, scaling_of
-from gaussnode.nodes import scalar
+from gaussnode.engines.arrays import all_true, any_true
+from gaussnode.engines.protocol import Array
+from gaussnode.errors import refusal
+from gaussnode.models.loop import Outcome, Schedule, converge
+from gaussnode.models.regression.inputs import Extent, Gaps, gaussian_of
+from gaussnode.models.regression.model import Ends, Inputs, Model
+from gaussnode.models.regression.noise import softened
+from gaussnode.models.regression.rows import Linear
+from gaussnode.models.regression.screening import Columns, screen
+from gaussnode.models.regression.shape import Shape, fit_shape, histogram
+from gaussnode.models.regression.sweep import Data, Regression, State
 
-# Added to each squared residual, as a share of the variance of y: an exact fit has no noise to settle on.
+# Added to each squared residual, as a share of y's squared width: an exact fit has no noise to settle on.
 LEAST_NOISE = 1e-18
-# A fitted sd this many times the range of y means that the noise model has run away.
-RUNAWAY = 1e3
-# The heavy-tailed fit starts as though no y were more sds out than this.
-FIRST_CLIP = 5.0
-Y = Place("/y")
-
-
-class Model(NamedTuple):
-    """In the data's units, with each intercept first."""
-
-    weights: Gaussian
-    noise_weights: Gaussian
-    tail_dof: Array | None
-
-
-class State(NamedTuple):
-    weights: Coefficients
-    noise: Coefficients
-    dof: Array | None
-    root: Array
-    misfit: Array
-    cost: float
-
-
-class Regression(Fit):
-    """The fit with Gaussian noise, or the one with heavy tails."""
-
-    leap_period = LEAP_PERIOD
-
-    def __init__(
-        self, runner: Runner, x: Array, z: Array, y: Array, floor: float, jacobian: float, heavy: bool
-    ) -> None:
-        engine, xp = runner.device, runner.device.xp
-        self.engine, self.y, self.floor, self.jacobian, self.count = engine, y, floor, jacobian, y.shape[1]
-
-        def vague(design: Array) -> Coefficients:
-            size = design.shape[0]
-            return Coefficients(runner, design, xp.zeros((1, size)), xp.eye(size)[None, ...])
-
-        # Least squares under unit noise, and a noise level as sure as so many rows make it.
-        ones = xp.ones(y.shape)
-        clipped = xp.clip(y, -FIRST_CLIP, FIRST_CLIP) if heavy else y
-        weights, noise = vague(x).newton(ones, clipped)(1.0), vague(z).newton(0.5 * ones + 1.0, 0 * ones)(1.0)
-        self.state = self.evaluate(weights, noise, xp.full(1, student.FIRST_DOF) if heavy else None)
-        self.history = [self.state]
-
-    def evaluate(self, weights: Coefficients, noise: Coefficients, dof: Array | None) -> State:
-        engine = self.engine
-        root = engine.fuse(scalar.precision_root)(noise.values, noise.variances)
-        misfit = engine.fuse(scalar.misfit)(root, self.y - weights.values, weights.variances + self.floor)
-        mean_misfit = engine.xp.mean(student.tempered(engine, misfit, dof), axis=1)
-        data = self.count * scalar.cost_p(engine.xp, mean_misfit, engine.xp.mean(noise.values, axis=1))
-        cost = float((data + weights.divergence() + noise.divergence())[0]) + self.jacobian + student.prior_cost(dof)
-        return State(weights, noise, dof, root, misfit, cost)
-
-    def accept(self, weights: Coefficients, noise: Coefficients, dof: Array | None) -> bool:
-        trial = self.evaluate(weights, noise, dof)
-        lower = trial.cost <= self.state.cost
-        self.state = trial if lower else self.state
-        return lower
-
-    def sweep(self, active: Array) -> Array:
-        self.history = [self.history[-1], self.state]
-        # Given the noise, the weights are conjugate.
-        weights, noise, dof, root, misfit, cost = self.state
-        precisions = student.point_weights(misfit, dof) * (root * root) ** 2
-        trial = self.evaluate(weights.newton(precisions, precisions * (self.y - weights.values))(1.0), noise, dof)
-        self.state = trial if keeps_exact_step(cost, trial.cost, self.count) else self.state
-
-        weights, noise, dof, _, misfit, cost = self.state
-        curvatures = 0.5 * student.point_weights(misfit, dof) * misfit
-        moved = noise.newton(curvatures, 0.5 - curvatures)
-        for length in HALVINGS:
-            trial = self.evaluate(weights, moved(length), dof)
-            if trial.cost <= cost:
-                self.state = trial
-            if trial.cost <= cost + ROUNDING * self.count:
-                break
-
-        if dof is not None:
-            dof = student.improved_dof(self.engine, self.state.misfit, self.engine.xp.ones(self.y.shape), dof)
-            self.accept(weights, self.state.noise, dof)
-        return np.array([self.state.cost])
-
-    def leap(self, active: Array, keep_going: Callable[[], bool]) -> Array:
-        now, then = self.state, self.history[0]
-        for length in LEAP_LENGTHS:
-            dof = now.dof
-            if dof is not None and then.dof is not None:
-                dof = student.bounded(self.engine, dof * (dof / then.dof) ** length)
-            beliefs = (now.weights.extrapolated(then.weights, length), now.noise.extrapolated(then.noise, length))
-            if not (self.accept(*beliefs, dof) and keep_going()):
-                break
-        return np.array([self.state.cost])
+# Past this, a count no longer changes when a row is added.
+MOST_ROWS = 1e15
 
 
 def fit(
-    runner: Runner, x: Array, y: Array, z: Array | None, heavy_tails: bool | str, schedule: Schedule
-) -> tuple[Model, Outcome]:
-    """`x` is (N, P), `y` (N) and `z` (N, Q)."""
-    engine, xp, count = runner.device, runner.device.xp, y.shape[0]
+    runner: Runner,
+    x: Array,
+    y: Array,
+    z: Array | None,
+    weights: Array | None,
+    heavy_tails: bool | str,
+    schedule: Schedule,
+) -> tuple[Model, Array, Outcome]:
+    """`x` is (N, P), `y` and `weights` (N), and `z` (N, Q). Also gives whether each row's y is an outlier."""
+    engine, xp = runner.device, runner.device.xp
+    used = ~xp.isnan(y) if weights is None else ~xp.isnan(y) & (weights > 0)
+    outlier = xp.zeros(y.shape, dtype=xp.bool)
+
+    def rows_of(array: Array) -> Array:
+        return array if all_true(engine, used) else array[used]
+
+    def leave_out(rows: Array) -> None:
+        outlier[used] = rows
+        used[outlier] = False
+
+    def read(array: Array, pointer: str) -> Columns:
+        return Columns(runner, rows_of(array), None if weights is None else rows_of(weights), pointer)
+
+    def counted() -> Array:
+        counts = rows_of(xp.ones(y.shape) if weights is None else weights)
+        _require_rows(float(xp.sum(counts)), weights is not None)
+        return counts
+
+    counts, target = counted(), read(y[:, None], "/y")
+    if any_true(engine, is_code := xp.isnan(target.cells[0, :])):
+        leave_out(is_code)
+        counts, target = counted(), read(y[:, None], "/y")
+    inputs = read(x, "/x")
+    harmful, is_far = screen(runner, inputs, target, counts)
+    if any_true(engine, is_far):
+        leave_out(is_far)
+        counts, target, inputs, harmful = counted(), read(y[:, None], "/y"), read(x, "/x"), harmful[~is_far]
+    inputs.drop_fill_values(harmful)
+    target.extent = target.extent_of(target.tallies) if target.suspect else target.extent
+    noise_inputs = None if z is None else read(z, "/z")
+    if noise_inputs:
+        noise_inputs.drop_fill_values(None)
+
+    data, gaussian = _standardised(runner, inputs, target, noise_inputs, counts)
+    regression = Regression(runner, data, heavy_tails)
+    outcome = converge([regression], np.array([regression.count]), schedule, runner.watch)
+    model = _in_units(runner, regression.state, data, inputs.extent, target.extent, (noise_inputs or inputs).extent)
+    model = model._replace(x_range=inputs.range(), inputs=Inputs(*engine.upload(inputs.extent[2:]), gaussian))
+    if noise_inputs:
+        model = model._replace(z_range=noise_inputs.range(), z_centre=runner.to_device(noise_inputs.extent.centre))
+    return model._replace(shape=_shape(runner, regression.state, data) if heavy_tails else None), outlier, outcome
+
+
+def _require_rows(count: float, weighted: bool) -> None:
     if count < 3:
-        raise refusal("degenerate_data", "A level and its noise need at least 3 rows. Send more.", Y.pointer)
-
-    def design_of(rows: Array, pointer: str) -> tuple[Scaling, Array]:
-        scaling = scaling_of(runner, rows, None, Place(pointer))
-        return scaling, xp.concat([xp.ones((1, count)), scaling.apply(runner, rows)])
-
-    x_scaling, x_design = design_of(x, "/x")
-    z_scaling, z_design = (x_scaling, x_design) if z is None else design_of(z, "/z")
-    y_scaling = scaling_of(runner, y[:, None], None, Y)
-    target, log_scale = y_scaling.apply(runner, y[:, None]), xp.log(y_scaling.scale)
-    floor = _noise_floor(engine, target[0, :])
-    jacobian = count * float(log_scale[0])
-    tails = student.candidates(heavy_tails)
-    rivals = [Regression(runner, x_design, z_design, target, floor, jacobian, heavy) for heavy in tails]
-    outcome = converge(rivals, np.array([count]), schedule, runner.watch)
-    best = rivals[outcome.winner[0]].state
-    widest = float(xp.max(0.5 * best.noise.variances - best.noise.values))
-    if not (math.isfinite(best.cost) and widest < 2 * math.log(RUNAWAY * float(xp.max(target) - xp.min(target)))):
-        reason = (
-            "The noise vanishes over some rows and runs away over others. Drop the rows where y is stuck or "
-            "exact, or the far outliers of z, or send a `z` with fewer columns."
+        remedy = "Send more, with weights that count rows (not ones that add up to 1)." if weighted else "Send more."
+        raise refusal("degenerate_data", f"A level and its noise need at least 3 rows that have a y. {remedy}", "/y")
+    if not count <= MOST_ROWS:
+        raise refusal(
+            "out_of_range", f"Weights count rows, and may add up to {MOST_ROWS:g}. Scale them down.", "/weights"
         )
-        raise refusal("degenerate_data", reason, Y.pointer)
-    weights = best.weights.in_units(x_scaling, y_scaling.scale, y_scaling.centre)
-    return Model(weights, best.noise.in_units(z_scaling, 1.0, -2 * log_scale), best.dof), outcome
 
 
-def _noise_floor(engine: Engine, y: Array) -> float:
-    xp, count = engine.xp, y.shape[0]
-    rounding = grain_of(engine, y, count).rounding_variance
-    commonest = int(xp.count_nonzero(y == xp.sort(y)[count // 2]))
-    # Coarse values such as counts may well be mostly equal: their rounding keeps the noise from vanishing.
-    if commonest > count / 2 and rounding < 1e-3:
-        reason = (
-            f"{commonest} of the {count} values of y are equal, so the best noise is none at all. Fit the rows "
-            "where y varies, and model apart whether it does."
-        )
-        raise refusal("degenerate_data", reason, Y.pointer)
-    return max(rounding, LEAST_NOISE)
+def _standardised(runner: Runner, x: Columns, y: Columns, z: Columns | None, counts: Array) -> tuple[Data, Gaussian]:
+    """With the Gaussian over x."""
+    engine, xp, columns = runner.device, runner.device.xp, x.standardised()
+    gaps = Gaps(runner, columns.mT) if any_true(engine, xp.isnan(columns)) else None
+    gaussian = gaussian_of(runner, columns.mT, counts, gaps)
+    columns = gaps.filled(gaussian).mT if gaps else columns
+    low, high, centre, width = (float(each[0]) for each in y.extent)
+    if z:
+        features, ends = xp.where(xp.isnan(z.cells), 0.0, z.standardised()), None
+    else:
+        features, ends = engine.fuse(softened)(columns), ((low - centre) / width, (high - centre) / width)
+    floor = max((y.tallies[0].rounding_step() / width) ** 2 / 12, LEAST_NOISE)
+    table, jacobian = xp.concat([columns, y.standardised()]).mT, float(xp.sum(counts)) * math.log(width)
+    return Data(table, counts, features, ends, floor, gaps and (gaps, gaussian), jacobian), gaussian
+
+
+def _shape(runner: Runner, state: State, data: Data) -> Shape:
+    """From each row's error and scale as they would be had it been left out, since new rows are."""
+    xp, mean = runner.device.xp, state.mean
+    pulls = 0.5 * xp.clip(data.counts, max=1.0) * (1 - state.factors * state.misfit)
+    v = state.v - xp.clip(state.v_variances * pulls, -1.0, 1.0)
+    squares, counts = (
+        xp.exp(xp.clip(0.5 * state.v_variances - v, max=_most_log_variance(runner, state, data))),
+        data.counts,
+    )
+    squares = squares + mean.variances
+    if mean.gap_variances is not None:
+        # The more of a row's error its gaps account for, the less it says of the noise.
+        counts, squares = counts * (squares / (squares + mean.gap_variances)) ** 2, squares + mean.gap_variances
+    return Shape(*runner.device.upload(fit_shape(histogram(runner, mean.left_out / xp.sqrt(squares), counts))))
+
+
+def _most_log_variance(runner: Runner, state: State, data: Data) -> float:
+    """No noise is larger than the largest error."""
+    return math.log(float(runner.device.xp.max(runner.device.xp.abs(state.mean.left_out))) ** 2 + data.floor)
+
+
+def _in_units(runner: Runner, state: State, data: Data, x: Extent, y: Extent, z: Extent) -> Model:
+    engine, xp, belief, width = runner.device, runner.device.xp, state.weights.belief, float(y.width[0])
+    log_variances, log_width, ends = 0.5 * state.v_variances - state.v, math.log(width), None
+    most = min(float(xp.max(log_variances)), _most_log_variance(runner, state, data))
+    limits = np.array([min(float(xp.min(log_variances)), most), most]) + 2 * log_width
+    if data.ends is not None:
+        # The two powers become single values, and the other weights are believed given them.
+        powers, rooms = belief.slopes[-2:], state.mean.features[:, -2:].mT
+        bounds = (xp.min(rooms, axis=1) + log_width, xp.max(rooms, axis=1) + log_width)
+        y_ends, blur = np.append(y.low, y.high), np.full(2, data.floor * width**2)
+        ends = Ends(*engine.upload([y_ends, powers]), *bounds, runner.to_device(blur))
+        given = np.linalg.qr(belief.root[::-1].T, mode="r").T[:1:-1, 2:]
+        level = belief.level - powers @ (belief.centre[-2:] + log_width)
+        belief = Linear(belief.centre[:-2], level, belief.level_variance, belief.slopes[:-2], given)
+    weights = _rescaled(runner, state.mean.line, x, width, float(y.centre[0]))
+    noise_weights = _rescaled(runner, belief, z, 1.0, -2 * log_width)
+    return Model(weights, noise_weights, state.dof, ends=ends, log_variance_range=runner.to_device(limits))
+
+
+def _rescaled(runner: Runner, belief: Linear, extent: Extent, factor: float, offset: float) -> Gaussian:
+    """For the columns as they were sent, with the function times `factor` plus `offset`. The intercept is first."""
+    gains, centre = factor / extent.width, extent.centre + extent.width * belief.centre
+    level, variance = factor * belief.level + offset, factor**2 * belief.level_variance
+    mean, span = Linear(centre, level, variance, gains * belief.slopes, gains[:, None] * belief.root).joint()
+    mean, span = runner.device.upload([mean[None, :], span[None, ...]])
+    return Gaussian(mean, Spanned(runner.device, span))

@@ -1,157 +1,100 @@
-"""A regression's prediction of a new y, averaged over the log-precision by quadrature."""
+"""A regression's prediction of a new y."""
 
-import math
-from functools import partial
+from functools import cache
 
-import numpy as np
-from scipy import special
-
-from gaussnode.batching.items import redone, refine
-from gaussnode.batching.status import Status, failing
+from gaussnode.batching.blocks import Runner
+from gaussnode.batching.items import redone
 from gaussnode.beliefs.gaussian import Gaussian
-from gaussnode.beliefs.scalar import LOG_2PI
-from gaussnode.beliefs.tails import normal_tail
 from gaussnode.engines.arrays import any_true, joined
-from gaussnode.engines.protocol import Array, Device, Engine
-from gaussnode.models import student
-
-MANY_NODES, FEW_NODES = (np.polynomial.hermite_e.hermegauss(count) for count in (16, 5))
-# Up to this variance of the log-precision, the few nodes give the same interval to nine digits.
-FEW_NODES_SUFFICE, MANY_NODES_SUFFICE = 0.01, 0.5
-# The trapezium rule, for a log-precision so uncertain that the integrand is nothing like a polynomial.
-_EVEN_GRID = np.linspace(-9, 9, 145)
-EVEN_NODES = (_EVEN_GRID, np.exp(-0.5 * _EVEN_GRID**2))
-MAX_STEPS = 100
-# A Newton step this short in ln(width) leaves an error of about its square.
-LAST_STEP = 1e-4
-# The nodes (n, 1) and the weights (n) of a quadrature.
-Rule = list[Array]
+from gaussnode.engines.protocol import Array, Engine
+from gaussnode.models.regression import shape
+from gaussnode.models.regression.inputs import Gaps
+from gaussnode.models.regression.model import Model
+from gaussnode.models.regression.noise import log_room, softened
+from gaussnode.models.regression.quadrature import Averaged, Noise
 
 
-class Noise:
-    """A standard Gaussian, or a Student t with so many `dof`."""
+class Predictor:
+    """A model, with what all the rows of a request share."""
 
-    def __init__(self, engine: Device, dof: float | None) -> None:
-        self.engine, self.dof = engine, dof
-        rules = (FEW_NODES, MANY_NODES, EVEN_NODES)
-        self.few, self.many, self.even = (engine.upload([nodes[:, None], each / each.sum()]) for nodes, each in rules)
-        self.variance = student.variance_factor(dof)
+    def __init__(self, runner: Runner, model: Model, level: float) -> None:
+        self.runner, self.engine, self.model, self.level = runner, runner.device, model, level
+        self.noise = cache(lambda: Noise(self.engine, model.tail_dof))
+        self.ends = cache(lambda: self.blurred_ends(self.engine.xp.zeros(1)))
 
-    def log_density(self, t: Array) -> Array:
-        if self.dof is None:
-            result: Array = -0.5 * (t * t + LOG_2PI)
-            return result
-        xp = self.engine.xp
-        gammas = student.log_gamma_ratio(self.engine, xp.full(1, 0.5 * self.dof), 0.5)
-        constant = gammas - 0.5 * math.log(math.pi * self.dof)
-        return constant - (self.dof + 1) * xp.log(xp.hypot(t / math.sqrt(self.dof), xp.ones(1)))
+    def blurred_ends(self, blur: Array) -> tuple[Array, Array]:
+        """The central interval of the model's shape, with a Gaussian of variance `blur` added."""
+        own, tail = self.model.shape, 0.5 * (1 - self.level)
+        assert own is not None
+        mirrored = own._replace(means=-own.means)
+        return shape.lower_quantile(self.runner, own, tail, blur), -shape.lower_quantile(
+            self.runner, mirrored, tail, blur
+        )
 
-    def scales(self, nodes: Array, mean_variance: Array, v: Array, v_variance: Array) -> Array:
-        """At so many sds of the log-precision. `mean_variance` goes in so that the variance is exact."""
-        xp = self.engine.xp
-        return xp.sqrt(mean_variance / self.variance + xp.exp(nodes * xp.sqrt(v_variance) - v))
+    def completed(self, x: Array) -> tuple[Array, Array]:
+        """The rows with their gaps filled, and the variance that the gaps add to y."""
+        xp, inputs = self.engine.xp, self.model.inputs
+        if inputs is None or not any_true(self.engine, missing := xp.isnan(x)):
+            return x, xp.zeros(1)
+        gaps = Gaps(self.runner, (x - inputs.centre) / inputs.width)
+        filled = xp.where(missing, inputs.centre + inputs.width * gaps.filled(inputs.gaussian), x)
+        return filled, gaps.variances(inputs.gaussian, self.model.weights.mean[0, 1:] * inputs.width)
 
-    def log_density_at(self, nodes: Array, residual: Array, *spread: Array) -> Array:
-        scales = self.scales(nodes, *spread)
-        return self.log_density(residual / scales) - self.engine.xp.log(scales)
+    def predict(self, x: Array, z: Array | None, x_variance: Array) -> tuple[Array, "Averaged | Shaped"]:
+        """The mean of y, and the distribution of its error.
 
-    def beyond(self, t: Array) -> tuple[Array, Array]:
-        """The chance of a value above t ≥ 0, and how fast that falls with ln t."""
-        engine, dof = self.engine, self.dof
-        if dof is None:
-            return engine.fuse(normal_tail)(t)
-        return 0.5 * engine.special.betainc(0.5 * dof, 0.5, dof / (dof + t * t)), t * engine.xp.exp(self.log_density(t))
+        `x` is the expected row, and `x_variance` (N or 1) is the variance of x·weights that doubt about the row adds.
+        """
+        engine, xp, model = self.engine, self.engine.xp, self.model
+        mean, mean_variance = _linear(engine, model.weights, x)
+        v, v_variance = _linear(engine, model.noise_weights, self._features(x, z))
+        if model.ends is not None:
+            y, powers, least, most, blur = model.ends
+            rooms = engine.fuse(log_room)(xp.stack([mean - y[0], y[1] - mean]), mean_variance + blur[:, None])
+            v = v + powers @ xp.minimum(xp.maximum(rooms, least[:, None]), most[:, None])
+        log_variance = 0.5 * v_variance - v
+        if (limits := model.log_variance_range) is not None:
+            log_variance = xp.minimum(xp.maximum(log_variance, limits[0]), limits[1])
+            v = 0.5 * v_variance - log_variance
+        if model.shape is None:
+            return mean, Averaged(self.noise(), mean_variance + x_variance, v, v_variance)
+        return mean, Shaped(self, model.shape, xp.exp(log_variance) + mean_variance, x_variance)
 
-    def quantile(self, tail: float) -> float:
-        return -float(special.ndtri(tail) if self.dof is None else special.stdtrit(self.dof, tail))
-
-
-class Prediction:
-    """Of a new y at each row of `x` and `z`. Its mean is uncertain by `mean_variance`, and its log-precision v too."""
-
-    def __init__(self, noise: Noise, weights: Gaussian, noise_weights: Gaussian, x: Array, z: Array) -> None:
-        self.engine, self.noise = noise.engine, noise
-        (self.mean, mean_variance), (v, v_variance) = self._predictor(weights, x), self._predictor(noise_weights, z)
-        self.spread = (mean_variance, v, v_variance)
-        self.variance = mean_variance + noise.variance * self.engine.xp.exp(0.5 * v_variance - v)
-
-    def _predictor(self, belief: Gaussian, rows: Array) -> tuple[Array, Array]:
-        """The mean and variance of (1, x)·coefficients."""
-        xp, design = self.engine.xp, joined(self.engine, [self.engine.xp.ones((1, 1)), rows], 1)
-        return design @ belief.mean[0, :], belief.precision.distance_between(design, xp.zeros(belief.mean.shape))
-
-    def spread_status(self) -> Status:
-        reason = "This is so far outside the data that its variance overflows. Ask for `mean` alone."
-        return failing(self.engine, ~self.engine.xp.isfinite(self.variance), "out_of_range", reason)
-
-    def half_width(self, level: float) -> Array:
-        """Of the central interval. Each row takes the quadrature that its own log-precision needs."""
-        engine, noise, v_variance = self.engine, self.noise, self.spread[2]
-
-        def by_rule(rule: Rule, *spread: Array) -> tuple[Array]:
-            return (_half_width(engine, noise, noise.scales(rule[0], *spread), rule[1], 0.5 * (1 - level)),)
-
-        few, even = (v_variance <= FEW_NODES_SUFFICE) & (level <= 0.999), v_variance > MANY_NODES_SUFFICE
-        widths: tuple[Array, ...] = (engine.xp.zeros(v_variance.shape),)
-        for rows, rule in ((few, noise.few), (~few & ~even, noise.many), (even, noise.even)):
-            widths = redone(engine, rows, widths, partial(by_rule, rule), *self.spread)
-        return widths[0]
-
-    def log_density(self, y: Array) -> Array:
-        engine, xp, noise, (mean_variance, v, v_variance) = self.engine, self.engine.xp, self.noise, self.spread
-        (nodes, shares), residual = noise.many, y - self.mean
-        logs = _log_sum(engine, noise.log_density_at(nodes, residual, *self.spread) + xp.log(shares)[:, None])
-        # Far out in a tail, the integrand's peak lies beyond the nodes.
-        most = math.inf if noise.dof is None else noise.dof + 1
-        surprise = xp.minimum(residual**2 / (mean_variance + xp.exp(-v)), most)
-        beyond_nodes = xp.sqrt(v_variance) * (2 + 0.5 * surprise) > 1.5
-        about_peak = partial(_log_density_about_peak, noise, noise.even[0])
-        return refine(engine, logs, beyond_nodes, about_peak, residual, *self.spread)
-
-
-def _log_sum(engine: Engine, logs: Array) -> Array:
-    xp = engine.xp
-    highest = xp.maximum(xp.max(logs, axis=0), -1e308)
-    return highest + xp.log(xp.sum(xp.exp(logs - highest), axis=0))
-
-
-def _log_density_about_peak(
-    noise: Noise, grid: Array, residual: Array, mean_variance: Array, v: Array, v_variance: Array
-) -> Array:
-    """The trapezium rule on a `grid` moved to the integrand's peak, which two scans find."""
-    engine, xp = noise.engine, noise.engine.xp
-
-    def integrand(nodes: Array) -> Array:
-        logs = noise.log_density_at(nodes, residual, mean_variance, v, v_variance)
-        result: Array = logs - 0.5 * (nodes * nodes + LOG_2PI)
+    def _features(self, x: Array, z: Array | None) -> Array:
+        """What the log-precision is linear in. Outside the data, it stays as it was at the edge."""
+        xp, model = self.engine.xp, self.model
+        if z is not None and model.z_centre is not None:
+            z = xp.where(xp.isnan(z), model.z_centre, z)
+        rows, bounds = (x, model.x_range) if z is None else (z, model.z_range)
+        if bounds is not None:
+            rows = xp.minimum(xp.maximum(rows, bounds.low), bounds.high)
+        if z is not None or model.inputs is None:
+            return rows
+        centre, width, _ = model.inputs
+        result: Array = self.engine.fuse(softened)(((rows - centre) / width).mT).mT * width + centre
         return result
 
-    # The peak is no farther out than where the noise is as large as the residual.
-    reach = xp.maximum((2 * xp.log(xp.abs(residual)) + v) / xp.sqrt(v_variance), 9.0)
-    peak = xp.zeros(1)
-    for span in (reach, reach / 64):
-        nodes = peak + grid * (span / 9)
-        logs = integrand(nodes)
-        peak = xp.max(xp.where(logs == xp.max(logs, axis=0), nodes, -xp.inf), axis=0)
-    return _log_sum(engine, integrand(peak + grid)) + math.log(_EVEN_GRID[1] - _EVEN_GRID[0])
+
+class Shaped:
+    """The error of each row: the model's shape times a scale, plus a Gaussian of `x_variance`."""
+
+    def __init__(self, predictor: Predictor, own: shape.Shape, squared_scale: Array, x_variance: Array) -> None:
+        self.predictor, self.engine, self.shape = predictor, predictor.engine, own
+        self.scale = self.engine.xp.sqrt(squared_scale)
+        self.blur = x_variance / squared_scale if any_true(self.engine, x_variance) else x_variance
+        self.variance = squared_scale * (own.weights @ (own.variances + own.means**2)) + x_variance
+
+    def interval(self, level: float) -> tuple[Array, Array]:
+        ends = redone(self.engine, self.blur > 0, self.predictor.ends(), self.predictor.blurred_ends, self.blur)
+        return self.scale * ends[0], self.scale * ends[1]
+
+    def log_density(self, residual: Array) -> Array:
+        return shape.log_density(self.engine, self.shape, residual / self.scale, self.blur) - self.engine.xp.log(
+            self.scale
+        )
 
 
-def _half_width(engine: Engine, noise: Noise, scales: Array, shares: Array, tail: float) -> Array:
-    """Where the mixture over `scales` (nodes, N) has `tail` beyond it: Newton in logs, inside a bracket."""
-    xp, quantile = engine.xp, noise.quantile(tail)
-    if quantile <= 0:
-        return 0.0 * scales[0, :]
-    bounds = xp.log(quantile * scales)
-    low, high, at = bounds[0, :], bounds[-1, :], shares @ bounds
-    # To second order in the spread of the scales, which usually leaves one step to take.
-    steepness = quantile**2 * (1 if noise.dof is None else (noise.dof + 1) / (noise.dof + quantile**2))
-    at = xp.clip(at + 0.5 * (steepness - 1) * (shares @ (bounds - at) ** 2), low, high)
-    for _ in range(MAX_STEPS):
-        beyond, slope = (shares @ each for each in noise.beyond(xp.exp(at) / scales))
-        low, high = xp.where(beyond > tail, at, low), xp.where(beyond > tail, high, at)
-        step = xp.log(beyond / tail) * beyond / slope
-        inside = (xp.abs(step) <= LAST_STEP) | ((at + step > low) & (at + step < high))
-        at = xp.where(inside, at + step, 0.5 * (low + high))
-        if not any_true(engine, ~(xp.abs(step) <= LAST_STEP) & (high - low > 1e-12)):
-            break
-    return xp.exp(at)
+def _linear(engine: Engine, belief: Gaussian, rows: Array) -> tuple[Array, Array]:
+    """The mean and variance of (1, x)·coefficients."""
+    xp, design = engine.xp, joined(engine, [engine.xp.ones((1, 1)), rows], 1)
+    return design @ belief.mean[0, :], belief.precision.distance_between(design, xp.zeros(belief.mean.shape))

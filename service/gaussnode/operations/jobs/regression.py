@@ -4,14 +4,16 @@ from collections.abc import Collection
 from typing import Any
 
 from gaussnode.batching.blocks import Results, Runner
-from gaussnode.batching.status import require
+from gaussnode.batching.status import failing, require
 from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.engines.arrays import all_true
-from gaussnode.engines.protocol import Array
+from gaussnode.engines.protocol import Array, Device
 from gaussnode.errors import Place
 from gaussnode.models.regression import fit as regression
-from gaussnode.models.regression.predict import MANY_NODES, Noise, Prediction
-from gaussnode.operations.jobs.inputs import GivenGaussian
+from gaussnode.models.regression.inputs import Range
+from gaussnode.models.regression.model import Model
+from gaussnode.models.regression.predict import Predictor
+from gaussnode.models.regression.quadrature import MANY_NODES
 from gaussnode.operations.jobs.results import written
 
 # Past this variance inflation a covariance would cost a prediction its seventh digit, so the model holds a factor.
@@ -19,40 +21,66 @@ MOST_INFLATION = 1e9
 
 
 def fit(runner: Runner, x: Array, y: Array, z: Array | None, *options: Any) -> Results:
-    device, (model, outcome) = runner.device, regression.fit(runner, x, y, z, *options)
-    results = {"model/has_z": device.xp.asarray([z is not None])}
-    for name, belief in (("weights", model.weights), ("noise_weights", model.noise_weights)):
-        is_plain = all_true(device, belief.covariance.inflation() < MOST_INFLATION)
-        results |= written(device, belief, "covariance" if is_plain else "covariance_cholesky", f"model/{name}")
-    if model.tail_dof is not None:
-        results["model/tail_dof"] = model.tail_dof
-    return {path: value[0, ...] for path, value in results.items()} | outcome.single(device)
+    device, (model, outlier, outcome) = runner.device, regression.fit(runner, x, y, z, *options)
+    results = _parts(device, "model", model) | {"model/has_z": device.xp.asarray(z is not None), "outlier": outlier}
+    return results | outcome.single(device)
+
+
+def _parts(device: Device, path: str, part: Any) -> Results:
+    """Each array in a model or a part of one, under the names of its fields."""
+    if isinstance(part, Gaussian):
+        form = "covariance" if all_true(device, part.covariance.inflation() < MOST_INFLATION) else "covariance_cholesky"
+        return {name: value[0, ...] for name, value in written(device, part, form, path).items()}
+    if not hasattr(part, "_asdict"):
+        return {} if part is None else {path: device.xp.asarray(part)}
+    fields = part._asdict().items()
+    return {inner: value for name, each in fields for inner, value in _parts(device, f"{path}/{name}", each).items()}
 
 
 def predict(
     runner: Runner,
-    weights: GivenGaussian,
-    noise_weights: GivenGaussian,
-    dof: float | None,
+    given: Any,
     x: Array,
-    z: Array,
+    z: Array | None,
     y: Array | None,
-    z_place: Place,
+    places: tuple[Place, Place],
     level: float,
     outputs: Collection[str],
 ) -> Results:
-    noise = Noise(runner.device, dof)
+    """`given` is a `Model` whose Gaussians are as they were sent. `places` are those of x and z."""
+    engine, xp = runner.device, runner.device.xp
+    model: Model = given._replace(
+        weights=runner.read_whole(given.weights),
+        noise_weights=runner.read_whole(given.noise_weights),
+        inputs=given.inputs and given.inputs._replace(gaussian=runner.read_whole(given.inputs.gaussian)),
+    )
+    predictor = Predictor(runner, model, level)
 
-    def of_block(w: Gaussian, b: Gaussian, inputs: Array, noise_inputs: Array, values: Array | None) -> Results:
-        prediction = Prediction(noise, w, b, inputs, noise_inputs)
-        results = {"mean": prediction.mean, "variance": prediction.variance}
-        if set(outputs) != {"mean"}:
-            require(runner.device, prediction.spread_status(), z_place)
+    def read(rows: Array, bounds: Range | None, place: Place) -> tuple[Array, Array]:
+        if bounds is not None:
+            return bounds.read(engine, rows)
+        reason = "Entry {coordinate} is null, and a version 1 model cannot fill it. Fit the model again."
+        require(engine, failing(engine, xp.isnan(rows), "not_finite", reason), place)
+        return rows, xp.zeros(1, dtype=xp.bool)
+
+    def of_block(inputs: Array, noise_inputs: Array | None, values: Array | None) -> Results:
+        inputs, extrapolated = read(inputs, model.x_range, places[0])
+        if noise_inputs is not None:
+            noise_inputs, outside = read(noise_inputs, model.z_range, places[1])
+            extrapolated = extrapolated | outside
+        inputs, x_variance = predictor.completed(inputs)
+        mean, error = predictor.predict(inputs, noise_inputs, x_variance)
+        results = {"mean": mean, "variance": error.variance, "extrapolated": extrapolated}
+        if set(outputs) - {"mean", "extrapolated"}:
+            reason = "This is so far outside the data that its variance overflows. Ask for `mean` alone."
+            require(engine, failing(engine, ~xp.isfinite(error.variance), "out_of_range", reason), places[1])
         if "lower" in outputs or "upper" in outputs:
-            width = prediction.half_width(level)
-            results |= {"lower": prediction.mean - width, "upper": prediction.mean + width}
+            lower, upper = error.interval(level)
+            results |= {"lower": mean + lower, "upper": mean + upper}
         if values is not None and "log_density" in outputs:
-            results["log_density"] = prediction.log_density(values)
+            missing = xp.isnan(values)
+            results["log_density"] = xp.where(missing, 0.0, error.log_density(xp.where(missing, 0.0, values - mean)))
         return {name: results[name] for name in outputs}
 
-    return runner.map(of_block, [weights, noise_weights, x, z, y], max(len(MANY_NODES[0]), x.shape[1], z.shape[1]))
+    widths = (len(MANY_NODES[0]), x.shape[1], 0 if z is None else z.shape[1])
+    return runner.map(of_block, [x, z, y], max(widths))

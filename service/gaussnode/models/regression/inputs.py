@@ -1,0 +1,163 @@
+"""The columns that a regression reads: their ranges, their fill values, and what to expect of a missing cell."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gaussnode.batching.blocks import Results, Runner
+from gaussnode.batching.patterns import group_rows, map_groups
+from gaussnode.beliefs.covariance.dense import Dense
+from gaussnode.beliefs.gaussian import Gaussian
+from gaussnode.beliefs.missing import Completion
+from gaussnode.engines.arrays import any_true
+from gaussnode.engines.protocol import Array, Engine
+from gaussnode.models.columns import Tally, tally
+from gaussnode.models.gaussian.expectation import expect_grouped
+from gaussnode.models.regression.rows import moments
+
+# The customary codes for "missing". Those nearer to 0, such as 99, are too often real.
+FILL_CODES = (
+    -999.0,
+    -999.9,
+    -999.99,
+    -32768.0,
+    *(sign * (10.0**nines - 1) for nines in range(4, 10) for sign in (-1, 1)),
+)
+# A column's `width` is half the span between these quantiles, which is 1.6 sds if it is Gaussian.
+TAIL_SHARE = 0.05
+# The Gaussian only fills gaps, so it need not have converged.
+EM_STEPS = 8
+# Added to the correlations' diagonal at least, to keep the variance inflation within what a `Completion` takes.
+LEAST_RIDGE = 1e-5
+
+
+class Range(NamedTuple):
+    """For each column: the least and greatest value fitted, and the values at or beyond which a cell is missing."""
+
+    low: Array
+    high: Array
+    fill_below: Array
+    fill_above: Array
+
+    def read(self, engine: Engine, rows: Array) -> tuple[Array, Array]:
+        """The rows with NaN for each fill value, and whether each row has a cell outside the range."""
+        xp = engine.xp
+        outside = xp.any((rows < self.low) | (rows > self.high), axis=1)
+        if any_true(engine, outside):
+            cells, rows = rows[outside], xp.asarray(rows, copy=True)
+            is_fill = (cells <= self.fill_below) | (cells >= self.fill_above)
+            rows[outside] = xp.where(is_fill | _is_code(engine, cells, self.low, self.high), xp.nan, cells)
+        return rows, outside
+
+
+def _is_code(engine: Engine, cells: Array, low: Array, high: Array) -> Array:
+    """A code counts only if no reading, from `low` to `high`, comes halfway to it."""
+    xp = engine.xp
+    result: Array = ((cells < 0) & (cells < 2 * low)) | ((cells > 0) & (cells > 2 * high))
+    if any_true(engine, result):
+        result[xp.asarray(result, copy=True)] = xp.any(cells[result][:, None] == xp.asarray(FILL_CODES), axis=1)
+    return result
+
+
+def without_codes(engine: Engine, column: Array, weights: Array | None) -> tuple[Array, Tally]:
+    """The column with NaN for each fill code, and its tally."""
+    xp, whole = engine.xp, tally(engine, column, weights)
+    if whole.total == 0 or not (float(whole.values[0]) in FILL_CODES or float(whole.values[-1]) in FILL_CODES):
+        return column, whole
+    readings = whole.values[~xp.any(whole.values[:, None] == xp.asarray(FILL_CODES), axis=1)]
+    if not readings.shape[0]:
+        return column, whole
+    column = xp.where(_is_code(engine, column, readings[:1], readings[-1:]), xp.nan, column)
+    return column, tally(engine, column, weights)
+
+
+class Extent(NamedTuple):
+    """Where columns lie, on the host. A column with no spread has a width of its own size, or 1."""
+
+    low: Array
+    high: Array
+    centre: Array
+    width: Array
+
+
+def extent_of(tallies: list[Tally]) -> Extent:
+    def of_column(column: Tally) -> tuple[float, ...]:
+        if column.total == 0:
+            return 0.0, 0.0, 0.0, 1.0
+        low, high = column.bounds()
+        centre, span = _quantile(column, 0.5), _quantile(column, 1 - TAIL_SHARE) - _quantile(column, TAIL_SHARE)
+        if column.values.shape[0] == 1:
+            return low, high, centre, max(abs(centre), 1.0)
+        # A column that is nearly always one value, such as a rare indicator, gets its width from its range.
+        is_sparse = float(column.engine.xp.max(column.counts())) > 0.5 * column.total
+        return low, high, centre, 0.5 * (high - low if is_sparse or span == 0 else span)
+
+    return Extent(*np.array([of_column(each) for each in tallies]).T)
+
+
+def _quantile(column: Tally, share: float) -> float:
+    """Midway across a tie, so that it follows a change of sign."""
+    return 0.5 * column.quantile(share - 1e-12) + 0.5 * column.quantile(share + 1e-12)
+
+
+class Gaps:
+    """The missing cells of standardised rows (N, P), under a Gaussian over such rows."""
+
+    def __init__(self, runner: Runner, rows: Array) -> None:
+        self.runner, self.rows, xp = runner, rows, runner.device.xp
+        missing = xp.isnan(rows)
+        self.incomplete = xp.any(missing, axis=1)
+        self.given = rows[self.incomplete]
+        self.groups = group_rows(runner.device, missing[self.incomplete])
+
+    def expected(self, gaussian: Gaussian, slopes: Array | None = None) -> Array:
+        """The incomplete rows, each gap at its conditional mean. With `slopes` w, the variance wᵀCw of each instead."""
+        engine, xp = self.runner.device, self.runner.device.xp
+
+        def of_group(rows: Array, columns: Array) -> Results:
+            deviations = xp.take(self.given, rows, axis=0) - gaussian.mean
+            completion = Completion(engine, gaussian.covariance, deviations, columns)
+            if slopes is None:
+                return {"value": completion.deviations() + gaussian.mean}
+            own = xp.reshape(xp.take(slopes, xp.reshape(columns, (-1,))), columns.shape)
+            return {"value": completion.missing_precision().distance_squared(own) + xp.zeros(rows.shape)}
+
+        size = self.rows.shape[1]
+        return map_groups(self.runner, of_group, self.groups, lambda each: size + each.columns.shape[1] ** 2)["value"]
+
+    def filled(self, gaussian: Gaussian) -> Array:
+        rows: Array = self.runner.device.xp.asarray(self.rows, copy=True)
+        rows[self.incomplete] = self.expected(gaussian)
+        return rows
+
+    def variances(self, gaussian: Gaussian, slopes: Array) -> Array:
+        """What the gaps of each row (N) add to the variance of slopes·x."""
+        result: Array = self.runner.device.xp.zeros(self.incomplete.shape)
+        result[self.incomplete] = self.expected(gaussian, slopes)
+        return result
+
+
+def gaussian_of(runner: Runner, rows: Array, weights: Array, gaps: Gaps | None) -> Gaussian:
+    """By EM, with one more row's worth of variance on the diagonal, so that it has an inverse for any N."""
+    engine, xp, size = runner.device, runner.device.xp, rows.shape[1]
+    total = float(xp.sum(weights))
+
+    def estimate(mean: Array, scatter: Array) -> Gaussian:
+        variances = np.where(scatter.diagonal() > 0, scatter.diagonal(), total)
+        matrix = (0.5 * (scatter + scatter.T) + np.diag(max(1 / total, LEAST_RIDGE) * variances)) / total
+        mean, matrix = engine.upload([mean[None, :], matrix[None, ...]])
+        return Gaussian(mean, Dense(engine, matrix))
+
+    if gaps is None:
+        return estimate(*moments(runner, rows, weights)[1:])
+    gaussian = estimate(*moments(runner, xp.where(xp.isnan(rows), 0.0, rows), weights)[1:])
+    whole = moments(runner, rows, xp.where(gaps.incomplete, 0.0, weights))
+    for _ in range(EM_STEPS):
+        sums = expect_grouped(runner, gaps.given, weights[gaps.incomplete], gaps.groups, gaussian)
+        first, second, mean = engine.download([sums["first"], sums["second"], gaussian.mean])
+        offset = whole.mean - mean[0]
+        shift = (first[0] + whole.total * offset) / total
+        second = second.reshape(size, size) + whole.scatter + whole.total * np.outer(offset, offset)
+        gaussian = estimate(mean[0] + shift, second - total * np.outer(shift, shift))
+        runner.watch.checkpoint()
+    return gaussian

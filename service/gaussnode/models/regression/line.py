@@ -1,0 +1,68 @@
+"""The mean of a regression: weighted ridge regression, with the ridge that has the most evidence (MacKay, 1992)."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gaussnode.batching.blocks import Runner
+from gaussnode.engines.protocol import Array
+from gaussnode.models.regression.rows import Linear, Moments, lower_root, moments
+
+# The ridges that are tried, on the correlations. The least is just above their rounding.
+RIDGES = np.geomspace(1e-13, 1e3, 75)
+# A row of leverage 1 has no leave-one-out residual of its own.
+MOST_LEVERAGE = 0.99
+
+
+class Ridge(NamedTuple):
+    """A weighted fit. `line` has the covariance that it would have if each weight were its row's precision."""
+
+    line: Linear
+    sums: Moments
+    penalties: Array
+    """What the ridge adds to the diagonal of the scatter."""
+    dispersion: float
+    """The factor by which the weights overstate the precisions."""
+
+    def slope_variances(self) -> Array:
+        """Under the prior."""
+        return self.dispersion / self.penalties
+
+
+def ridge(runner: Runner, table: Array, weights: Array, count: float) -> Ridge:
+    """`table` (N, P + 1) has y last. It stands for `count` rows."""
+    total, mean, scatter = sums = moments(runner, table, weights)
+    squares = scatter.diagonal()[:-1]
+    # A column that does not vary among these rows leaves only rounding in its scatter.
+    scales = np.sqrt(np.where(squares > 1e-13 * total * mean[:-1] ** 2 + 1e-200 * total, squares, total))
+    strengths, axes = np.linalg.eigh(scatter[:-1, :-1] / scales / scales[:, None])
+    strengths, axes = np.maximum(strengths, 0.0), axes / scales[:, None]
+    pulls, spread = scatter[-1, :-1] @ axes, max(float(scatter[-1, -1]), 1e-30 * total)
+    # The prior lets each slope explain at least as much as chance would, so that none is held to be exactly 0.
+    ridges = RIDGES[: np.searchsorted(RIDGES, len(scales) * 1.001)]
+    damped = strengths + ridges[:, None]
+    unexplained = np.maximum(spread - (1 / damped) @ (pulls * pulls), 1e-15 * spread)
+    best = np.argmin((count - 1) * np.log(unexplained) + np.log(damped / ridges[:, None]).sum(axis=1))
+    slopes, root = axes @ (pulls / damped[best]), axes / np.sqrt(damped[best])
+    line = Linear(mean[:-1], float(mean[-1]), 1 / total, slopes, root)
+    return Ridge(line, sums, ridges[best] * scales**2, float(unexplained[best]) / (count - 1))
+
+
+def left_out(runner: Runner, fit: Ridge, x: Array, residuals: Array, weights: Array) -> tuple[Array, Array]:
+    """Each row's leverage, and its residual had it been left out. `weights` are those of one copy of each row."""
+    leverages = weights * fit.line._replace(root=lower_root(fit.line.root)).variances(runner, x)
+    return leverages, residuals / (1 - runner.device.xp.clip(leverages, max=MOST_LEVERAGE))
+
+
+def sandwich(runner: Runner, fit: Ridge, line: Linear, x: Array, squared_pulls: Array) -> Linear:
+    """`line` with the covariance A⁻¹BA⁻¹ (White, 1980), which holds whether or not the weights are the precisions.
+
+    A is the weighted scatter and B the sum of (weight·residual)²·xxᵀ, each with the prior's part.
+    """
+    total, mean, scatter = moments(runner, x, squared_pulls)
+    root, offset = fit.line.root, mean - fit.line.centre
+    middle = root.T @ (scatter + total * offset[:, None] * offset + np.diag(fit.dispersion * fit.penalties)) @ root
+    strengths, axes = np.linalg.eigh(middle)
+    spread = np.sqrt(np.maximum(strengths, 1e-14 * strengths[-1]))
+    level_variance = total / fit.sums.total**2
+    return line._replace(level_variance=level_variance, root=lower_root(root @ (axes * spread)))

@@ -1,0 +1,71 @@
+"""The passes over rows that a regression makes, in blocks. What is summed comes back to the host."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gaussnode.batching.blocks import Results, Runner
+from gaussnode.engines.protocol import Array
+
+
+class Moments(NamedTuple):
+    total: float
+    mean: Array
+    scatter: Array
+
+
+def moments(runner: Runner, rows: Array, weights: Array) -> Moments:
+    """Of weighted rows (N, D) that lie about the origin. A weight of 0 removes any row."""
+    engine, size = runner.device, rows.shape[1]
+    origin = engine.xp.zeros((1, size))
+
+    def of_block(block: Array, shares: Array) -> Results:
+        return engine.centred_sums(block[None, ...], origin, shares[None, :], True)._asdict()
+
+    sums = _over_rows(runner, of_block, rows, weights, summed=True)
+    total, first, second = (each[0] for each in engine.download(list(sums.values())))
+    mean = first / total if total > 0 else first
+    return Moments(float(total), mean, second - first[:, None] * mean)
+
+
+class Linear(NamedTuple):
+    """A Gaussian belief about f(x) = level + slopes·(x − centre), on the host.
+
+    The level is independent of the slopes, whose covariance is root·rootᵀ.
+    """
+
+    centre: Array
+    level: float
+    level_variance: float
+    slopes: Array
+    root: Array
+
+    def values(self, runner: Runner, rows: Array) -> Array:
+        result: Array = rows @ runner.to_device(self.slopes) + float(self.level - self.slopes @ self.centre)
+        return result
+
+    def variances(self, runner: Runner, rows: Array) -> Array:
+        """The root must be lower triangular."""
+        engine = runner.device
+        upper, centre = engine.upload([self.root.T[None, ...], self.centre[None, :]])
+        norms = engine.squared_norms(upper, "upper")
+        return _over_rows(runner, lambda block: {"": norms(centre, block)[:, 0]}, rows)[""] + self.level_variance
+
+    def joint(self) -> tuple[Array, Array]:
+        """The mean of (intercept, slopes), and a square root of their covariance."""
+        span = np.zeros((len(self.slopes) + 1, self.root.shape[1] + 1))
+        span[0, 0], span[0, 1:], span[1:, 1:] = self.level_variance**0.5, -self.centre @ self.root, self.root
+        return np.append(self.level - self.slopes @ self.centre, self.slopes), span
+
+
+def lower_root(span: Array) -> Array:
+    """Lower triangular, with the same span·spanᵀ."""
+    return np.asarray(np.linalg.qr(span.T, mode="r").T)
+
+
+def _over_rows(runner: Runner, formula: Callable[..., Results], *arrays: Array, summed: bool = False) -> Results:
+    width = runner.device.points_width(1, arrays[0].shape[1])
+    if arrays[0].shape[0] <= runner.device.rows_per_block(width):
+        return formula(*arrays)
+    return runner.map(formula, arrays, width, None if summed else (), arrange=False)

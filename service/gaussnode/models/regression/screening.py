@@ -1,0 +1,155 @@
+"""Telling fill values and gross errors from data, before the fit. A far value is kept if the line accounts for it."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gaussnode.batching.blocks import Runner
+from gaussnode.engines.arrays import any_true
+from gaussnode.engines.protocol import Array, Engine
+from gaussnode.errors import refusal
+from gaussnode.models.columns import Tally, tally
+from gaussnode.models.regression.inputs import Extent, Range, extent_of, without_codes
+from gaussnode.models.regression.line import ridge
+
+# A larger share of the rows is part of the data, however far it lies.
+MOST_FILL_SHARE = 0.25
+# An outlier is this many sds off the line, and `GAP` times as far as any other row. Skewed noise is rarely both.
+OUTLIER_SDS, GAP = 30.0, 3.0
+# Each round leaves out the rows beyond a gap, and so uncovers those that they hid.
+MOST_ROUNDS = 5
+# A far cell is a fill value only if trusting it puts the line more sds than this from y.
+HARMFUL_SDS = 3.0
+# Where no fill value was seen, a cell this many widths out is one: no line holds so far.
+REMOTE_WIDTHS = 1e12
+# Beyond this, sums of squares are no longer safe.
+WIDEST_RANGE = 1e120
+
+
+class Columns:
+    """Columns (D, N) with NaN for what is missing. A cell outside its column's `core` may be a fill value."""
+
+    def __init__(self, runner: Runner, rows: Array, weights: Array | None, pointer: str) -> None:
+        self.runner, self.weights, self.pointer, engine = runner, weights, pointer, runner.device
+        self.cells: Array = engine.xp.empty(rows.shape[::-1])
+        self.tallies: list[Tally] = []
+        step = engine.rows_per_block(rows.shape[1])
+        for start in range(0, rows.shape[0], step):
+            block = slice(start, min(start + step, rows.shape[0]))
+            self.cells[:, block] = engine.arrange(rows[block, :]).mT
+        for index in range(rows.shape[1]):
+            runner.watch.checkpoint()
+            self.cells[index, :], counted = without_codes(engine, self.cells[index, :], weights)
+            self.tallies.append(counted)
+        self.cores = [each.without_fill_values(MOST_FILL_SHARE) for each in self.tallies]
+        self.suspect = [index for index, each in enumerate(self.cores) if each is not self.tallies[index]]
+        self.fences = np.full((2, rows.shape[1]), np.nan)
+        self.extent = self.extent_of(self.cores)
+
+    def extent_of(self, tallies: list[Tally]) -> Extent:
+        extent = extent_of(tallies)
+        unsafe = ~(np.maximum(extent.high - extent.low, extent.width) < WIDEST_RANGE) | (
+            extent.width < 1 / WIDEST_RANGE
+        )
+        if unsafe.any():
+            reason = (
+                f"Column {unsafe.argmax()} spans too many or too few orders of magnitude to be squared. Rescale it."
+            )
+            raise refusal("out_of_range", reason, self.pointer)
+        return extent
+
+    def standardised(self) -> Array:
+        centre, width = self.runner.device.upload([self.extent.centre[:, None], self.extent.width[:, None]])
+        result: Array = self.cells - centre
+        result /= width
+        return result
+
+    def far(self, index: int) -> tuple[Array, Array]:
+        """The cells of a column that lie below its core, and above."""
+        low, high = self.cores[index].bounds()
+        return self.cells[index, :] < low, self.cells[index, :] > high
+
+    def drop_fill_values(self, harmful: Array | None) -> None:
+        """Make missing the far cells at each end of a column, if most of them are in `harmful` rows or that is None."""
+        engine, xp = self.runner.device, self.runner.device.xp
+        for index in self.suspect:
+            for side, far in enumerate(self.far(index)):
+                counts = xp.astype(far, xp.float64) * (1.0 if self.weights is None else self.weights)
+                if any_true(engine, far) and (harmful is None or xp.sum(counts[harmful]) >= 0.5 * xp.sum(counts)):
+                    self.fences[side, index] = float((xp.min if side else xp.max)(self.cells[index, :][far]))
+                    self.cells[index, :] = xp.where(far, xp.nan, self.cells[index, :])
+            self.tallies[index] = tally(engine, self.cells[index, :], self.weights)
+        self.extent = self.extent_of(self.tallies) if self.suspect else self.extent
+
+    def range(self) -> Range:
+        low, high, _, width = self.extent
+        remote = np.stack([low - REMOTE_WIDTHS * width, high + REMOTE_WIDTHS * width])
+        return Range(*self.runner.device.upload([low, high, *np.where(np.isnan(self.fences), remote, self.fences)]))
+
+
+class Verdict(NamedTuple):
+    """For each row."""
+
+    harmful: Array
+    """Its far cells of x predict its y worse than missing ones would."""
+    outlier: Array
+
+
+def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
+    """By least squares on the rows that are not in doubt. No y may be missing."""
+    engine, xp = runner.device, runner.device.xp
+    table = xp.concat([x.standardised(), y.standardised()])
+    if any(each.total < y.tallies[0].total for each in x.tallies):
+        table = xp.where(xp.isnan(table), 0.0, table)
+    far_rows, plain = xp.zeros(weights.shape, dtype=xp.bool), xp.asarray(table, copy=True) if x.suspect else table
+    for index in x.suspect:
+        far = xp.logical_or(*x.far(index))
+        far_rows, plain[index, :] = far_rows | far, xp.where(far, 0.0, table[index, :])
+    # Where y is mostly one value, the other rows are all that there is to learn from.
+    whole, target = y.tallies[0], table[-1, :]
+    most = MOST_FILL_SHARE * (whole.total - float(xp.max(y.cores[0].counts())))
+    far_y = xp.logical_or(*y.far(0))
+    far_y = doubted = far_y & (xp.sum(weights[far_y]) <= most)
+    rounding = y.cores[0].rounding_step() / float(y.extent.width[0])
+    for _ in range(MOST_ROUNDS):
+        trusted = xp.where(doubted | far_rows, 0.0, weights)
+        if (count := float(xp.sum(trusted))) < 3:
+            return Verdict(far_rows, far_y)
+        line = ridge(runner, plain.mT, trusted, count).line
+        fitted = line.values(runner, plain[:-1, :].mT)
+        errors, harmful = xp.abs(target - fitted), far_rows
+        sd = math.sqrt(float(trusted @ xp.where(doubted, 0.0, errors) ** 2) / count + rounding**2 / 12) + 1e-9
+        if x.suspect:
+            trusting = line.values(runner, table[:-1, :].mT)
+            harmful = far_rows & ~(xp.abs(target - trusting) <= xp.clip(errors, min=HARMFUL_SDS * sd))
+            fitted = xp.where(harmful, fitted, trusting)
+            errors = xp.abs(target - fitted)
+        # Noise may grow with the mean, so a row that the line puts far out may miss it by as much.
+        errors = xp.where((errors > xp.abs(fitted)) & (harmful | ~far_rows), errors, xp.clip(errors, max=sd))
+        beyond = _beyond_a_gap(engine, errors, weights, sd, most) | (far_y & (errors > sd))
+        if not any_true(engine, beyond != doubted):
+            break
+        doubted = beyond
+    outlier = beyond & (errors > OUTLIER_SDS * sd)
+    # Noise does not give the same far value again and again.
+    counts = whole.counts()
+    low, high = y.cores[0].bounds()
+    repeated = whole.values[(counts >= 3) & ((whole.values < low) | (whole.values > high))] if y.suspect else []
+    for index in range(repeated.shape[0] if y.suspect else 0):
+        outlier = outlier | (beyond & (y.cells[0, :] == repeated[index]))
+    return Verdict(harmful, outlier)
+
+
+def _beyond_a_gap(engine: Engine, errors: Array, weights: Array, sd: float, most: float) -> Array:
+    """The largest `errors`, of at most so many rows, that are all `GAP` times the rest."""
+    xp, large = engine.xp, errors > sd
+    tail = tally(engine, errors[large], weights[large])
+    if tail.total == 0:
+        return large
+    rest = xp.max(xp.where(large, 0.0, errors), keepdims=True)
+    before, above = xp.concat([rest, tail.values[:-1]]), tail.total - tail.cumulative + tail.counts()
+    result: Array = errors >= xp.min(xp.where((tail.values > GAP * before) & (above <= most), tail.values, xp.inf)) * (
+        1 - 1e-12
+    )
+    return result

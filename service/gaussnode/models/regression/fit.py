@@ -11,7 +11,7 @@ from gaussnode.engines.arrays import all_true, any_true
 from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
 from gaussnode.models.loop import Outcome, Schedule, converge
-from gaussnode.models.regression.inputs import Extent, Gaps, gaussian_of
+from gaussnode.models.regression.inputs import Extent, Gaps, gaussian_of, middle_quantile
 from gaussnode.models.regression.model import Ends, Inputs, Model
 from gaussnode.models.regression.noise import softened
 from gaussnode.models.regression.rows import Linear
@@ -21,6 +21,8 @@ from gaussnode.models.regression.sweep import Data, Regression, State
 
 # Added to each squared residual, as a share of y's squared width: an exact fit has no noise to settle on.
 LEAST_NOISE = 1e-18
+# The distance from an end of y is blurred over this share of the rows, or so many, lest a few of them set its power.
+END_SHARE, END_ROWS = 0.01, 3
 # Past this, a count no longer changes when a row is added.
 MOST_ROWS = 1e15
 
@@ -96,11 +98,19 @@ def _standardised(runner: Runner, x: Columns, y: Columns, z: Columns | None, cou
     gaussian = gaussian_of(runner, columns.mT, counts, gaps)
     columns = gaps.filled(gaussian).mT if gaps else columns
     low, high, centre, width = (float(each[0]) for each in y.extent)
+    floor = max((y.tallies[0].rounding_step() / width) ** 2 / 12, LEAST_NOISE)
     if z:
         features, ends = xp.where(xp.isnan(z.cells), 0.0, z.standardised()), None
     else:
-        features, ends = engine.fuse(softened)(columns), ((low - centre) / width, (high - centre) / width)
-    floor = max((y.tallies[0].rounding_step() / width) ** 2 / 12, LEAST_NOISE)
+        share = min(max(END_SHARE, END_ROWS / y.tallies[0].total), 0.5)
+        inner, outer = (
+            np.array([middle_quantile(y.tallies[0], each) for each in (share, 1 - share)]),
+            np.array([low, high]),
+        )
+        features, ends = (
+            engine.fuse(softened)(columns),
+            np.stack([(outer - centre) / width, ((inner - outer) / width) ** 2 + floor]),
+        )
     table, jacobian = xp.concat([columns, y.standardised()]).mT, float(xp.sum(counts)) * math.log(width)
     return Data(table, counts, features, ends, floor, gaps and (gaps, gaussian), jacobian), gaussian
 
@@ -127,7 +137,7 @@ def _most_log_variance(runner: Runner, state: State, data: Data) -> float:
 
 
 def _in_units(runner: Runner, state: State, data: Data, x: Extent, y: Extent, z: Extent) -> Model:
-    engine, xp, belief, width = runner.device, runner.device.xp, state.weights.belief, float(y.width[0])
+    engine, xp, belief, width = runner.device, runner.device.xp, state.weights, float(y.width[0])
     log_variances, log_width, ends = 0.5 * state.v_variances - state.v, math.log(width), None
     most = min(float(xp.max(log_variances)), _most_log_variance(runner, state, data))
     limits = np.array([min(float(xp.min(log_variances)), most), most]) + 2 * log_width
@@ -135,7 +145,7 @@ def _in_units(runner: Runner, state: State, data: Data, x: Extent, y: Extent, z:
         # The two powers become single values, and the other weights are believed given them.
         powers, rooms = belief.slopes[-2:], state.mean.features[:, -2:].mT
         bounds = (xp.min(rooms, axis=1) + log_width, xp.max(rooms, axis=1) + log_width)
-        y_ends, blur = np.append(y.low, y.high), np.full(2, data.floor * width**2)
+        y_ends, blur = np.append(y.low, y.high), data.ends[1] * width**2
         ends = Ends(*engine.upload([y_ends, powers]), *bounds, runner.to_device(blur))
         given = np.linalg.qr(belief.root[::-1].T, mode="r").T[:1:-1, 2:]
         level = belief.level - powers @ (belief.centre[-2:] + log_width)

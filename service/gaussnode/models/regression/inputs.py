@@ -85,17 +85,24 @@ def extent_of(tallies: list[Tally]) -> Extent:
         if column.total == 0:
             return 0.0, 0.0, 0.0, 1.0
         low, high = column.bounds()
-        centre, span = _quantile(column, 0.5), _quantile(column, 1 - TAIL_SHARE) - _quantile(column, TAIL_SHARE)
+        centre, span = (
+            middle_quantile(column, 0.5),
+            middle_quantile(column, 1 - TAIL_SHARE) - middle_quantile(column, TAIL_SHARE),
+        )
         if column.values.shape[0] == 1:
             return low, high, centre, max(abs(centre), 1.0)
         # A column that is nearly always one value, such as a rare indicator, gets its width from its range.
-        is_sparse = float(column.engine.xp.max(column.counts())) > 0.5 * column.total
-        return low, high, centre, 0.5 * (high - low if is_sparse or span == 0 else span)
+        return low, high, centre, 0.5 * (high - low if is_sparse(column) or span == 0 else span)
 
     return Extent(*np.array([of_column(each) for each in tallies]).T)
 
 
-def _quantile(column: Tally, share: float) -> float:
+def is_sparse(column: Tally) -> bool:
+    """Whether most rows have one value."""
+    return float(column.engine.xp.max(column.counts())) > 0.5 * column.total
+
+
+def middle_quantile(column: Tally, share: float) -> float:
     """Midway across a tie, so that it follows a change of sign."""
     return 0.5 * column.quantile(share - 1e-12) + 0.5 * column.quantile(share + 1e-12)
 

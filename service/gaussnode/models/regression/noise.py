@@ -1,7 +1,5 @@
 """The level of the noise: a log-precision that is linear in features of the row, with a Gaussian on its weights."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from gaussnode.batching.blocks import Runner
@@ -17,8 +15,8 @@ SLOPE_VARIANCES = np.geomspace(3e-3, 30, 21)
 
 @fusable
 def softened(xp: Namespace, x: Array) -> Array:
-    """asinh x: x itself within a column's width, and its logarithm in a long tail."""
-    size = xp.log(xp.abs(x) + xp.sqrt(x * x + 1))
+    """2·asinh(x/2): nearly x itself over the bulk of a standardised column, and its logarithm in a long tail."""
+    size = 2 * xp.log(0.5 * xp.abs(x) + xp.sqrt(0.25 * x * x + 1))
     return xp.where(x < 0, 0.0 - size, size)
 
 
@@ -32,21 +30,15 @@ def log_room(xp: Namespace, distance: Array, variance: Array) -> Array:
     return 0.5 * xp.log(room * room + variance)
 
 
-class NoiseWeights(NamedTuple):
-    """The belief, and the prior variance of each slope. Its level is at the features' average."""
+def towards(own: Linear, other: Linear, length: float) -> Linear:
+    return Linear(*(a + length * (b - a) for a, b in zip(own, other, strict=True)))  # type: ignore[operator]
 
-    belief: Linear
-    prior_variance: float
 
-    def divergence(self) -> float:
-        return divergence_of(self.belief, np.full(len(self.belief.slopes), self.prior_variance))
-
-    def towards(self, target: "NoiseWeights", length: float) -> "NoiseWeights":
-        """Part of the way, along which the cost falls at first."""
-        own, other = self.belief, target.belief
-        level = own.level + own.slopes @ (other.centre - own.centre)
-        slopes = own.slopes + length * (other.slopes - own.slopes)
-        return target._replace(belief=other._replace(level=level + length * (other.level - level), slopes=slopes))
+def divergence_of_weights(belief: Linear) -> float:
+    """Under the prior variance that makes it least."""
+    size = len(belief.slopes)
+    variance = (belief.slopes @ belief.slopes + (belief.root**2).sum()) / size
+    return divergence_of(belief, np.full(size, max(variance, SLOPE_VARIANCES[0])))
 
 
 def divergence_of(belief: Linear, prior_variances: Array) -> float:
@@ -58,26 +50,23 @@ def divergence_of(belief: Linear, prior_variances: Array) -> float:
 
 
 def newton(
-    runner: Runner, now: NoiseWeights, features: Array, curvatures: Array, counts: Array, slack: float
-) -> NoiseWeights:
-    """The minimum of the cost's quadratic approximation, under the prior variance that makes it least.
+    runner: Runner, belief: Linear, features: Array, curvatures: Array, pulls: Array, slack: float = 1.0
+) -> tuple[Linear, float]:
+    """The minimum of a quadratic cost, under the prior variance that makes it least, and what the mean's step gains.
 
-    Each row's cost has the slope `curvature` − count/2 in its log-precision. Its true curvature is only `slack` times
-    `curvature` on average, so the mean takes a longer step than the covariance would suggest.
+    Each row's cost has the slope −`pull` in its log-precision. Its `curvature` sets the covariance. With heavy tails
+    the true one is only `slack` times that on average, so the mean takes a longer step.
     """
     total, centre, scatter = moments(runner, features, curvatures)
-    pulls = 0.5 * counts - curvatures
     pull, gradient = float(runner.device.xp.sum(pulls)), runner.to_host(pulls @ features)
     strengths, axes = np.linalg.eigh(scatter)
-    strengths, belief = np.maximum(strengths, 0.0), now.belief
-    natural = (gradient - pull * centre) @ axes + slack * strengths * (belief.slopes @ axes)
+    strengths, now = np.maximum(strengths, 0.0), belief.slopes @ axes
+    natural = (gradient - pull * centre) @ axes + slack * strengths * now
     precisions = 1 / SLOPE_VARIANCES[:, None]
-    costs = np.log1p(strengths / precisions) - natural**2 / (slack * strengths + precisions)
-    best = np.argmin(costs.sum(axis=1))
-    slopes = axes @ (natural / (slack * strengths + precisions[best]))
-    level = belief.level + belief.slopes @ (centre - belief.centre)
-    level += (pull - level / INTERCEPT_VARIANCE) / (slack * total + 1 / INTERCEPT_VARIANCE)
+    stiffness = slack * strengths + precisions
+    best = (np.log1p(strengths / precisions) - natural**2 / stiffness).sum(axis=1).argmin()
+    slopes, level = natural / stiffness[best], belief.at(centre)
+    step = (pull - level / INTERCEPT_VARIANCE) / (slack * total + 1 / INTERCEPT_VARIANCE)
+    gain = 0.5 * float(slack * total * step**2 + stiffness[best] @ (slopes - now) ** 2)
     root = lower_root(axes / np.sqrt(strengths + precisions[best]))
-    return NoiseWeights(
-        Linear(centre, level, 1 / (total + 1 / INTERCEPT_VARIANCE), slopes, root), SLOPE_VARIANCES[best]
-    )
+    return Linear(centre, level + step, 1 / (total + 1 / INTERCEPT_VARIANCE), axes @ slopes, root), gain

@@ -20,7 +20,8 @@ class Predictor:
     def __init__(self, runner: Runner, model: Model, level: float) -> None:
         self.runner, self.engine, self.model, self.level = runner, runner.device, model, level
         self.noise = cache(lambda: Noise(self.engine, model.tail_dof))
-        self.ends = cache(lambda: self.blurred_ends(self.engine.xp.zeros(1)))
+        if model.shape is not None:
+            self.ends = shape.central_interval(shape.Shape(*self.engine.download(model.shape)), 0.5 * (1 - level))
 
     def blurred_ends(self, blur: Array) -> tuple[Array, Array]:
         """The central interval of the model's shape, with a Gaussian of variance `blur` added."""
@@ -85,7 +86,8 @@ class Shaped:
         self.variance = squared_scale * (own.weights @ (own.variances + own.means**2)) + x_variance
 
     def interval(self, level: float) -> tuple[Array, Array]:
-        ends = redone(self.engine, self.blur > 0, self.predictor.ends(), self.predictor.blurred_ends, self.blur)
+        ends = tuple(self.engine.xp.full(1, end) for end in self.predictor.ends)
+        ends = redone(self.engine, self.blur > 0, ends, self.predictor.blurred_ends, self.blur)
         return self.scale * ends[0], self.scale * ends[1]
 
     def log_density(self, residual: Array) -> Array:

@@ -41,6 +41,9 @@ class Linear(NamedTuple):
     slopes: Array
     root: Array
 
+    def at(self, point: Array) -> float:
+        return float(self.level + self.slopes @ (point - self.centre))
+
     def values(self, runner: Runner, rows: Array) -> Array:
         result: Array = rows @ runner.to_device(self.slopes) + float(self.level - self.slopes @ self.centre)
         return result
@@ -60,8 +63,9 @@ class Linear(NamedTuple):
 
 
 def lower_root(span: Array) -> Array:
-    """Lower triangular, with the same span·spanᵀ."""
-    return np.asarray(np.linalg.qr(span.T, mode="r").T)
+    """Lower triangular with no negative diagonal, and with the same span·spanᵀ."""
+    upper = np.linalg.qr(span.T, mode="r")
+    return np.asarray(upper.T * np.copysign(1.0, upper.diagonal()))
 
 
 def _over_rows(runner: Runner, formula: Callable[..., Results], *arrays: Array, summed: bool = False) -> Results:

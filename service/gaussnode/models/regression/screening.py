@@ -10,13 +10,16 @@ from gaussnode.engines.arrays import any_true
 from gaussnode.engines.protocol import Array, Engine
 from gaussnode.errors import refusal
 from gaussnode.models.columns import Tally, tally
-from gaussnode.models.regression.inputs import Extent, Range, extent_of, without_codes
+from gaussnode.models.regression.inputs import Extent, Range, extent_of, is_sparse, without_codes
 from gaussnode.models.regression.line import ridge
+from gaussnode.models.regression.rows import lower_root
 
 # A larger share of the rows is part of the data, however far it lies.
 MOST_FILL_SHARE = 0.25
 # An outlier is this many sds off the line, and `GAP` times as far as any other row. Skewed noise is rarely both.
-OUTLIER_SDS, GAP = 30.0, 3.0
+OUTLIER_SDS, GAP = 30.0, 6.0
+# Outliers bend a line towards them, so rows beyond a narrower gap are left out on trial.
+TRIAL_GAP = 2.5
 # Each round leaves out the rows beyond a gap, and so uncovers those that they hid.
 MOST_ROUNDS = 5
 # A far cell is a fill value only if trusting it puts the line more sds than this from y.
@@ -103,8 +106,11 @@ def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
     if any(each.total < y.tallies[0].total for each in x.tallies):
         table = xp.where(xp.isnan(table), 0.0, table)
     far_rows, plain = xp.zeros(weights.shape, dtype=xp.bool), xp.asarray(table, copy=True) if x.suspect else table
+    excused = ~far_rows
     for index in x.suspect:
         far = xp.logical_or(*x.far(index))
+        # A column that is mostly one value, such as a spline's bump, may have only its far cells to set its slope.
+        excused = excused & (~far | ((xp.abs(table[index, :]) < REMOTE_WIDTHS) & is_sparse(x.cores[index])))
         far_rows, plain[index, :] = far_rows | far, xp.where(far, 0.0, table[index, :])
     # Where y is mostly one value, the other rows are all that there is to learn from.
     whole, target = y.tallies[0], table[-1, :]
@@ -116,22 +122,26 @@ def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
         trusted = xp.where(doubted | far_rows, 0.0, weights)
         if (count := float(xp.sum(trusted))) < 3:
             return Verdict(far_rows, far_y)
-        line = ridge(runner, plain.mT, trusted, count).line
+        line = (fit := ridge(runner, plain.mT, trusted, count)).line
         fitted = line.values(runner, plain[:-1, :].mT)
         errors, harmful = xp.abs(target - fitted), far_rows
         sd = math.sqrt(float(trusted @ xp.where(doubted, 0.0, errors) ** 2) / count + rounding**2 / 12) + 1e-9
         if x.suspect:
             trusting = line.values(runner, table[:-1, :].mT)
-            harmful = far_rows & ~(xp.abs(target - trusting) <= xp.clip(errors, min=HARMFUL_SDS * sd))
+            doubt = fit.dispersion * line._replace(root=lower_root(line.root)).variances(runner, table[:-1, :].mT)
+            allowed = HARMFUL_SDS * xp.sqrt(sd**2 + xp.where(excused, doubt, 0.0))
+            harmful = far_rows & ~(xp.abs(target - trusting) <= xp.maximum(errors, allowed))
             fitted = xp.where(harmful, fitted, trusting)
             errors = xp.abs(target - fitted)
         # Noise may grow with the mean, so a row that the line puts far out may miss it by as much.
         errors = xp.where((errors > xp.abs(fitted)) & (harmful | ~far_rows), errors, xp.clip(errors, max=sd))
-        beyond = _beyond_a_gap(engine, errors, weights, sd, most) | (far_y & (errors > sd))
+        beyond = _beyond_a_gap(engine, errors, weights, sd, most, TRIAL_GAP) | (far_y & (errors > sd))
         if not any_true(engine, beyond != doubted):
             break
         doubted = beyond
-    outlier = beyond & (errors > OUTLIER_SDS * sd)
+    if not any_true(engine, beyond):
+        return Verdict(harmful, beyond)
+    outlier = _beyond_a_gap(engine, errors, weights, sd, most, GAP) & (errors > OUTLIER_SDS * sd)
     # Noise does not give the same far value again and again.
     counts = whole.counts()
     low, high = y.cores[0].bounds()
@@ -141,15 +151,15 @@ def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
     return Verdict(harmful, outlier)
 
 
-def _beyond_a_gap(engine: Engine, errors: Array, weights: Array, sd: float, most: float) -> Array:
-    """The largest `errors`, of at most so many rows, that are all `GAP` times the rest."""
+def _beyond_a_gap(engine: Engine, errors: Array, weights: Array, sd: float, most: float, gap: float) -> Array:
+    """The largest `errors`, of at most so many rows, that are all `gap` times the rest."""
     xp, large = engine.xp, errors > sd
     tail = tally(engine, errors[large], weights[large])
     if tail.total == 0:
         return large
     rest = xp.max(xp.where(large, 0.0, errors), keepdims=True)
     before, above = xp.concat([rest, tail.values[:-1]]), tail.total - tail.cumulative + tail.counts()
-    result: Array = errors >= xp.min(xp.where((tail.values > GAP * before) & (above <= most), tail.values, xp.inf)) * (
+    result: Array = errors >= xp.min(xp.where((tail.values > gap * before) & (above <= most), tail.values, xp.inf)) * (
         1 - 1e-12
     )
     return result

@@ -18,13 +18,13 @@ from gaussnode.operations.schema import values_of
 from gaussnode.operations.shapes import Shapes
 from gaussnode.wire.fields import Numbers, Tensor, invalid
 
-# The arrays of one number a row that a fit keeps, and its copies of the columns: as read, sorted, standardised and in features.
+# The arrays of one number a row that a fit keeps, and its copies of the columns.
 ROW_ARRAYS, COLUMN_COPIES = 56, 12
 
 
-def _gap_work(rows: Array, has_missing: bool) -> float:
+def _gap_work(rows: Array, has_missing: bool) -> int:
     """Each row with nulls factorises a matrix of their number."""
-    return float(((np.isnan(rows).sum(axis=1) + 4.0) ** 3).sum()) if has_missing else 0.0
+    return int(((np.isnan(rows).sum(axis=1) + 4.0) ** 3).sum()) if has_missing else 0
 
 
 class RegressionFitRequest(FitRequest):

@@ -111,7 +111,7 @@ class RegressionModel(Input):
         return self
 
     def given(self) -> Any:
-        """As a `Model` whose Gaussians are still to be read. Version 1 needs no other migration than its absent parts."""
+        """As a `Model` whose Gaussians are still to be read. One of version 1 just lacks the later parts."""
         weights, noise_weights = _gaussian(self.weights, "weights"), _gaussian(self.noise_weights, "noise_weights")
         columns, noise_columns = weights.vector.shape[1] - 1, noise_weights.vector.shape[1] - 1
         parts: dict[str, Any] = {"weights": weights, "noise_weights": noise_weights, "tail_dof": self.tail_dof}

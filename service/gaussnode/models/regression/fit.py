@@ -12,12 +12,13 @@ from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
 from gaussnode.models.loop import Outcome, Schedule, converge
 from gaussnode.models.regression.inputs import Extent, Gaps, gaussian_of, middle_quantile
+from gaussnode.models.regression.mean import Data
 from gaussnode.models.regression.model import Ends, Inputs, Model
 from gaussnode.models.regression.noise import softened
-from gaussnode.models.regression.rows import Linear
+from gaussnode.models.regression.rows import Linear, lower_root
 from gaussnode.models.regression.screening import Columns, screen
-from gaussnode.models.regression.shape import Shape, fit_shape, histogram
-from gaussnode.models.regression.sweep import Data, Regression, State
+from gaussnode.models.regression.shape import Shape, fit_shape
+from gaussnode.models.regression.sweep import Regression, State
 
 # Added to each squared residual, as a share of y's squared width: an exact fit has no noise to settle on.
 LEAST_NOISE = 1e-18
@@ -75,7 +76,8 @@ def fit(
     regression = Regression(runner, data, heavy_tails)
     outcome = converge([regression], np.array([regression.count]), schedule, runner.watch)
     model = _in_units(runner, regression.state, data, inputs.extent, target.extent, (noise_inputs or inputs).extent)
-    model = model._replace(x_range=inputs.range(), inputs=Inputs(*engine.upload(inputs.extent[2:]), gaussian))
+    centre, width = engine.upload(inputs.extent[2:])
+    model = model._replace(x_range=inputs.range(), inputs=Inputs(centre, width, gaussian))
     if noise_inputs:
         model = model._replace(z_range=noise_inputs.range(), z_centre=runner.to_device(noise_inputs.extent.centre))
     return model._replace(shape=_shape(runner, regression.state, data) if heavy_tails else None), outlier, outcome
@@ -112,7 +114,7 @@ def _standardised(runner: Runner, x: Columns, y: Columns, z: Columns | None, cou
             np.stack([(outer - centre) / width, ((inner - outer) / width) ** 2 + floor]),
         )
     table, jacobian = xp.concat([columns, y.standardised()]).mT, float(xp.sum(counts)) * math.log(width)
-    return Data(table, counts, features, ends, floor, gaps and (gaps, gaussian), jacobian), gaussian
+    return Data(table, counts, features, ends, floor, (gaps, gaussian) if gaps else None, jacobian), gaussian
 
 
 def _shape(runner: Runner, state: State, data: Data) -> Shape:
@@ -120,15 +122,11 @@ def _shape(runner: Runner, state: State, data: Data) -> Shape:
     xp, mean = runner.device.xp, state.mean
     pulls = 0.5 * xp.clip(data.counts, max=1.0) * (1 - state.factors * state.misfit)
     v = state.v - xp.clip(state.v_variances * pulls, -1.0, 1.0)
-    squares, counts = (
-        xp.exp(xp.clip(0.5 * state.v_variances - v, max=_most_log_variance(runner, state, data))),
-        data.counts,
-    )
-    squares = squares + mean.variances
+    squares, counts = xp.exp(xp.clip(-v, max=_most_log_variance(runner, state, data))) + mean.variances, data.counts
     if mean.gap_variances is not None:
         # The more of a row's error its gaps account for, the less it says of the noise.
         counts, squares = counts * (squares / (squares + mean.gap_variances)) ** 2, squares + mean.gap_variances
-    return Shape(*runner.device.upload(fit_shape(histogram(runner, mean.left_out / xp.sqrt(squares), counts))))
+    return Shape(*runner.device.upload(fit_shape(runner, mean.left_out / xp.sqrt(squares), counts)))
 
 
 def _most_log_variance(runner: Runner, state: State, data: Data) -> float:
@@ -138,17 +136,16 @@ def _most_log_variance(runner: Runner, state: State, data: Data) -> float:
 
 def _in_units(runner: Runner, state: State, data: Data, x: Extent, y: Extent, z: Extent) -> Model:
     engine, xp, belief, width = runner.device, runner.device.xp, state.weights, float(y.width[0])
-    log_variances, log_width, ends = 0.5 * state.v_variances - state.v, math.log(width), None
-    most = min(float(xp.max(log_variances)), _most_log_variance(runner, state, data))
+    log_variances, log_width, ends = -state.v, math.log(width), None
+    most = min(float(xp.max(log_variances + 0.5 * state.v_variances)), _most_log_variance(runner, state, data))
     limits = np.array([min(float(xp.min(log_variances)), most), most]) + 2 * log_width
     if data.ends is not None:
         # The two powers become single values, and the other weights are believed given them.
         powers, rooms = belief.slopes[-2:], state.mean.features[:, -2:].mT
-        bounds = (xp.min(rooms, axis=1) + log_width, xp.max(rooms, axis=1) + log_width)
-        y_ends, blur = np.append(y.low, y.high), data.ends[1] * width**2
-        ends = Ends(*engine.upload([y_ends, powers]), *bounds, runner.to_device(blur))
-        given = np.linalg.qr(belief.root[::-1].T, mode="r").T[:1:-1, 2:]
-        level = belief.level - powers @ (belief.centre[-2:] + log_width)
+        least, most_room = xp.min(rooms, axis=1) + log_width, xp.max(rooms, axis=1) + log_width
+        y_ends, own, blur = engine.upload([np.append(y.low, y.high), powers, data.ends[1] * width**2])
+        ends, given = Ends(y_ends, own, least, most_room, blur), lower_root(belief.root[::-1])[:1:-1, 2:]
+        level = belief.level - float(powers @ (belief.centre[-2:] + log_width))
         belief = Linear(belief.centre[:-2], level, belief.level_variance, belief.slopes[:-2], given)
     weights = _rescaled(runner, state.mean.line, x, width, float(y.centre[0]))
     noise_weights = _rescaled(runner, belief, z, 1.0, -2 * log_width)

@@ -39,15 +39,18 @@ class Range(NamedTuple):
     fill_below: Array
     fill_above: Array
 
-    def read(self, engine: Engine, rows: Array) -> tuple[Array, Array]:
-        """The rows with NaN for each fill value, and whether each row has a cell outside the range."""
-        xp = engine.xp
-        outside = xp.any((rows < self.low) | (rows > self.high), axis=1)
-        if any_true(engine, outside):
-            cells, rows = rows[outside], xp.asarray(rows, copy=True)
-            is_fill = (cells <= self.fill_below) | (cells >= self.fill_above)
-            rows[outside] = xp.where(is_fill | _is_code(engine, cells, self.low, self.high), xp.nan, cells)
-        return rows, outside
+    def clamped(self, engine: Engine, rows: Array) -> Array:
+        return engine.xp.minimum(engine.xp.maximum(rows, self.low), self.high)
+
+    def without_fill_values(self, engine: Engine, rows: Array, outside: Array) -> Array:
+        """With NaN for each, given which cells lie `outside` the range."""
+        xp, columns = engine.xp, engine.xp.nonzero(outside)[1]
+        cells, (low, high, below, above) = rows[outside], (xp.take(each, columns) for each in self)
+        is_fill = (cells <= below) | (cells >= above) | _is_code(engine, cells, low, high)
+        if any_true(engine, is_fill):
+            rows = xp.asarray(rows, copy=True)
+            rows[outside] = xp.where(is_fill, xp.nan, cells)
+        return rows
 
 
 def _is_code(engine: Engine, cells: Array, low: Array, high: Array) -> Array:

@@ -29,9 +29,9 @@ class Ridge(NamedTuple):
         return self.dispersion / self.penalties
 
 
-def ridge(runner: Runner, table: Array, weights: Array, count: float) -> Ridge:
-    """`table` (N, P + 1) has y last. It stands for `count` rows."""
-    total, mean, scatter = sums = moments(runner, table, weights)
+def ridge(sums: Moments, count: float) -> Ridge:
+    """From the weighted moments of (x, y), over `count` rows."""
+    total, mean, scatter = sums
     squares = scatter.diagonal()[:-1]
     # A column that does not vary among these rows leaves only rounding in its scatter.
     scales = np.sqrt(np.where(squares > 1e-13 * total * mean[:-1] ** 2 + 1e-200 * total, squares, total))
@@ -48,10 +48,11 @@ def ridge(runner: Runner, table: Array, weights: Array, count: float) -> Ridge:
     return Ridge(line, sums, ridges[best] * scales**2, float(unexplained[best]) / (count - 1))
 
 
-def left_out(runner: Runner, fit: Ridge, x: Array, residuals: Array, weights: Array) -> tuple[Array, Array]:
-    """Each row's leverage, and its residual had it been left out. `weights` are those of one copy of each row."""
+def left_out(runner: Runner, fit: Ridge, x: Array, residuals: Array, weights: Array) -> Array:
+    """Each row's residual had it been left out. `weights` are those of one copy of each row."""
     leverages = weights * fit.line._replace(root=lower_root(fit.line.root)).variances(runner, x)
-    return leverages, residuals / (1 - runner.device.xp.clip(leverages, max=MOST_LEVERAGE))
+    result: Array = residuals / (1 - runner.device.xp.clip(leverages, max=MOST_LEVERAGE))
+    return result
 
 
 def sandwich(runner: Runner, fit: Ridge, line: Linear, x: Array, squared_pulls: Array) -> Linear:

@@ -3,12 +3,9 @@
 import numpy as np
 
 from gaussnode.batching.blocks import Runner
-from gaussnode.beliefs.scalar import divergence
 from gaussnode.engines.protocol import Array, Namespace, fusable
-from gaussnode.models.regression.rows import Linear, lower_root, moments
+from gaussnode.models.regression.rows import INTERCEPT_VARIANCE, Linear, divergence_of, lower_root, moments
 
-# The prior variance of an intercept, in standardised units.
-INTERCEPT_VARIANCE = 100.0
 # The prior variances that the slopes may share. With the least, the noise changes by a few percent over a column.
 SLOPE_VARIANCES = np.geomspace(3e-3, 30, 21)
 
@@ -30,23 +27,11 @@ def log_room(xp: Namespace, distance: Array, variance: Array) -> Array:
     return 0.5 * xp.log(room * room + variance)
 
 
-def towards(own: Linear, other: Linear, length: float) -> Linear:
-    return Linear(*(a + length * (b - a) for a, b in zip(own, other, strict=True)))  # type: ignore[operator]
-
-
-def divergence_of_weights(belief: Linear) -> float:
+def divergence(belief: Linear) -> float:
     """Under the prior variance that makes it least."""
     size = len(belief.slopes)
     variance = (belief.slopes @ belief.slopes + (belief.root**2).sum()) / size
     return divergence_of(belief, np.full(size, max(variance, SLOPE_VARIANCES[0])))
-
-
-def divergence_of(belief: Linear, prior_variances: Array) -> float:
-    """KL from the prior. With a triangular root it is a sum over scalars, plus the root's other entries."""
-    pivots = np.append(belief.root.diagonal() ** 2, belief.level_variance)
-    shifts, priors = np.append(belief.slopes, belief.level), np.append(prior_variances, INTERCEPT_VARIANCE)
-    others = ((belief.root**2).sum(axis=1) - pivots[:-1]) @ (1 / prior_variances)
-    return float(divergence(np, shifts, pivots, priors).sum() + 0.5 * others)
 
 
 def newton(

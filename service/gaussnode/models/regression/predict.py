@@ -1,6 +1,6 @@
 """A regression's prediction of a new y."""
 
-from functools import cache
+from functools import cached_property
 
 from gaussnode.batching.blocks import Runner
 from gaussnode.batching.items import redone
@@ -9,7 +9,7 @@ from gaussnode.engines.arrays import any_true, joined
 from gaussnode.engines.protocol import Array, Engine
 from gaussnode.models.regression import shape
 from gaussnode.models.regression.inputs import Gaps
-from gaussnode.models.regression.model import Model
+from gaussnode.models.regression.model import Inputs, Model
 from gaussnode.models.regression.noise import log_room, softened
 from gaussnode.models.regression.quadrature import Averaged, Noise
 
@@ -19,81 +19,80 @@ class Predictor:
 
     def __init__(self, runner: Runner, model: Model, level: float) -> None:
         self.runner, self.engine, self.model, self.level = runner, runner.device, model, level
-        self.noise = cache(lambda: Noise(self.engine, model.tail_dof))
-        if model.shape is not None:
-            self.ends = shape.central_interval(shape.Shape(*self.engine.download(model.shape)), 0.5 * (1 - level))
 
-    def blurred_ends(self, blur: Array) -> tuple[Array, Array]:
-        """The central interval of the model's shape, with a Gaussian of variance `blur` added."""
-        own, tail = self.model.shape, 0.5 * (1 - self.level)
-        assert own is not None
-        mirrored = own._replace(means=-own.means)
-        return shape.lower_quantile(self.runner, own, tail, blur), -shape.lower_quantile(
-            self.runner, mirrored, tail, blur
-        )
+    @cached_property
+    def noise(self) -> "Noise | ShapedNoise":
+        if self.model.shape is None:
+            return Noise(self.engine, self.model.tail_dof, self.level)
+        return ShapedNoise(self.runner, self.model.shape, self.level)
 
-    def completed(self, x: Array) -> tuple[Array, Array]:
+    def completed(self, x: Array, inputs: Inputs) -> tuple[Array, Array]:
         """The rows with their gaps filled, and the variance that the gaps add to y."""
-        xp, inputs = self.engine.xp, self.model.inputs
-        if inputs is None or not any_true(self.engine, missing := xp.isnan(x)):
-            return x, xp.zeros(1)
-        gaps = Gaps(self.runner, (x - inputs.centre) / inputs.width)
-        filled = xp.where(missing, inputs.centre + inputs.width * gaps.filled(inputs.gaussian), x)
-        return filled, gaps.variances(inputs.gaussian, self.model.weights.mean[0, 1:] * inputs.width)
+        xp, (centre, width, gaussian) = self.engine.xp, inputs
+        gaps = Gaps(self.runner, (x - centre) / width)
+        filled = xp.where(xp.isnan(x), centre + width * gaps.filled(gaussian), x)
+        return self.engine.arrange(filled), gaps.variances(gaussian, self.model.weights.mean[0, 1:] * width)
 
-    def predict(self, x: Array, z: Array | None, x_variance: Array) -> tuple[Array, "Averaged | Shaped"]:
+    def predict(self, x: Array, z: Array, x_variance: Array) -> tuple[Array, "Averaged | Shaped"]:
         """The mean of y, and the distribution of its error.
 
         `x` is the expected row, and `x_variance` (N or 1) is the variance of x·weights that doubt about the row adds.
+        `z` is what the noise depends on, held within its range: x again, unless the fit had a z of its own.
         """
         engine, xp, model = self.engine, self.engine.xp, self.model
         mean, mean_variance = _linear(engine, model.weights, x)
-        v, v_variance = _linear(engine, model.noise_weights, self._features(x, z))
+        if model.ends is not None and model.inputs is not None:
+            centre, width, _ = model.inputs
+            z = engine.fuse(softened)(((z - centre) / width).mT).mT
+            z *= width
+            z += centre
+        if isinstance(noise := self.noise, Noise):
+            v, v_variance = _linear(engine, model.noise_weights, z)
+        else:
+            # The shape was fitted to left-out rows, so it allows for the doubt about v already.
+            v, v_variance = z @ model.noise_weights.mean[0, 1:] + model.noise_weights.mean[0, 0], xp.zeros(1)
         if model.ends is not None:
-            y, powers, least, most, blur = model.ends
-            rooms = engine.fuse(log_room)(xp.stack([mean - y[0], y[1] - mean]), mean_variance + blur[:, None])
-            v = v + powers @ xp.minimum(xp.maximum(rooms, least[:, None]), most[:, None])
-        log_variance = 0.5 * v_variance - v
+            y, powers, least, most, blur = (each[:, None] for each in model.ends)
+            rooms = engine.fuse(log_room)(xp.stack([mean - y[0, :], y[1, :] - mean]), mean_variance + blur)
+            v = v + powers[:, 0] @ xp.minimum(xp.maximum(rooms, least), most)
         if (limits := model.log_variance_range) is not None:
-            log_variance = xp.minimum(xp.maximum(log_variance, limits[0]), limits[1])
-            v = 0.5 * v_variance - log_variance
-        if model.shape is None:
-            return mean, Averaged(self.noise(), mean_variance + x_variance, v, v_variance)
-        return mean, Shaped(self, model.shape, xp.exp(log_variance) + mean_variance, x_variance)
+            v = xp.minimum(xp.maximum(v, 0.5 * v_variance - limits[1]), -limits[0])
+        if isinstance(noise, Noise):
+            return mean, Averaged(noise, mean_variance + x_variance, v, v_variance)
+        return mean, Shaped(noise, xp.exp(-v) + mean_variance, x_variance)
 
-    def _features(self, x: Array, z: Array | None) -> Array:
-        """What the log-precision is linear in. Outside the data, it stays as it was at the edge."""
-        xp, model = self.engine.xp, self.model
-        if z is not None and model.z_centre is not None:
-            z = xp.where(xp.isnan(z), model.z_centre, z)
-        rows, bounds = (x, model.x_range) if z is None else (z, model.z_range)
-        if bounds is not None:
-            rows = xp.minimum(xp.maximum(rows, bounds.low), bounds.high)
-        if z is not None or model.inputs is None:
-            return rows
-        centre, width, _ = model.inputs
-        result: Array = self.engine.fuse(softened)(((rows - centre) / width).mT).mT * width + centre
-        return result
+
+class ShapedNoise:
+    """A shape, with its variance and its central interval."""
+
+    def __init__(self, runner: Runner, own: shape.Shape, level: float) -> None:
+        self.runner, self.engine, self.shape, self.tail = runner, runner.device, own, 0.5 * (1 - level)
+        weights, means, variances = on_host = shape.Shape(*self.engine.download(own))
+        self.variance, self.ends = float(weights @ (variances + means**2)), shape.central_interval(on_host, self.tail)
+
+    def blurred_ends(self, blur: Array) -> tuple[Array, Array]:
+        """With a Gaussian of variance `blur` (N) added."""
+        sides = (self.shape, self.shape._replace(means=-self.shape.means))
+        lower, upper = (shape.lower_quantile(self.engine, side, self.tail, blur) for side in sides)
+        return lower, -upper
 
 
 class Shaped:
     """The error of each row: the model's shape times a scale, plus a Gaussian of `x_variance`."""
 
-    def __init__(self, predictor: Predictor, own: shape.Shape, squared_scale: Array, x_variance: Array) -> None:
-        self.predictor, self.engine, self.shape = predictor, predictor.engine, own
-        self.scale = self.engine.xp.sqrt(squared_scale)
+    def __init__(self, noise: ShapedNoise, squared_scale: Array, x_variance: Array) -> None:
+        self.noise, self.engine, self.scale = noise, noise.engine, noise.engine.xp.sqrt(squared_scale)
         self.blur = x_variance / squared_scale if any_true(self.engine, x_variance) else x_variance
-        self.variance = squared_scale * (own.weights @ (own.variances + own.means**2)) + x_variance
+        self.variance = squared_scale * noise.variance + x_variance
 
-    def interval(self, level: float) -> tuple[Array, Array]:
-        ends = tuple(self.engine.xp.full(1, end) for end in self.predictor.ends)
-        ends = redone(self.engine, self.blur > 0, ends, self.predictor.blurred_ends, self.blur)
-        return self.scale * ends[0], self.scale * ends[1]
+    def interval(self) -> tuple[Array, Array]:
+        ends = tuple(self.engine.xp.full(1, end) for end in self.noise.ends)
+        lower, upper = redone(self.engine, self.blur > 0, ends, self.noise.blurred_ends, self.blur)
+        return self.scale * lower, self.scale * upper
 
     def log_density(self, residual: Array) -> Array:
-        return shape.log_density(self.engine, self.shape, residual / self.scale, self.blur) - self.engine.xp.log(
-            self.scale
-        )
+        logs = shape.log_density(self.engine, self.noise.shape, residual / self.scale, self.blur)
+        return logs - self.engine.xp.log(self.scale)
 
 
 def _linear(engine: Engine, belief: Gaussian, rows: Array) -> tuple[Array, Array]:

@@ -28,10 +28,10 @@ Rule = list[Array]
 
 
 class Noise:
-    """A standard Gaussian, or a Student t with so many `dof`."""
+    """A standard Gaussian, or a Student t with so many `dof`, and the `level` of its interval."""
 
-    def __init__(self, engine: Device, dof: float | None) -> None:
-        self.engine, self.dof = engine, dof
+    def __init__(self, engine: Device, dof: float | None, level: float) -> None:
+        self.engine, self.dof, self.level = engine, dof, level
         rules = (FEW_NODES, MANY_NODES, EVEN_NODES)
         self.few, self.many, self.even = (engine.upload([nodes[:, None], each / each.sum()]) for nodes, each in rules)
         self.variance = student.variance_factor(dof)
@@ -72,9 +72,9 @@ class Averaged:
         self.engine, self.noise, self.spread = noise.engine, noise, (mean_variance, v, v_variance)
         self.variance = mean_variance + noise.variance * self.engine.xp.exp(0.5 * v_variance - v)
 
-    def interval(self, level: float) -> tuple[Array, Array]:
+    def interval(self) -> tuple[Array, Array]:
         """The central interval. Each row takes the quadrature that its own log-precision needs."""
-        engine, noise, v_variance = self.engine, self.noise, self.spread[2]
+        engine, noise, level, v_variance = self.engine, self.noise, self.noise.level, self.spread[2]
 
         def by_rule(rule: Rule, *spread: Array) -> tuple[Array]:
             return (_half_width(engine, noise, noise.scales(rule[0], *spread), rule[1], 0.5 * (1 - level)),)

@@ -1,18 +1,29 @@
-"""The passes over rows that a regression makes, in blocks. What is summed comes back to the host."""
+"""Moments of rows, and beliefs about linear functions of them. Rows go in blocks; small matrices stay on the host."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gaussnode.batching.blocks import Results, Runner
+from gaussnode.beliefs.scalar import divergence
 from gaussnode.engines.protocol import Array
+
+# The prior variance of a level, in standardised units.
+INTERCEPT_VARIANCE = 100.0
 
 
 class Moments(NamedTuple):
     total: float
     mean: Array
     scatter: Array
+
+    def plus(self, other: "Moments", weight: float) -> "Moments":
+        """With the rows of the `other`, each times `weight`."""
+        total, offset = self.total + weight * other.total, other.mean - self.mean
+        share = weight * other.total / total
+        scatter = self.scatter + weight * other.scatter + (self.total * share) * offset[:, None] * offset
+        return Moments(total, self.mean + share * offset, scatter)
 
 
 def moments(runner: Runner, rows: Array, weights: Array) -> Moments:
@@ -45,7 +56,7 @@ class Linear(NamedTuple):
         return float(self.level + self.slopes @ (point - self.centre))
 
     def values(self, runner: Runner, rows: Array) -> Array:
-        result: Array = rows @ runner.to_device(self.slopes) + float(self.level - self.slopes @ self.centre)
+        result: Array = rows @ runner.to_device(self.slopes) + self.at(0 * self.centre)
         return result
 
     def variances(self, runner: Runner, rows: Array) -> Array:
@@ -53,7 +64,11 @@ class Linear(NamedTuple):
         engine = runner.device
         upper, centre = engine.upload([self.root.T[None, ...], self.centre[None, :]])
         norms = engine.squared_norms(upper, "upper")
-        return _over_rows(runner, lambda block: {"": norms(centre, block)[:, 0]}, rows)[""] + self.level_variance
+        return _over_rows(runner, lambda block: {"": norms(centre, block)[:, 0]}, rows)[""] + float(self.level_variance)
+
+    def towards(self, other: "Linear", length: float) -> "Linear":
+        pairs: Iterator[tuple[Any, Any]] = zip(self, other, strict=True)
+        return Linear(*(own + length * (new - own) for own, new in pairs))
 
     def joint(self) -> tuple[Array, Array]:
         """The mean of (intercept, slopes), and a square root of their covariance."""
@@ -62,9 +77,17 @@ class Linear(NamedTuple):
         return np.append(self.level - self.slopes @ self.centre, self.slopes), span
 
 
+def divergence_of(belief: Linear, prior_variances: Array) -> float:
+    """KL from the prior. With a triangular root it is a sum over scalars, plus the root's other entries."""
+    pivots = np.append(belief.root.diagonal() ** 2, belief.level_variance)
+    shifts, priors = np.append(belief.slopes, belief.level), np.append(prior_variances, INTERCEPT_VARIANCE)
+    others = ((belief.root**2).sum(axis=1) - pivots[:-1]) @ (1 / prior_variances)
+    return float(divergence(np, shifts, pivots, priors).sum() + 0.5 * others)
+
+
 def lower_root(span: Array) -> Array:
     """Lower triangular with no negative diagonal, and with the same span·spanᵀ."""
-    upper = np.linalg.qr(span.T, mode="r")
+    upper = np.asarray(np.linalg.qr(span.T, mode="r"))
     return np.asarray(upper.T * np.copysign(1.0, upper.diagonal()))
 
 

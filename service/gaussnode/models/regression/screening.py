@@ -12,7 +12,7 @@ from gaussnode.errors import refusal
 from gaussnode.models.columns import Tally, tally
 from gaussnode.models.regression.inputs import Extent, Range, extent_of, is_sparse, without_codes
 from gaussnode.models.regression.line import ridge
-from gaussnode.models.regression.rows import lower_root
+from gaussnode.models.regression.rows import lower_root, moments
 
 # A larger share of the rows is part of the data, however far it lies.
 MOST_FILL_SHARE = 0.25
@@ -20,6 +20,8 @@ MOST_FILL_SHARE = 0.25
 OUTLIER_SDS, GAP = 30.0, 6.0
 # Outliers bend a line towards them, so rows beyond a narrower gap are left out on trial.
 TRIAL_GAP = 2.5
+# A far y is a fill value if it is this many times as common as the average value.
+REPEATS = 2.5
 # Each round leaves out the rows beyond a gap, and so uncovers those that they hid.
 MOST_ROUNDS = 5
 # A far cell is a fill value only if trusting it puts the line more sds than this from y.
@@ -122,7 +124,7 @@ def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
         trusted = xp.where(doubted | far_rows, 0.0, weights)
         if (count := float(xp.sum(trusted))) < 3:
             return Verdict(far_rows, far_y)
-        line = (fit := ridge(runner, plain.mT, trusted, count)).line
+        line = (fit := ridge(moments(runner, plain.mT, trusted), count)).line
         fitted = line.values(runner, plain[:-1, :].mT)
         errors, harmful = xp.abs(target - fitted), far_rows
         sd = math.sqrt(float(trusted @ xp.where(doubted, 0.0, errors) ** 2) / count + rounding**2 / 12) + 1e-9
@@ -143,11 +145,10 @@ def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
         return Verdict(harmful, beyond)
     outlier = _beyond_a_gap(engine, errors, weights, sd, most, GAP) & (errors > OUTLIER_SDS * sd)
     # Noise does not give the same far value again and again.
-    counts = whole.counts()
-    low, high = y.cores[0].bounds()
-    repeated = whole.values[(counts >= 3) & ((whole.values < low) | (whole.values > high))] if y.suspect else []
-    for index in range(repeated.shape[0] if y.suspect else 0):
-        outlier = outlier | (beyond & (y.cells[0, :] == repeated[index]))
+    core, (low, high) = y.cores[0], y.cores[0].bounds()
+    is_common = whole.counts() >= REPEATS * core.total / core.values.shape[0] * (1 - 1e-9)
+    repeated = whole.values[is_common & ((whole.values < low) | (whole.values > high))]
+    outlier = outlier | (beyond & xp.any(y.cells.mT == repeated, axis=1))
     return Verdict(harmful, outlier)
 
 

@@ -16,13 +16,16 @@ from gaussnode.nodes import scalar
 # Standardised residuals are counted in bins that are evenly spaced once `softened`, and reach 1e5.
 BIN_WIDTH, HALF_BINS = 0.04, 600
 BINS = 2 * np.sinh(0.5 * BIN_WIDTH * np.arange(-HALF_BINS, HALF_BINS + 1))
-# The fit has this many more rows that are Gaussian, so that a few real ones cannot make a strange shape.
-PRIOR_ROWS = 10.0
+# The fit has this many more rows from a slightly wider Gaussian, lest a few real ones make a strange or narrow shape.
+PRIOR_ROWS, PRIOR_SD = 10.0, 1.25
 EM_STEPS = 25
-COMPONENTS, BANDWIDTH = 3, 0.4
+# N rows get N^¼ components, within these bounds. Fewer leave a skewed shape too much of its short tail.
+FEWEST_COMPONENTS, MOST_COMPONENTS = 3, 7
+# No component is narrower than this many sds times N^(−1/5), a quarter of a kernel's bandwidth (Silverman, 1986).
+BANDWIDTH = 0.25
 # A new row is farther out than all N before it with a chance of 1/(N + 1). That share goes to Gaussians that are so
 # many times as wide as the rest, with weights that fall as the fourth power, like the tails of a Student t.
-WIDENINGS = 2 * 6.0 ** np.arange(4)
+WIDENINGS = 2 * 8.0 ** np.arange(5)
 MOST_STEPS = 100
 
 
@@ -41,27 +44,36 @@ def histogram(runner: Runner, values: Array, counts: Array) -> Array:
     return runner.to_host(engine.sum_by_index(xp.astype(places, xp.int64), counts, len(BINS)))
 
 
-def fit_shape(counts: Array) -> Shape:
+def fit_shape(runner: Runner, errors: Array, counts: Array) -> Shape:
+    """Of standardised `errors` (N), on the host."""
+    xp = runner.device.xp
+    # A Gaussian's sd is 1.25 times its mean deviation. An exact fit has none.
+    sd = 1.25 * float(counts @ xp.clip(xp.abs(errors), max=10.0)) / float(xp.sum(counts)) + 1e-6
+    weights, means, variances = _mixture_of(histogram(runner, errors / sd, counts))
+    return Shape(weights, sd * means, sd**2 * variances)
+
+
+def _mixture_of(counts: Array) -> Shape:
     """By EM on a histogram, from components that share out its rows by rank."""
-    total = counts.sum()
-    spread = float(counts @ np.minimum(np.abs(BINS), 10)) / total * math.sqrt(math.pi / 2) + BIN_WIDTH
-    prior = np.exp(-0.5 * (BINS / spread) ** 2) * np.hypot(BINS, 2)
+    total, prior = counts.sum(), np.exp(-0.5 * (BINS / PRIOR_SD) ** 2) * np.hypot(BINS, 2)
     counts = counts + PRIOR_ROWS / prior.sum() * prior
     kept = counts > 1e-4
     points, counts = BINS[kept], counts[kept]
     powers = np.stack([np.ones(len(points)), points, points**2])
     ranks = (counts.cumsum() - 0.5 * counts) / counts.sum()
-    shares = np.exp(-2 * (ranks * (COMPONENTS - 1) - np.arange(COMPONENTS)[:, None]) ** 2)
-    # A kernel's bandwidth shrinks as N^(−1/5), and no component may be narrower than it.
-    least = (BANDWIDTH * spread * total**-0.2) ** 2
+    size = min(max(int(total**0.25), FEWEST_COMPONENTS), MOST_COMPONENTS)
+    shares = np.exp(-2 * (ranks * (size - 1) - np.arange(size)[:, None]) ** 2)
+    least = (BANDWIDTH * total**-0.2) ** 2 + BIN_WIDTH**2 / 12
     for _ in range(EM_STEPS):
         sizes, first, second = powers @ (shares * (counts / shares.sum(axis=0))).T + 1e-100
-        means = first / sizes
-        variances = np.maximum(second / sizes - means * means, least)
+        own = first / sizes
+        spreads = np.maximum(second / sizes - own * own, least)
+        # The mean must be 0. The widest components give way the most, since they place it least surely.
+        means = own - spreads * (first.sum() / (sizes @ spreads))
+        variances = spreads + (means - own) ** 2
         logs = np.log(sizes / np.sqrt(variances))[:, None] - (points - means[:, None]) ** 2 / (2 * variances)[:, None]
         shares = np.exp(logs - logs.max(axis=0))
     weights = sizes / sizes.sum()
-    means = means - weights @ means
     wide, rare = WIDENINGS**2 * (weights @ (variances + means**2)), WIDENINGS**-4 / (WIDENINGS**-4).sum()
     return Shape(np.append(weights * total, rare) / (total + 1), np.append(means, 0 * rare), np.append(variances, wide))
 
@@ -85,7 +97,9 @@ def central_interval(shape: Shape, tail: float) -> tuple[float, float]:
 
     def end(sign: int) -> float:
         def excess(at: float) -> float:
-            return 0.5 * sum([weight * math.erfc((at - sign * mean) / size) for weight, mean, size in parts]) - tail
+            return (
+                0.5 * math.fsum([weight * math.erfc((at - sign * mean) / size) for weight, mean, size in parts]) - tail
+            )
 
         reach, least = max(abs(mean) + 10 * size for _, mean, size in parts), min(size for *_, size in parts)
         found = optimize.brentq(
@@ -96,9 +110,9 @@ def central_interval(shape: Shape, tail: float) -> tuple[float, float]:
     return end(-1), end(1)
 
 
-def lower_quantile(runner: Runner, shape: Shape, tail: float, blur: Array) -> Array:
+def lower_quantile(engine: Engine, shape: Shape, tail: float, blur: Array) -> Array:
     """For each `blur` (N), by Newton's method inside a bracket. The components' own quantiles are the first one."""
-    engine, xp, means = runner.device, runner.device.xp, shape.means[:, None]
+    xp, means = engine.xp, shape.means[:, None]
     sds = xp.sqrt(shape.variances[:, None] + blur)
     own = means + float(special.ndtri(tail)) * sds
     low, high, at = xp.min(own, axis=0), xp.max(own, axis=0), shape.weights @ own

@@ -1,12 +1,13 @@
 """Fitting a regression, and predicting from one."""
 
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 from gaussnode.batching.blocks import Results, Runner
 from gaussnode.batching.status import failing, require
 from gaussnode.beliefs.gaussian import Gaussian
-from gaussnode.engines.arrays import all_true
+from gaussnode.engines.arrays import all_true, any_true
 from gaussnode.engines.protocol import Array, Device
 from gaussnode.errors import Place
 from gaussnode.models.regression import fit as regression
@@ -29,12 +30,13 @@ def fit(runner: Runner, x: Array, y: Array, z: Array | None, *options: Any) -> R
 def _parts(device: Device, path: str, part: Any) -> Results:
     """Each array in a model or a part of one, under the names of its fields."""
     if isinstance(part, Gaussian):
-        form = "covariance" if all_true(device, part.covariance.inflation() < MOST_INFLATION) else "covariance_cholesky"
-        return {name: value[0, ...] for name, value in written(device, part, form, path).items()}
+        is_plain = all_true(device, part.covariance.inflation() < MOST_INFLATION)
+        fields = written(device, part, "covariance" if is_plain else "covariance_cholesky", path)
+        return {name: value[0, ...] for name, value in fields.items()}
     if not hasattr(part, "_asdict"):
         return {} if part is None else {path: device.xp.asarray(part)}
-    fields = part._asdict().items()
-    return {inner: value for name, each in fields for inner, value in _parts(device, f"{path}/{name}", each).items()}
+    parts = part._asdict().items()
+    return {inner: value for name, each in parts for inner, value in _parts(device, f"{path}/{name}", each).items()}
 
 
 def predict(
@@ -49,33 +51,42 @@ def predict(
 ) -> Results:
     """`given` is a `Model` whose Gaussians are as they were sent. `places` are those of x and z."""
     engine, xp = runner.device, runner.device.xp
-    model: Model = given._replace(
-        weights=runner.read_whole(given.weights),
-        noise_weights=runner.read_whole(given.noise_weights),
-        inputs=given.inputs and given.inputs._replace(gaussian=runner.read_whole(given.inputs.gaussian)),
-    )
+    weights, noise_weights = runner.read_whole(given.weights), runner.read_whole(given.noise_weights)
+    model: Model = given._replace(weights=weights, noise_weights=noise_weights)
     predictor = Predictor(runner, model, level)
 
-    def read(rows: Array, bounds: Range | None, place: Place) -> tuple[Array, Array]:
-        if bounds is not None:
-            return bounds.read(engine, rows)
-        reason = "Entry {coordinate} is null, and a version 1 model cannot fill it. Fit the model again."
-        require(engine, failing(engine, xp.isnan(rows), "not_finite", reason), place)
-        return rows, xp.zeros(1, dtype=xp.bool)
+    @cache
+    def x_distribution() -> Any:
+        return given.inputs._replace(gaussian=runner.read_whole(given.inputs.gaussian))
+
+    def read(rows: Array, bounds: Range | None, place: Place) -> tuple[Array, Array, Array]:
+        """The rows with NaN for fill values, the same held within their range, and which rows lie outside it."""
+        if bounds is None:
+            reason = "Entry {coordinate} is null, and a version 1 model cannot fill it. Fit the model again."
+            require(engine, failing(engine, xp.isnan(rows), "not_finite", reason), place)
+            return rows, rows, xp.zeros(1, dtype=xp.bool)
+        outside = (rows < bounds.low) | (rows > bounds.high)
+        if not any_true(engine, outside):
+            return rows, rows, xp.zeros(1, dtype=xp.bool)
+        rows = bounds.without_fill_values(engine, rows, outside)
+        return rows, bounds.clamped(engine, rows), xp.any(outside, axis=1)
 
     def of_block(inputs: Array, noise_inputs: Array | None, values: Array | None) -> Results:
-        inputs, extrapolated = read(inputs, model.x_range, places[0])
+        (inputs, held, extrapolated), x_variance = read(inputs, model.x_range, places[0]), xp.zeros(1)
+        if model.x_range and any_true(engine, xp.isnan(inputs)):
+            inputs, x_variance = predictor.completed(inputs, x_distribution())
+            held = model.x_range.clamped(engine, inputs)
         if noise_inputs is not None:
-            noise_inputs, outside = read(noise_inputs, model.z_range, places[1])
+            _, held, outside = read(noise_inputs, model.z_range, places[1])
+            held = held if model.z_centre is None else xp.where(xp.isnan(held), model.z_centre, held)
             extrapolated = extrapolated | outside
-        inputs, x_variance = predictor.completed(inputs)
-        mean, error = predictor.predict(inputs, noise_inputs, x_variance)
+        mean, error = predictor.predict(inputs, held, x_variance)
         results = {"mean": mean, "variance": error.variance, "extrapolated": extrapolated}
         if set(outputs) - {"mean", "extrapolated"}:
             reason = "This is so far outside the data that its variance overflows. Ask for `mean` alone."
             require(engine, failing(engine, ~xp.isfinite(error.variance), "out_of_range", reason), places[1])
         if "lower" in outputs or "upper" in outputs:
-            lower, upper = error.interval(level)
+            lower, upper = error.interval()
             results |= {"lower": mean + lower, "upper": mean + upper}
         if values is not None and "log_density" in outputs:
             missing = xp.isnan(values)

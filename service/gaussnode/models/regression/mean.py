@@ -30,6 +30,8 @@ QUIETEST = 1e-10
 TAIL_SCALES, SKEW_SDS = 2.5, 3.0
 # A step that would gain less than this, in nats, is within the error of the estimate.
 LEAST_GAIN = 0.5
+# A small fit goes on to this gain for each row, since its line's covariance matters and is slower to settle.
+LEAST_ROW_GAIN = 2e-4
 
 
 class Data(NamedTuple):
@@ -98,7 +100,8 @@ class MeanSteps:
                 break
         else:
             return None
-        if now is not self.first and _distance(line, now.line, fit) < 2 * LEAST_GAIN * fit.dispersion:
+        least_gain = min(LEAST_GAIN, LEAST_ROW_GAIN * self.count)
+        if now is not self.first and _distance(line, now.line, fit) < 2 * least_gain * fit.dispersion:
             return None
         # Student t weights fall as a residual grows, so the line is less firmly held than they suggest.
         stretch = 1.0 if dof is None else (dof + 3) / (dof + 1)

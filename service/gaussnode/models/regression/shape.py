@@ -105,7 +105,7 @@ def central_interval(shape: Shape, tail: float) -> tuple[float, float]:
         found = optimize.brentq(
             lambda at: excess(least * math.sinh(at)), -math.asinh(reach / least), math.asinh(reach / least)
         )
-        return sign * least * math.sinh(found)
+        return float(sign * least * math.sinh(found))
 
     return end(-1), end(1)
 

@@ -28,6 +28,8 @@ MOST_BIAS = 0.02
 QUIETEST = 1e-10
 # A residual this many scales from the middle is in a tail, and tails differ if their counts do by so many sds.
 TAIL_SCALES, SKEW_SDS = 2.5, 3.0
+# The rounds in which least squares learns how little to trust the rows with gaps.
+GAP_ROUNDS = 5
 # A step that would gain less than this, in nats, is within the error of the estimate.
 LEAST_GAIN = 0.5
 # A small fit goes on to this gain for each row, since its line's covariance matters and is slower to settle.
@@ -68,13 +70,30 @@ class MeanSteps:
         self.runner, self.engine, self.data, xp = runner, runner.device, data, runner.device.xp
         self.x, self.y, self.count = data.table[:, :-1], data.table[:, -1], float(xp.sum(data.counts))
         self.one_copy = xp.clip(data.counts, max=1.0)
+        self.base: Array = xp.ones(1)
         self.plain = ridge(moments(runner, data.table, data.counts), self.count)
-        self.first = first = self._belief(self.plain, self.plain.line, xp.ones(1), self.plain.dispersion)
-        self.mean_square = float(data.counts @ first.residuals**2) / self.count + data.floor
-        left_out_error = float(data.counts @ first.left_out**2) + self.count * data.floor
-        self.allowance = min(MOST_ERRORS**2 * float(data.counts @ first.variances), MOST_LOSS * left_out_error)
+        for _ in range(GAP_ROUNDS if data.gaps else 0):
+            self._discount_gaps()
+        self.first = first = self._belief(self.plain, self.plain.line, self.base, self.plain.dispersion / self.base)
+        counts = self.base * data.counts
+        self.mean_square = float(counts @ first.residuals**2) / self.count + data.floor
+        left_out_error = float(counts @ first.left_out**2) + self.count * data.floor
+        self.allowance = min(MOST_ERRORS**2 * float(counts @ first.variances), MOST_LOSS * left_out_error)
         average = self.plain.line.level
         self.most_bias = MOST_BIAS * min(average - float(xp.min(self.y)), float(xp.max(self.y)) - average)
+
+    def _discount_gaps(self) -> None:
+        """Least squares weights a row by the share of its error that is noise, and not what its gaps hide."""
+        line, counts = self.plain.line, self.base**2 * self.data.counts
+        squares = (self.y - line.values(self.runner, self.x)) ** 2
+        variance = float(counts @ squares) / float(self.engine.xp.sum(counts)) + self.data.floor
+        self.base = variance / (variance + self._gap_variances(line))
+        self.plain = ridge(moments(self.runner, self.data.table, self.base * self.data.counts), self.count)
+
+    def _gap_variances(self, line: Linear) -> Array:
+        assert self.data.gaps is not None
+        gaps, gaussian = self.data.gaps
+        return gaps.variances(gaussian, self.runner.to_device(line.slopes))
 
     def step(self, now: Mean, noise_variances: Array, factors: Array, dof: float | None) -> Mean | None:
         """Given each row's noise, and the factor by which heavy tails multiply its precision. None is no move."""
@@ -85,7 +104,7 @@ class MeanSteps:
         precisions, scales = 1 / (spreads + QUIETEST * self.mean_square), xp.sqrt(expected)
         sums = moments(self.runner, self.data.table, precisions * counts)
         if skew := self._skew(now.residuals / scales, factors * counts):
-            pulls = xp.stack([precisions * counts, counts / self.mean_square]) * scales
+            pulls = xp.stack([precisions * counts, counts * self.base / self.mean_square]) * scales
             totals, crossed = self.engine.download([xp.sum(pulls, axis=1), pulls @ self.x])
         for share in SHARES:
             fit = ridge(sums.plus(self.plain.sums, share / self.mean_square), self.count)
@@ -105,7 +124,7 @@ class MeanSteps:
             return None
         # Student t weights fall as a residual grows, so the line is less firmly held than they suggest.
         stretch = 1.0 if dof is None else (dof + 3) / (dof + 1)
-        return self._belief(fit, line, precisions + share / self.mean_square, expected, stretch, lift)
+        return self._belief(fit, line, precisions + self.base * (share / self.mean_square), expected, stretch, lift)
 
     def _belief(
         self,
@@ -133,7 +152,7 @@ class MeanSteps:
             rooms = zip((fitted - low, high - fitted), blurs, strict=True)
             logs = [engine.fuse(noise.log_room)(room, variances + blur)[None, :] for room, blur in rooms]
             features = engine.xp.concat([features, *logs])
-        gap_variances = data.gaps and data.gaps[0].variances(data.gaps[1], runner.to_device(line.slopes))
+        gap_variances = self._gap_variances(line) if data.gaps else None
         divergence = divergence_of(line, fit.slope_variances())
         return Mean(line, divergence, residuals, errors, variances, gap_variances, features.mT)
 

@@ -68,13 +68,13 @@ class ShapedNoise:
     def __init__(self, runner: Runner, own: shape.Shape, level: float) -> None:
         self.runner, self.engine, self.shape, self.tail = runner, runner.device, own, 0.5 * (1 - level)
         weights, means, variances = on_host = shape.Shape(*self.engine.download(own))
-        self.variance, self.ends = float(weights @ (variances + means**2)), shape.central_interval(on_host, self.tail)
+        below, above = (shape.upper_quantile(side, self.tail) for side in on_host.sides())
+        self.variance, self.ends = float(weights @ (variances + means**2)), (-below, above)
 
     def blurred_ends(self, blur: Array) -> tuple[Array, Array]:
         """With a Gaussian of variance `blur` (N) added."""
-        sides = (self.shape, self.shape._replace(means=-self.shape.means))
-        lower, upper = (shape.lower_quantile(self.engine, side, self.tail, blur) for side in sides)
-        return lower, -upper
+        below, above = (shape.blurred_quantile(self.engine, side, self.tail, blur) for side in self.shape.sides())
+        return -below, above
 
 
 class Shaped:

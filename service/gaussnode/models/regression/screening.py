@@ -22,6 +22,8 @@ OUTLIER_SDS, GAP = 30.0, 6.0
 TRIAL_GAP = 2.5
 # A far y is a fill value if it is this many times as common as the average value.
 REPEATS = 2.5
+# A y this many widths out is in doubt, even if few other rows differ from the commonest value.
+ABSURD_WIDTHS = 1e4
 # Each round leaves out the rows beyond a gap, and so uncovers those that they hid.
 MOST_ROUNDS = 5
 # A far cell is a fill value only if trusting it puts the line more sds than this from y.
@@ -76,14 +78,15 @@ class Columns:
         return self.cells[index, :] < low, self.cells[index, :] > high
 
     def drop_fill_values(self, harmful: Array | None) -> None:
-        """Make missing the far cells at each end of a column, if most of them are in `harmful` rows or that is None."""
+        """Make missing a column's far cells from the nearest that is in a `harmful` row, or all if that is None."""
         engine, xp = self.runner.device, self.runner.device.xp
         for index in self.suspect:
             for side, far in enumerate(self.far(index)):
-                counts = xp.astype(far, xp.float64) * (1.0 if self.weights is None else self.weights)
-                if any_true(engine, far) and (harmful is None or xp.sum(counts[harmful]) >= 0.5 * xp.sum(counts)):
-                    self.fences[side, index] = float((xp.min if side else xp.max)(self.cells[index, :][far]))
-                    self.cells[index, :] = xp.where(far, xp.nan, self.cells[index, :])
+                cells, sign = self.cells[index, :], 2 * side - 1
+                if any_true(engine, fills := far if harmful is None else far & harmful):
+                    nearest = float(xp.min(sign * cells[fills]))
+                    self.cells[index, :] = xp.where(sign * cells >= nearest, xp.nan, cells)
+                    self.fences[side, index] = sign * nearest
             self.tallies[index] = tally(engine, self.cells[index, :], self.weights)
         self.extent = self.extent_of(self.tallies) if self.suspect else self.extent
 
@@ -117,8 +120,10 @@ def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
     # Where y is mostly one value, the other rows are all that there is to learn from.
     whole, target = y.tallies[0], table[-1, :]
     most = MOST_FILL_SHARE * (whole.total - float(xp.max(y.cores[0].counts())))
-    far_y = xp.logical_or(*y.far(0))
-    far_y = doubted = far_y & (xp.sum(weights[far_y]) <= most)
+    sizes, far_y = xp.abs(target), xp.logical_or(*y.far(0))
+    far_y = far_y & ((xp.sum(weights[far_y]) <= most) | (sizes > ABSURD_WIDTHS))
+    most = max(most, float(xp.sum(weights[far_y])))
+    far_y = doubted = far_y | _beyond_a_gap(engine, sizes, weights, TRIAL_GAP, most, TRIAL_GAP)
     rounding = y.cores[0].rounding_step() / float(y.extent.width[0])
     for _ in range(MOST_ROUNDS):
         trusted = xp.where(doubted | far_rows, 0.0, weights)
@@ -136,7 +141,7 @@ def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
             fitted = xp.where(harmful, fitted, trusting)
             errors = xp.abs(target - fitted)
         # Noise may grow with the mean, so a row that the line puts far out may miss it by as much.
-        errors = xp.where((errors > xp.abs(fitted)) & (harmful | ~far_rows), errors, xp.clip(errors, max=sd))
+        errors = xp.where(errors > xp.abs(fitted), errors, xp.clip(errors, max=sd))
         beyond = _beyond_a_gap(engine, errors, weights, sd, most, TRIAL_GAP) | (far_y & (errors > sd))
         if not any_true(engine, beyond != doubted):
             break

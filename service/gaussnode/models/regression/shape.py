@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, special
+from scipy import special
 
 from gaussnode.batching.blocks import Runner
 from gaussnode.beliefs.tails import normal_tail
@@ -26,7 +26,8 @@ BANDWIDTH = 0.25
 # A new row is farther out than all N before it with a chance of 1/(N + 1). That share goes to Gaussians that are so
 # many times as wide as the rest, with weights that fall as the fourth power, like the tails of a Student t.
 WIDENINGS = 2 * 8.0 ** np.arange(5)
-MOST_STEPS = 100
+# Newton's method takes one more step once a tail is within this share of its target.
+SETTLED, MOST_STEPS = 1e-6, 100
 
 
 class Shape(NamedTuple):
@@ -35,6 +36,10 @@ class Shape(NamedTuple):
     weights: Array
     means: Array
     variances: Array
+
+    def sides(self) -> tuple["Shape", "Shape"]:
+        """Its mirror image, and itself."""
+        return self._replace(means=-self.means), self
 
 
 def histogram(runner: Runner, values: Array, counts: Array) -> Array:
@@ -91,39 +96,39 @@ def log_sum(engine: Engine, logs: Array) -> Array:
     return highest + xp.log(xp.sum(xp.exp(logs - highest), axis=0))
 
 
-def central_interval(shape: Shape, tail: float) -> tuple[float, float]:
-    """With `tail` beyond each end, for a shape on the host. Plain floats are ten times as fast as arrays here."""
+def upper_quantile(shape: Shape, tail: float) -> float:
+    """Of a shape on the host, as `blurred_quantile` finds it. For one row, plain floats are ten times as fast."""
     parts = list(zip(shape.weights.tolist(), shape.means.tolist(), np.sqrt(2 * shape.variances).tolist(), strict=True))
+    own = shape.means - special.ndtri(tail) * np.sqrt(shape.variances)
+    low, high, at = float(own.min()), float(own.max()), float(shape.weights @ own)
+    for _ in range(MOST_STEPS):
+        beyond = density = 1e-300
+        for weight, mean, size in parts:
+            t = (at - mean) / size
+            beyond, density = beyond + 0.5 * weight * math.erfc(t), density + weight * math.exp(-t * t) / size
+        low, high = (at, high) if beyond > tail else (low, at)
+        excess = math.log(beyond / tail)
+        moved = at + excess * beyond * math.sqrt(math.pi) / density
+        if abs(excess) < SETTLED:
+            return moved if low <= moved <= high else at
+        at = moved if low < moved < high else 0.5 * (low + high)
+    return at
 
-    def end(sign: int) -> float:
-        def excess(at: float) -> float:
-            return (
-                0.5 * math.fsum([weight * math.erfc((at - sign * mean) / size) for weight, mean, size in parts]) - tail
-            )
 
-        reach, least = max(abs(mean) + 10 * size for _, mean, size in parts), min(size for *_, size in parts)
-        found = optimize.brentq(
-            lambda at: excess(least * math.sinh(at)), -math.asinh(reach / least), math.asinh(reach / least)
-        )
-        return float(sign * least * math.sinh(found))
-
-    return end(-1), end(1)
-
-
-def lower_quantile(engine: Engine, shape: Shape, tail: float, blur: Array) -> Array:
-    """For each `blur` (N), by Newton's method inside a bracket. The components' own quantiles are the first one."""
+def blurred_quantile(engine: Engine, shape: Shape, tail: float, blur: Array) -> Array:
+    """With `tail` above it, for each `blur` (N). By Newton's method, between the components' own quantiles."""
     xp, means = engine.xp, shape.means[:, None]
     sds = xp.sqrt(shape.variances[:, None] + blur)
-    own = means + float(special.ndtri(tail)) * sds
+    own = means - float(special.ndtri(tail)) * sds
     low, high, at = xp.min(own, axis=0), xp.max(own, axis=0), shape.weights @ own
     for _ in range(MOST_STEPS):
         t = (at - means) / sds
-        beyond = engine.fuse(normal_tail)(xp.abs(t))[0]
-        below = shape.weights @ xp.where(t < 0, beyond, 1 - beyond)
+        outer = engine.fuse(normal_tail)(xp.abs(t))[0]
+        beyond = shape.weights @ xp.where(t > 0, outer, 1 - outer)
         density = shape.weights @ (xp.exp(-0.5 * t * t) / sds) / math.sqrt(2 * math.pi)
-        low, high = xp.where(below < tail, at, low), xp.where(below < tail, high, at)
-        excess = xp.log(below / tail)
-        settled, moved = xp.abs(excess) < 1e-6, at - excess * below / density
+        low, high = xp.where(beyond > tail, at, low), xp.where(beyond > tail, high, at)
+        excess = xp.log(beyond / tail)
+        settled, moved = xp.abs(excess) < SETTLED, at + excess * beyond / density
         at = xp.where(settled | ((moved > low) & (moved < high)), moved, 0.5 * (low + high))
         if all_true(engine, settled):
             break

@@ -187,6 +187,14 @@ def test_a_far_row_on_the_line_is_kept_and_gross_errors_are_not(post, random):
     close(predict(result, [5000], post)["mean"], 10_000, 1e-3)
 
 
+def test_glitches_of_many_sizes_do_no_harm(post, random):
+    x, y = simulated(random, 300)
+    x[:20, 0], y[20:50] = random.uniform(-9e4, -1e3, 20), random.uniform(1e3, 1e5, 30)
+    result = fit(x, y, post)
+    assert np.flatnonzero(result["outlier"]).tolist() == list(range(20, 50))
+    close(slopes(result), [1, 2, -1], atol=0.4)
+
+
 def test_wild_noise_on_both_sides_does_not_bend_the_line(random):
     x = random.normal(size=(1000, 2))
     close(slopes(fit(x, 1 + x @ [2, -1] + random.standard_cauchy(1000))), [1, 2, -1], atol=0.2)

@@ -11,12 +11,13 @@ from gaussnode.engines.arrays import all_true, any_true
 from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
 from gaussnode.models.loop import Outcome, Schedule, converge
-from gaussnode.models.regression.inputs import Extent, Gaps, gaussian_of, middle_quantile
+from gaussnode.models.regression.inputs import Gaps, gaussian_of
 from gaussnode.models.regression.mean import Data
 from gaussnode.models.regression.model import Ends, Inputs, Model
 from gaussnode.models.regression.noise import softened
+from gaussnode.models.regression.reading import Columns, Extent, middle_quantile
 from gaussnode.models.regression.rows import Linear, lower_root
-from gaussnode.models.regression.screening import Columns, screen
+from gaussnode.models.regression.screening import screen
 from gaussnode.models.regression.shape import Shape, fit_shape
 from gaussnode.models.regression.sweep import Regression, State
 
@@ -88,9 +89,8 @@ def _require_rows(count: float, weighted: bool) -> None:
         remedy = "Send more, with weights that count rows (not ones that add up to 1)." if weighted else "Send more."
         raise refusal("degenerate_data", f"A level and its noise need at least 3 rows that have a y. {remedy}", "/y")
     if not count <= MOST_ROWS:
-        raise refusal(
-            "out_of_range", f"Weights count rows, and may add up to {MOST_ROWS:g}. Scale them down.", "/weights"
-        )
+        reason = f"Weights count rows, and may add up to {MOST_ROWS:g}. Scale them down."
+        raise refusal("out_of_range", reason, "/weights")
 
 
 def _standardised(runner: Runner, x: Columns, y: Columns, z: Columns | None, counts: Array) -> tuple[Data, Gaussian]:
@@ -105,14 +105,9 @@ def _standardised(runner: Runner, x: Columns, y: Columns, z: Columns | None, cou
         features, ends = xp.where(xp.isnan(z.cells), 0.0, z.standardised()), None
     else:
         share = min(max(END_SHARE, END_ROWS / y.tallies[0].total), 0.5)
-        inner, outer = (
-            np.array([middle_quantile(y.tallies[0], each) for each in (share, 1 - share)]),
-            np.array([low, high]),
-        )
-        features, ends = (
-            engine.fuse(softened)(columns),
-            np.stack([(outer - centre) / width, ((inner - outer) / width) ** 2 + floor]),
-        )
+        inner = np.array([middle_quantile(y.tallies[0], each) for each in (share, 1 - share)])
+        outer, features = np.array([low, high]), engine.fuse(softened)(columns)
+        ends = np.stack([(outer - centre) / width, ((inner - outer) / width) ** 2 + floor])
     table, jacobian = xp.concat([columns, y.standardised()]).mT, float(xp.sum(counts)) * math.log(width)
     return Data(table, counts, features, ends, floor, (gaps, gaussian) if gaps else None, jacobian), gaussian
 

@@ -1,4 +1,4 @@
-"""The columns that a regression reads: their ranges, their fill values, and what to expect of a missing cell."""
+"""What a regression knows of its inputs: each column's range, and what to expect of a missing cell."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,6 @@ from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.beliefs.missing import Completion
 from gaussnode.engines.arrays import any_true
 from gaussnode.engines.protocol import Array, Engine
-from gaussnode.models.columns import Tally, tally
 from gaussnode.models.gaussian.expectation import expect_grouped
 from gaussnode.models.regression.rows import moments
 
@@ -23,8 +22,6 @@ FILL_CODES = (
     -32768.0,
     *(sign * (10.0**nines - 1) for nines in range(4, 10) for sign in (-1, 1)),
 )
-# A column's `width` is half the span between these quantiles, which is 1.6 sds if it is Gaussian.
-TAIL_SHARE = 0.05
 # The Gaussian only fills gaps, so it need not have converged.
 EM_STEPS = 8
 # Added to the correlations' diagonal at least, to keep the variance inflation within what a `Completion` takes.
@@ -46,68 +43,20 @@ class Range(NamedTuple):
         """With NaN for each, given which cells lie `outside` the range."""
         xp, columns = engine.xp, engine.xp.nonzero(outside)[1]
         cells, (low, high, below, above) = rows[outside], (xp.take(each, columns) for each in self)
-        is_fill = (cells <= below) | (cells >= above) | _is_code(engine, cells, low, high)
+        is_fill = (cells <= below) | (cells >= above) | is_code(engine, cells, low, high)
         if any_true(engine, is_fill):
             rows = xp.asarray(rows, copy=True)
             rows[outside] = xp.where(is_fill, xp.nan, cells)
         return rows
 
 
-def _is_code(engine: Engine, cells: Array, low: Array, high: Array) -> Array:
+def is_code(engine: Engine, cells: Array, low: Array, high: Array) -> Array:
     """A code counts only if no reading, from `low` to `high`, comes halfway to it."""
     xp = engine.xp
     result: Array = ((cells < 0) & (cells < 2 * low)) | ((cells > 0) & (cells > 2 * high))
     if any_true(engine, result):
         result[xp.asarray(result, copy=True)] = xp.any(cells[result][:, None] == xp.asarray(FILL_CODES), axis=1)
     return result
-
-
-def without_codes(engine: Engine, column: Array, weights: Array | None) -> tuple[Array, Tally]:
-    """The column with NaN for each fill code, and its tally."""
-    xp, whole = engine.xp, tally(engine, column, weights)
-    if whole.total == 0 or not (float(whole.values[0]) in FILL_CODES or float(whole.values[-1]) in FILL_CODES):
-        return column, whole
-    readings = whole.values[~xp.any(whole.values[:, None] == xp.asarray(FILL_CODES), axis=1)]
-    if not readings.shape[0]:
-        return column, whole
-    column = xp.where(_is_code(engine, column, readings[:1], readings[-1:]), xp.nan, column)
-    return column, tally(engine, column, weights)
-
-
-class Extent(NamedTuple):
-    """Where columns lie, on the host. A column with no spread has a width of its own size, or 1."""
-
-    low: Array
-    high: Array
-    centre: Array
-    width: Array
-
-
-def extent_of(tallies: list[Tally]) -> Extent:
-    def of_column(column: Tally) -> tuple[float, ...]:
-        if column.total == 0:
-            return 0.0, 0.0, 0.0, 1.0
-        low, high = column.bounds()
-        centre, span = (
-            middle_quantile(column, 0.5),
-            middle_quantile(column, 1 - TAIL_SHARE) - middle_quantile(column, TAIL_SHARE),
-        )
-        if column.values.shape[0] == 1:
-            return low, high, centre, max(abs(centre), 1.0)
-        # A column that is nearly always one value, such as a rare indicator, gets its width from its range.
-        return low, high, centre, 0.5 * (high - low if is_sparse(column) or span == 0 else span)
-
-    return Extent(*np.array([of_column(each) for each in tallies]).T)
-
-
-def is_sparse(column: Tally) -> bool:
-    """Whether most rows have one value."""
-    return float(column.engine.xp.max(column.counts())) > 0.5 * column.total
-
-
-def middle_quantile(column: Tally, share: float) -> float:
-    """Midway across a tie, so that it follows a change of sign."""
-    return 0.5 * column.quantile(share - 1e-12) + 0.5 * column.quantile(share + 1e-12)
 
 
 class Gaps:

@@ -28,8 +28,8 @@ MOST_BIAS = 0.02
 QUIETEST = 1e-10
 # A residual this many scales from the middle is in a tail, and tails differ if their counts do by so many sds.
 TAIL_SCALES, SKEW_SDS = 2.5, 3.0
-# The rounds in which least squares learns how little to trust the rows with gaps.
-GAP_ROUNDS = 5
+# The most rounds in which least squares learns how little to trust the rows with gaps.
+GAP_ROUNDS = 8
 # A step that would gain less than this, in nats, is within the error of the estimate.
 LEAST_GAIN = 0.5
 # A small fit goes on to this gain for each row, since its line's covariance matters and is slower to settle.
@@ -73,7 +73,10 @@ class MeanSteps:
         self.base: Array = xp.ones(1)
         self.plain = ridge(moments(runner, data.table, data.counts), self.count)
         for _ in range(GAP_ROUNDS if data.gaps else 0):
+            before = self.plain.sums.total
             self._discount_gaps()
+            if self.plain.sums.total > 0.999 * before:
+                break
         self.first = first = self._belief(self.plain, self.plain.line, self.base, self.plain.dispersion / self.base)
         counts = self.base * data.counts
         self.mean_square = float(counts @ first.residuals**2) / self.count + data.floor

@@ -3,19 +3,14 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from gaussnode.batching.blocks import Runner
 from gaussnode.engines.arrays import any_true
 from gaussnode.engines.protocol import Array, Engine
-from gaussnode.errors import refusal
-from gaussnode.models.columns import Tally, tally
-from gaussnode.models.regression.inputs import Extent, Range, extent_of, is_sparse, without_codes
+from gaussnode.models.columns import tally
 from gaussnode.models.regression.line import ridge
+from gaussnode.models.regression.reading import MOST_FILL_SHARE, REMOTE_WIDTHS, Columns, is_sparse
 from gaussnode.models.regression.rows import lower_root, moments
 
-# A larger share of the rows is part of the data, however far it lies.
-MOST_FILL_SHARE = 0.25
 # An outlier is this many sds off the line, and `GAP` times as far as any other row. Skewed noise is rarely both.
 OUTLIER_SDS, GAP = 30.0, 6.0
 # Outliers bend a line towards them, so rows beyond a narrower gap are left out on trial.
@@ -28,72 +23,6 @@ ABSURD_WIDTHS = 1e4
 MOST_ROUNDS = 5
 # A far cell is a fill value only if trusting it puts the line more sds than this from y.
 HARMFUL_SDS = 3.0
-# Where no fill value was seen, a cell this many widths out is one: no line holds so far.
-REMOTE_WIDTHS = 1e12
-# Beyond this, sums of squares are no longer safe.
-WIDEST_RANGE = 1e120
-
-
-class Columns:
-    """Columns (D, N) with NaN for what is missing. A cell outside its column's `core` may be a fill value."""
-
-    def __init__(self, runner: Runner, rows: Array, weights: Array | None, pointer: str) -> None:
-        self.runner, self.weights, self.pointer, engine = runner, weights, pointer, runner.device
-        self.cells: Array = engine.xp.empty(rows.shape[::-1])
-        self.tallies: list[Tally] = []
-        step = engine.rows_per_block(rows.shape[1])
-        for start in range(0, rows.shape[0], step):
-            block = slice(start, min(start + step, rows.shape[0]))
-            self.cells[:, block] = engine.arrange(rows[block, :]).mT
-        for index in range(rows.shape[1]):
-            runner.watch.checkpoint()
-            self.cells[index, :], counted = without_codes(engine, self.cells[index, :], weights)
-            self.tallies.append(counted)
-        self.cores = [each.without_fill_values(MOST_FILL_SHARE) for each in self.tallies]
-        self.suspect = [index for index, each in enumerate(self.cores) if each is not self.tallies[index]]
-        self.fences = np.full((2, rows.shape[1]), np.nan)
-        self.extent = self.extent_of(self.cores)
-
-    def extent_of(self, tallies: list[Tally]) -> Extent:
-        extent = extent_of(tallies)
-        unsafe = ~(np.maximum(extent.high - extent.low, extent.width) < WIDEST_RANGE) | (
-            extent.width < 1 / WIDEST_RANGE
-        )
-        if unsafe.any():
-            reason = (
-                f"Column {unsafe.argmax()} spans too many or too few orders of magnitude to be squared. Rescale it."
-            )
-            raise refusal("out_of_range", reason, self.pointer)
-        return extent
-
-    def standardised(self) -> Array:
-        centre, width = self.runner.device.upload([self.extent.centre[:, None], self.extent.width[:, None]])
-        result: Array = self.cells - centre
-        result /= width
-        return result
-
-    def far(self, index: int) -> tuple[Array, Array]:
-        """The cells of a column that lie below its core, and above."""
-        low, high = self.cores[index].bounds()
-        return self.cells[index, :] < low, self.cells[index, :] > high
-
-    def drop_fill_values(self, harmful: Array | None) -> None:
-        """Make missing a column's far cells from the nearest that is in a `harmful` row, or all if that is None."""
-        engine, xp = self.runner.device, self.runner.device.xp
-        for index in self.suspect:
-            for side, far in enumerate(self.far(index)):
-                cells, sign = self.cells[index, :], 2 * side - 1
-                if any_true(engine, fills := far if harmful is None else far & harmful):
-                    nearest = float(xp.min(sign * cells[fills]))
-                    self.cells[index, :] = xp.where(sign * cells >= nearest, xp.nan, cells)
-                    self.fences[side, index] = sign * nearest
-            self.tallies[index] = tally(engine, self.cells[index, :], self.weights)
-        self.extent = self.extent_of(self.tallies) if self.suspect else self.extent
-
-    def range(self) -> Range:
-        low, high, _, width = self.extent
-        remote = np.stack([low - REMOTE_WIDTHS * width, high + REMOTE_WIDTHS * width])
-        return Range(*self.runner.device.upload([low, high, *np.where(np.isnan(self.fences), remote, self.fences)]))
 
 
 class Verdict(NamedTuple):
@@ -120,10 +49,9 @@ def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
     # Where y is mostly one value, the other rows are all that there is to learn from.
     whole, target = y.tallies[0], table[-1, :]
     most = MOST_FILL_SHARE * (whole.total - float(xp.max(y.cores[0].counts())))
-    sizes, far_y = xp.abs(target), xp.logical_or(*y.far(0))
-    far_y = far_y & ((xp.sum(weights[far_y]) <= most) | (sizes > ABSURD_WIDTHS))
+    far_y = xp.logical_or(*y.far(0))
+    far_y = doubted = far_y & ((xp.sum(weights[far_y]) <= most) | (xp.abs(target) > ABSURD_WIDTHS))
     most = max(most, float(xp.sum(weights[far_y])))
-    far_y = doubted = far_y | _beyond_a_gap(engine, sizes, weights, TRIAL_GAP, most, TRIAL_GAP)
     rounding = y.cores[0].rounding_step() / float(y.extent.width[0])
     for _ in range(MOST_ROUNDS):
         trusted = xp.where(doubted | far_rows, 0.0, weights)
@@ -165,7 +93,6 @@ def _beyond_a_gap(engine: Engine, errors: Array, weights: Array, sd: float, most
         return large
     rest = xp.max(xp.where(large, 0.0, errors), keepdims=True)
     before, above = xp.concat([rest, tail.values[:-1]]), tail.total - tail.cumulative + tail.counts()
-    result: Array = errors >= xp.min(xp.where((tail.values > gap * before) & (above <= most), tail.values, xp.inf)) * (
-        1 - 1e-12
-    )
+    least = xp.min(xp.where((tail.values > gap * before) & (above <= most), tail.values, xp.inf))
+    result: Array = errors > least / gap**0.5
     return result

@@ -8,7 +8,7 @@ import numpy as np
 from gaussnode.batching.blocks import Runner
 from gaussnode.engines.protocol import Array, Namespace, fusable
 from gaussnode.models import student
-from gaussnode.models.loop import Fit
+from gaussnode.models.loop import Fit, Schedule, converge
 from gaussnode.models.regression import noise
 from gaussnode.models.regression.mean import LEAST_GAIN, Data, Mean, MeanSteps
 from gaussnode.models.regression.rows import Linear
@@ -22,7 +22,7 @@ NO_GAIN = 1e-8
 # The mean and the variance of ln χ²(1).
 LOG_MEAN, LOG_VARIANCE = -1.27, math.pi**2 / 2
 # A large fit starts from one to so many of its rows.
-SAMPLED_ROWS = 5000
+SAMPLED_ROWS, PILOT = 5000, Schedule(20, 1e-4)
 
 
 @fusable
@@ -70,8 +70,7 @@ class Regression(Fit):
         table, features = (xp.asarray(each[:, ::stride], copy=True) for each in (data.table.mT, data.features))
         sample = data._replace(table=table.mT, features=features, counts=data.counts[::stride])
         pilot = Regression(self.runner, sample, self.heavy_tails)
-        while not pilot.is_settled and self.runner.watch.keep_going():
-            pilot.sweep(np.ones(1))
+        converge([pilot], np.array([pilot.count]), PILOT, self.runner.watch._replace(report=None))
         state = self.evaluate(self.means.first, pilot.state.weights, pilot.state.dof)
         # A sample can miss what matters, such as the few noisy rows.
         return (

@@ -29,7 +29,7 @@ QUIETEST = 1e-10
 # A residual this many scales from the middle is in a tail, and tails differ if their counts do by so many sds.
 TAIL_SCALES, SKEW_SDS = 2.5, 3.0
 # The most rounds in which least squares learns how little to trust the rows with gaps.
-GAP_ROUNDS = 8
+GAP_ROUNDS = 12
 # A step that would gain less than this, in nats, is within the error of the estimate.
 LEAST_GAIN = 0.5
 # A small fit goes on to this gain for each row, since its line's covariance matters and is slower to settle.

@@ -8,9 +8,12 @@ import numpy as np
 from gaussnode.batching.blocks import Results, Runner
 from gaussnode.beliefs.scalar import divergence
 from gaussnode.engines.protocol import Array
+from gaussnode.errors import refusal
 
 # The prior variance of a level, in standardised units.
 INTERCEPT_VARIANCE = 100.0
+# The share of a sum that its rounding may reach.
+ROUNDING = 1e-14
 
 
 class Moments(NamedTuple):
@@ -37,7 +40,13 @@ def moments(runner: Runner, rows: Array, weights: Array) -> Moments:
     sums = _over_rows(runner, of_block, rows, weights, summed=True)
     total, first, second = (each[0] for each in engine.download(list(sums.values())))
     mean = first / total if total > 0 else first
-    return Moments(float(total), mean, second - first[:, None] * mean)
+    if not np.isfinite(second).all():
+        reason = (
+            "The data or its weights span too many orders of magnitude to be squared. Send logarithms of such columns."
+        )
+        raise refusal("out_of_range", reason, "/x")
+    # The subtraction cancels if a few rows far from the origin have nearly all the weight.
+    return Moments(float(total), mean, second - first[:, None] * mean + np.diag(ROUNDING * first * mean))
 
 
 class Linear(NamedTuple):
@@ -73,7 +82,8 @@ class Linear(NamedTuple):
     def joint(self) -> tuple[Array, Array]:
         """The mean of (intercept, slopes), and a square root of their covariance."""
         span = np.zeros((len(self.slopes) + 1, self.root.shape[1] + 1))
-        span[0, 0], span[0, 1:], span[1:, 1:] = self.level_variance**0.5, -self.centre @ self.root, self.root
+        span[0, 1:], span[1:, 1:] = -self.centre @ self.root, self.root
+        span[0, 0] = max(self.level_variance**0.5, ROUNDING * (np.abs(self.centre) @ np.abs(self.root)).max())
         return np.append(self.level - self.slopes @ self.centre, self.slopes), span
 
 

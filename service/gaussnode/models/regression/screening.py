@@ -37,8 +37,8 @@ def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
     """By least squares on the rows that are not in doubt. No y may be missing."""
     engine, xp = runner.device, runner.device.xp
     table = xp.concat([x.standardised(), y.standardised()])
-    if any(each.total < y.tallies[0].total for each in x.tallies):
-        table = xp.where(xp.isnan(table), 0.0, table)
+    if any_true(engine, missing := xp.isnan(table)):
+        table = xp.where(missing, 0.0, table)
     far_rows, plain = xp.zeros(weights.shape, dtype=xp.bool), xp.asarray(table, copy=True) if x.suspect else table
     excused = ~far_rows
     for index in x.suspect:

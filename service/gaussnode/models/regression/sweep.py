@@ -118,6 +118,8 @@ class Regression(Fit):
 
     def noise_step(self, state: State) -> State:
         """New tails, and then a damped Newton step in the noise weights."""
+        if not math.isfinite(state.cost):
+            return state
         if self.heavy_tails and (dof := self.best_dof(state)) != state.dof:
             level = state.weights.level + 2 * math.log(_breadth(dof) / _breadth(state.dof))
             trial = self.evaluate(state.mean, state.weights._replace(level=level), dof)

@@ -325,6 +325,15 @@ def test_exact_and_constant_data(post, random):
             close(predict(fit(design, y, post), design, post)["upper"], y, atol=1e-7)
 
 
+@pytest.mark.parametrize("repeats", [1.0, 3.0])
+def test_more_columns_than_rows(random, repeats):
+    x = random.normal(size=(530, 100))
+    y = x @ random.normal(size=100) + random.normal(size=530)
+    band = predict(fit(x[:30], y[:30], weights=np.full(30, repeats)), x[30:])
+    assert coverage(band, y[30:]) > 0.85
+    assert np.median(band["upper"] - band["lower"]) < 7 * y.std()
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_any_small_awkward_table_gets_a_finite_answer(seed):
     random = np.random.default_rng(seed)

@@ -10,6 +10,8 @@ from gaussnode.models.regression.rows import Linear, Moments, lower_root, moment
 
 # The ridges that are tried, on the correlations. The least is just above their rounding.
 RIDGES = np.geomspace(1e-13, 1e3, 75)
+# Where a line could pass through every row, it may use only this share of their degrees of freedom.
+MOST_USED = 0.75
 # A row of leverage 1 has no leave-one-out residual of its own.
 MOST_LEVERAGE = 0.99
 
@@ -23,6 +25,8 @@ class Ridge(NamedTuple):
     """What the ridge adds to the diagonal of the scatter."""
     dispersion: float
     """The factor by which the weights overstate the precisions."""
+    seen: Array
+    """For each column of the line's root, whether the rows vary along it by more than rounding."""
 
     def slope_variances(self) -> Array:
         """Under the prior."""
@@ -42,10 +46,14 @@ def ridge(sums: Moments, count: float) -> Ridge:
     ridges = RIDGES[: np.searchsorted(RIDGES, len(scales) * 1.001)]
     damped = strengths + ridges[:, None]
     unexplained = np.maximum(spread - (1 / damped) @ (pulls * pulls), 1e-15 * spread)
-    best = np.argmin((count - 1) * np.log(unexplained) + np.log(damped / ridges[:, None]).sum(axis=1))
+    costs = (count - 1) * np.log(unexplained) + np.log(damped / ridges[:, None]).sum(axis=1)
+    used = (strengths / damped).sum(axis=1)
+    best = np.argmin(np.where((used[0] < count - 1.5) | (used < MOST_USED * (count - 1)), costs, np.inf))
     slopes, root = axes @ (pulls / damped[best]), axes / np.sqrt(damped[best])
     line = Linear(mean[:-1], float(mean[-1]), 1 / total, slopes, root)
-    return Ridge(line, sums, ridges[best] * scales**2, float(unexplained[best]) / (count - 1))
+    return Ridge(
+        line, sums, ridges[best] * scales**2, float(unexplained[best]) / (count - 1), strengths > 10 * RIDGES[0]
+    )
 
 
 def left_out(runner: Runner, fit: Ridge, x: Array, residuals: Array, weights: Array) -> Array:
@@ -62,7 +70,8 @@ def sandwich(runner: Runner, fit: Ridge, line: Linear, x: Array, squared_pulls: 
     """
     total, mean, scatter = moments(runner, x, squared_pulls)
     root, offset = fit.line.root, mean - fit.line.centre
-    middle = root.T @ (scatter + total * offset[:, None] * offset + np.diag(fit.dispersion * fit.penalties)) @ root
+    middle = (root * fit.seen).T @ (scatter + total * offset[:, None] * offset) @ (root * fit.seen)
+    middle += (root.T * (fit.dispersion * fit.penalties)) @ root
     strengths, axes = np.linalg.eigh(middle)
     spread = np.sqrt(np.maximum(strengths, 1e-14 * strengths[-1]))
     level_variance = total / fit.sums.total**2

@@ -59,7 +59,10 @@ class Predictor:
             v = xp.minimum(xp.maximum(v, 0.5 * v_variance - limits[1]), -limits[0])
         if isinstance(noise, Noise):
             return mean, Averaged(noise, mean_variance + x_variance, v, v_variance)
-        return mean, Shaped(noise, xp.exp(-v) + mean_variance, x_variance)
+        # The shape was fitted where doubt about the line is the lesser part. The rest of that doubt is Gaussian.
+        variance = xp.exp(-v)
+        within = xp.minimum(mean_variance, variance)
+        return mean, Shaped(noise, variance + within, x_variance + (mean_variance - within))
 
 
 class ShapedNoise:
@@ -82,7 +85,7 @@ class Shaped:
 
     def __init__(self, noise: ShapedNoise, squared_scale: Array, x_variance: Array) -> None:
         self.noise, self.engine, self.scale = noise, noise.engine, noise.engine.xp.sqrt(squared_scale)
-        self.blur = x_variance / squared_scale if any_true(self.engine, x_variance) else x_variance
+        self.blur = x_variance / squared_scale if any_true(self.engine, x_variance) else self.engine.xp.zeros(1)
         self.variance = squared_scale * noise.variance + x_variance
 
     def interval(self) -> tuple[Array, Array]:

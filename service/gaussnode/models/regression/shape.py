@@ -17,7 +17,8 @@ from gaussnode.nodes import scalar
 BIN_WIDTH, HALF_BINS = 0.04, 600
 BINS = 2 * np.sinh(0.5 * BIN_WIDTH * np.arange(-HALF_BINS, HALF_BINS + 1))
 # The fit has this many more rows from a slightly wider Gaussian, lest a few real ones make a strange or narrow shape.
-PRIOR_ROWS, PRIOR_SD = 10.0, 1.25
+# Its variance is 1.4 + 8/N times theirs, which gave real tables their coverage, since few rows often understate it.
+PRIOR_ROWS, PRIOR_VARIANCE, PRIOR_DOUBT = 10.0, 1.4, 8.0
 EM_STEPS = 25
 # N rows get N^¼ components, within these bounds. Fewer leave a skewed shape too much of its short tail.
 FEWEST_COMPONENTS, MOST_COMPONENTS = 3, 7
@@ -60,7 +61,8 @@ def fit_shape(runner: Runner, errors: Array, counts: Array) -> Shape:
 
 def _mixture_of(counts: Array) -> Shape:
     """By EM on a histogram, from components that share out its rows by rank."""
-    total, prior = counts.sum(), np.exp(-0.5 * (BINS / PRIOR_SD) ** 2) * np.hypot(BINS, 2)
+    total = max(counts.sum(), 1.0)
+    prior = np.exp(-0.5 * BINS**2 / (PRIOR_VARIANCE + PRIOR_DOUBT / total)) * np.hypot(BINS, 2)
     counts = counts + PRIOR_ROWS / prior.sum() * prior
     kept = counts > 1e-4
     points, counts = BINS[kept], counts[kept]

@@ -55,8 +55,8 @@ def trial(x: np.ndarray, y: np.ndarray) -> dict[str, float]:
         lower, upper, mean = (rows[who + name] for name in ("lower", "upper", "mean"))
         figures[who + "band"] = (upper - lower).max() / np.ptp(y)
         figures[who + "coverage"] = rows.y.between(lower, upper).mean()
-        # Errors below a millionth of y's sd are rounding, in a table where y is a sum of other columns.
-        figures[who + "rmse"] = np.sqrt(np.mean((rows.y - mean) ** 2) / y.var() + 1e-12)
+        # Errors below a ten-thousandth of y's sd are as good as rounding, in a table where y is a sum of other columns.
+        figures[who + "rmse"] = np.sqrt(np.mean((rows.y - mean) ** 2) / y.var() + 1e-8)
     is_skewed = y.min() >= 0 and stats.skew(y) > 1
     figures["mean_error"] = abs(rows["mean"].mean() / y.mean() - 1) if is_skewed else np.nan
     figures["plain_mean_error"] = abs(rows.plain_mean.mean() / y.mean() - 1) if is_skewed else np.nan

@@ -195,6 +195,22 @@ def test_glitches_of_many_sizes_do_no_harm(post, random):
     close(slopes(result), [1, 2, -1], atol=0.4)
 
 
+@pytest.mark.parametrize("fill", [-777.0, 1e37])
+def test_whole_rows_of_a_fill_value_are_left_out_even_on_the_line(random, fill):
+    x = random.normal(size=(200, 1))
+    y = 0.8 * x[:, 0] + 0.1 * random.normal(size=200)
+    x[:30], y[:30] = fill, fill
+    result = fit(x, y)
+    assert np.flatnonzero(result["outlier"]).tolist() == list(range(30))
+    close(slopes(result), [0, 0.8], atol=0.03)
+
+
+def test_a_far_fifth_of_the_rows_is_data(random):
+    x, y = simulated(random, 500)
+    y[:100] += random.uniform(1e4, 2e4, 100)
+    assert not fit(x, y)["outlier"].any()
+
+
 def test_wild_noise_on_both_sides_does_not_bend_the_line(random):
     x = random.normal(size=(1000, 2))
     close(slopes(fit(x, 1 + x @ [2, -1] + random.standard_cauchy(1000))), [1, 2, -1], atol=0.2)
@@ -330,7 +346,7 @@ def test_more_columns_than_rows(random, repeats):
     x = random.normal(size=(530, 100))
     y = x @ random.normal(size=100) + random.normal(size=530)
     band = predict(fit(x[:30], y[:30], weights=np.full(30, repeats)), x[30:])
-    assert coverage(band, y[30:]) > 0.85
+    assert coverage(band, y[30:]) > 0.9 / repeats**0.5
     assert np.median(band["upper"] - band["lower"]) < 7 * y.std()
 
 

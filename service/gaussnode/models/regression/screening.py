@@ -13,6 +13,8 @@ from gaussnode.models.regression.rows import lower_root, moments
 
 # An outlier is this many sds off the line, and `GAP` times as far as any other row. Skewed noise is rarely both.
 OUTLIER_SDS, GAP = 30.0, 6.0
+# More rows than this share are a group in the data, unless they repeat one value.
+MOST_ERROR_SHARE = 0.125
 # Outliers bend a line towards them, so rows beyond a narrower gap are left out on trial.
 TRIAL_GAP = 2.5
 # A far y is a fill value if it is this many times as common as the average value.
@@ -23,6 +25,8 @@ ABSURD_WIDTHS = 1e4
 MOST_ROUNDS = 5
 # A far cell is a fill value only if trusting it puts the line more sds than this from y.
 HARMFUL_SDS = 3.0
+# It accounts for a far y if trusting it leaves less than this share of the error.
+VOUCHING = 0.9
 
 
 class Verdict(NamedTuple):
@@ -40,18 +44,20 @@ def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
     if any_true(engine, missing := xp.isnan(table)):
         table = xp.where(missing, 0.0, table)
     far_rows, plain = xp.zeros(weights.shape, dtype=xp.bool), xp.asarray(table, copy=True) if x.suspect else table
-    excused = ~far_rows
+    excused, copied = ~far_rows, far_rows
     for index in x.suspect:
         far = xp.logical_or(*x.far(index))
         # A column that is mostly one value, such as a spline's bump, may have only its far cells to set its slope.
         excused = excused & (~far | ((xp.abs(table[index, :]) < REMOTE_WIDTHS) & is_sparse(x.cores[index])))
+        # The same far value in x and in y fills the row, even if it happens to lie near the line.
+        copied = copied | (far & (x.cells[index, :] == y.cells[0, :]))
         far_rows, plain[index, :] = far_rows | far, xp.where(far, 0.0, table[index, :])
     # Where y is mostly one value, the other rows are all that there is to learn from.
     whole, target = y.tallies[0], table[-1, :]
-    most = MOST_FILL_SHARE * (whole.total - float(xp.max(y.cores[0].counts())))
+    varied = whole.total - float(xp.max(y.cores[0].counts()))
     far_y = xp.logical_or(*y.far(0))
-    far_y = doubted = far_y & ((xp.sum(weights[far_y]) <= most) | (xp.abs(target) > ABSURD_WIDTHS))
-    most = max(most, float(xp.sum(weights[far_y])))
+    far_y = doubted = far_y & ((xp.sum(weights[far_y]) <= MOST_FILL_SHARE * varied) | (xp.abs(target) > ABSURD_WIDTHS))
+    most = max(1.0, MOST_ERROR_SHARE * varied, min(MOST_ERROR_SHARE * whole.total, float(xp.sum(weights[far_y]))))
     rounding = y.cores[0].rounding_step() / float(y.extent.width[0])
     for _ in range(MOST_ROUNDS):
         trusted = xp.where(doubted | far_rows, 0.0, weights)
@@ -65,9 +71,11 @@ def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
             trusting = line.values(runner, table[:-1, :].mT)
             doubt = fit.dispersion * line._replace(root=lower_root(line.root)).variances(runner, table[:-1, :].mT)
             allowed = HARMFUL_SDS * xp.sqrt(sd**2 + xp.where(excused, doubt, 0.0))
-            harmful = far_rows & ~(xp.abs(target - trusting) <= xp.maximum(errors, allowed))
+            missed = xp.abs(target - trusting)
+            harmful = copied | (far_rows & ~(missed <= xp.maximum(errors, allowed)))
+            # Far cells of x that point towards a far y vouch for it.
+            errors = xp.where(harmful, errors, xp.where(far_rows & (missed < VOUCHING * errors), 0.0, missed))
             fitted = xp.where(harmful, fitted, trusting)
-            errors = xp.abs(target - fitted)
         # Noise may grow with the mean, so a row that the line puts far out may miss it by as much.
         errors = xp.where(errors > xp.abs(fitted), errors, xp.clip(errors, max=sd))
         beyond = _beyond_a_gap(engine, errors, weights, sd, most, TRIAL_GAP) | (far_y & (errors > sd))

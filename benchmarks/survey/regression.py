@@ -76,9 +76,8 @@ def findings(trials: pd.DataFrame) -> Iterator[Finding]:
     yield counted("With a band over ten times the range of y", trials.band > 10, trials.plain_band > 10, 1)
     yield counted("With an RMSE over 1.25 times that of least squares", trials.rmse > 1.25 * trials.plain_rmse, None, 3)
     yield counted("With under 87% of rows in the 95% band", trials.coverage < 0.87, trials.plain_coverage < 0.87, 2)
-    skewed = trials.dropna(subset="mean_error")
-    yield counted(
-        "With skewed y, and an average `mean` over 10% off", skewed.mean_error > 0.1, skewed.plain_mean_error > 0.1, 2
-    )
+    ours, plain = (trials[who + "mean_error"].quantile(0.9) for who in ("", "plain_"))
+    measure = "Error of the average `mean` where y is skewed, 90th percentile"
+    yield Finding(measure, f"{ours:.1%}", f"{plain:.1%} (least squares)", "at most 10%", not ours > 0.1)
     lead = trials.lead.median()
     yield Finding("Median lead over least squares, nats a row", f"{lead:.2f}", "", "at least 0.1", lead >= 0.1)

@@ -341,6 +341,12 @@ def test_exact_and_constant_data(post, random):
             close(predict(fit(design, y, post), design, post)["upper"], y, atol=1e-7)
 
 
+def test_a_column_that_was_constant_leaves_a_sane_band(random):
+    band = predict(fit(np.ones((50, 1)), random.normal(size=50)), [0.5])
+    assert band["extrapolated"]
+    assert 3 < band["upper"] - band["lower"] < 6
+
+
 @pytest.mark.parametrize("repeats", [1.0, 3.0])
 def test_more_columns_than_rows(random, repeats):
     x = random.normal(size=(530, 100))

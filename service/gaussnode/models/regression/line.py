@@ -47,6 +47,8 @@ def ridge(sums: Moments, count: float) -> Ridge:
     damped = strengths + ridges[:, None]
     unexplained = np.maximum(spread - (1 / damped) @ (pulls * pulls), 1e-15 * spread)
     costs = (count - 1) * np.log(unexplained) + np.log(damped / ridges[:, None]).sum(axis=1)
+    # Where no column varies, all ridges fit alike, and the greatest is wanted.
+    costs -= 1e-9 * np.log(ridges)
     used = (strengths / damped).sum(axis=1)
     best = np.argmin(np.where((used[0] < count - 1.5) | (used < MOST_USED * (count - 1)), costs, np.inf))
     slopes, root = axes @ (pulls / damped[best]), axes / np.sqrt(damped[best])

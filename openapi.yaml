@@ -2016,6 +2016,50 @@ components:
               format: double
       required: [mean]
       additionalProperties: false
+    ColumnRange:
+      type: object
+      properties:
+        low:
+          description: The least value that was fitted.
+          type: array
+          items: {type: number, format: double}
+        high:
+          description: The greatest.
+          type: array
+          items: {type: number, format: double}
+        fill_below:
+          description: A value at or below this is taken as missing.
+          type: array
+          items: {type: number, format: double}
+        fill_above:
+          description: So is one at or above this.
+          type: array
+          items: {type: number, format: double}
+      required: [low, high, fill_below, fill_above]
+      description: What the fit saw of each column.
+      additionalProperties: false
+    ColumnRangeOutSingle:
+      type: object
+      description: What the fit saw of each column.
+      properties:
+        low:
+          description: The least value that was fitted.
+          type: array
+          items: {type: number, format: double}
+        high:
+          description: The greatest.
+          type: array
+          items: {type: number, format: double}
+        fill_below:
+          description: A value at or below this is taken as missing.
+          type: array
+          items: {type: number, format: double}
+        fill_above:
+          description: So is one at or above this.
+          type: array
+          items: {type: number, format: double}
+      required: [low, high, fill_below, fill_above]
+      additionalProperties: false
     ComponentsOutSingle:
       type: object
       description: A batch of K Gaussians, valid wherever a Gaussian is.
@@ -3553,6 +3597,36 @@ components:
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
       additionalProperties: false
+    MixtureBackground:
+      type: object
+      properties:
+        weight: {description: Its share of the density. The components share the rest., type: number, format: double}
+        centre:
+          description: (D).
+          type: array
+          items: {type: number, format: double}
+        scale:
+          description: (D).
+          type: array
+          items: {type: number, format: double}
+      required: [weight, centre, scale]
+      description: A multivariate Cauchy, as `fit` returned it.
+      additionalProperties: false
+    MixtureBackgroundOutSingle:
+      type: object
+      description: A multivariate Cauchy, for the rows of no cluster.
+      properties:
+        weight: {description: Its share of the density. The components share the rest., type: number, format: double}
+        centre:
+          description: (D).
+          type: array
+          items: {type: number, format: double}
+        scale:
+          description: (D).
+          type: array
+          items: {type: number, format: double}
+      required: [weight, centre, scale]
+      additionalProperties: false
     MixtureFitRequest:
       type: object
       properties:
@@ -3565,11 +3639,13 @@ components:
           - {type: number, exclusiveMinimum: 0}
           - {type: 'null'}
         x:
-          description: '(N, D): the rows.'
+          description: '(N, D): the rows. A null is a missing cell.'
           type: array
           items:
             type: array
-            items: {type: number, format: double}
+            items:
+              type: [number, 'null']
+              format: double
         components: {type: integer, minimum: 1, exclusiveMaximum: 2147483648, description: The most components. Those that
             the data does not need are dropped.}
         weights:
@@ -3583,6 +3659,7 @@ components:
           anyOf:
           - {$ref: '#/components/schemas/MixturePrior'}
           - {type: 'null'}
+        merge: {type: boolean, description: 'False keeps every component that has rows. Default: `true`.'}
         restarts: {type: integer, minimum: 0, exclusiveMaximum: 2147483648, description: 'The starts to try, side by side;
             0 and 1 both mean one. The lowest cost wins. Default: `1`.'}
         seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
@@ -3590,17 +3667,21 @@ components:
         outputs:
           type: array
           items:
-            enum: [model, cost, cost_trace, iterations, converged]
+            enum: [model, outlier, cost, cost_trace, iterations, converged]
             type: string
           minItems: 1
-          description: 'The result fields wanted. Only these are computed. Default: `["model", "cost", "cost_trace", "iterations",
-            "converged"]`.'
+          description: 'The result fields wanted. Only these are computed. Default: `["model", "outlier", "cost", "cost_trace",
+            "iterations", "converged"]`.'
       required: [x, components]
       additionalProperties: false
     MixtureFitResultSingle:
       type: object
       properties:
         model: {$ref: '#/components/schemas/MixtureModelOutSingle', description: 'Valid input for `score`, unchanged.'}
+        outlier:
+          description: '(N): the rows given to the background, and those with a fill value.'
+          type: array
+          items: {type: boolean}
         cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
         cost_trace:
           description: The cost after each sweep. It never rises.
@@ -3632,6 +3713,11 @@ components:
           - type: array
             items: {type: number, format: double}
           - {type: 'null'}
+        background:
+          description: For the rows of no cluster. Version 1 has none.
+          anyOf:
+          - {$ref: '#/components/schemas/MixtureBackground'}
+          - {type: 'null'}
       required: [weights, gaussians]
       description: A fit's model, or just `weights` and `gaussians`.
       additionalProperties: false
@@ -3657,6 +3743,7 @@ components:
           description: '(D): what each row was taken to be uncertain by, as from rounding. The covariances include it.'
           type: array
           items: {type: number, format: double}
+        background: {$ref: '#/components/schemas/MixtureBackgroundOutSingle', description: Absent if a `prior` was sent.}
       required: [kind, version, weights, gaussians, posterior, point_variance]
       additionalProperties: false
     MixturePosterior:
@@ -3720,7 +3807,7 @@ components:
         concentration: {type: number, maximum: 1000000000000.0, minimum: 1.0e-100, description: 'α₀ of the symmetric Dirichlet
             on the weights. Default: `0.001`.'}
       required: [mean, mean_weight, dof, inverse_scale]
-      description: A Normal-Wishart for each component, in the data's units. With it, nothing is learned or added to the rows.
+      description: A Normal-Wishart for each component, in the data's units. With it, nothing is learned or set aside.
       additionalProperties: false
     MomentsRequest:
       type: object
@@ -3864,6 +3951,94 @@ components:
           type: array
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
+      additionalProperties: false
+    NoiseEnds:
+      type: object
+      properties:
+        y:
+          description: '(2): those two values.'
+          type: array
+          items: {type: number, format: double}
+        powers:
+          description: '(2): the precision is multiplied by each distance to this power.'
+          type: array
+          items: {type: number, format: double}
+        least:
+          description: '(2): the least log of each distance.'
+          type: array
+          items: {type: number, format: double}
+        most:
+          description: '(2): the greatest.'
+          type: array
+          items: {type: number, format: double}
+        blur:
+          description: '(2): added to each squared distance, with the variance of the mean.'
+          type: array
+          items: {type: number, format: double}
+      required: [y, powers, least, most, blur]
+      description: How the noise depends on the mean's distance from the least and the greatest y.
+      additionalProperties: false
+    NoiseEndsOutSingle:
+      type: object
+      description: How the noise depends on the mean's distance from the least and the greatest y.
+      properties:
+        y:
+          description: '(2): those two values.'
+          type: array
+          items: {type: number, format: double}
+        powers:
+          description: '(2): the precision is multiplied by each distance to this power.'
+          type: array
+          items: {type: number, format: double}
+        least:
+          description: '(2): the least log of each distance.'
+          type: array
+          items: {type: number, format: double}
+        most:
+          description: '(2): the greatest.'
+          type: array
+          items: {type: number, format: double}
+        blur:
+          description: '(2): added to each squared distance, with the variance of the mean.'
+          type: array
+          items: {type: number, format: double}
+      required: [y, powers, least, most, blur]
+      additionalProperties: false
+    NoiseShape:
+      type: object
+      properties:
+        weights:
+          description: (K), adding up to 1.
+          type: array
+          items: {type: number, format: double}
+        means:
+          description: (K).
+          type: array
+          items: {type: number, format: double}
+        variances:
+          description: (K).
+          type: array
+          items: {type: number, format: double}
+      required: [weights, means, variances]
+      description: 'The noise divided by its scale: a mixture of Gaussians whose mean is 0.'
+      additionalProperties: false
+    NoiseShapeOutSingle:
+      type: object
+      description: 'The noise divided by its scale: a mixture of Gaussians whose mean is 0.'
+      properties:
+        weights:
+          description: (K), adding up to 1.
+          type: array
+          items: {type: number, format: double}
+        means:
+          description: (K).
+          type: array
+          items: {type: number, format: double}
+        variances:
+          description: (K).
+          type: array
+          items: {type: number, format: double}
+      required: [weights, means, variances]
       additionalProperties: false
     ObserveRequest:
       type: object
@@ -4298,6 +4473,46 @@ components:
             format: double
           - {$ref: '#/components/schemas/PackedArray'}
       required: [mean]
+      additionalProperties: false
+    PackedColumnRange:
+      type: object
+      properties:
+        low:
+          description: The least value that was fitted.
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        high:
+          description: The greatest.
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        fill_below:
+          description: A value at or below this is taken as missing.
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        fill_above:
+          description: So is one at or above this.
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+      required: [low, high, fill_below, fill_above]
+      description: What the fit saw of each column.
+      additionalProperties: false
+    PackedColumnRangeOut:
+      type: object
+      description: What the fit saw of each column.
+      properties:
+        low: {description: The least value that was fitted., $ref: '#/components/schemas/PackedArray'}
+        high: {description: The greatest., $ref: '#/components/schemas/PackedArray'}
+        fill_below: {description: A value at or below this is taken as missing., $ref: '#/components/schemas/PackedArray'}
+        fill_above: {description: So is one at or above this., $ref: '#/components/schemas/PackedArray'}
+      required: [low, high, fill_below, fill_above]
       additionalProperties: false
     PackedComponentsOut:
       type: object
@@ -5350,6 +5565,38 @@ components:
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
       additionalProperties: false
+    PackedMixtureBackground:
+      type: object
+      properties:
+        weight:
+          description: Its share of the density. The components share the rest.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        centre:
+          description: (D).
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        scale:
+          description: (D).
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+      required: [weight, centre, scale]
+      description: A multivariate Cauchy, as `fit` returned it.
+      additionalProperties: false
+    PackedMixtureBackgroundOutSingle:
+      type: object
+      description: A multivariate Cauchy, for the rows of no cluster.
+      properties:
+        weight: {description: Its share of the density. The components share the rest., type: number, format: double}
+        centre: {description: (D)., $ref: '#/components/schemas/PackedArray'}
+        scale: {description: (D)., $ref: '#/components/schemas/PackedArray'}
+      required: [weight, centre, scale]
+      additionalProperties: false
     PackedMixtureFitRequest:
       type: object
       properties:
@@ -5362,12 +5609,14 @@ components:
           - {type: number, exclusiveMinimum: 0}
           - {type: 'null'}
         x:
-          description: '(N, D): the rows.'
+          description: '(N, D): the rows. A null is a missing cell.'
           anyOf:
           - type: array
             items:
               type: array
-              items: {type: number, format: double}
+              items:
+                type: [number, 'null']
+                format: double
           - {$ref: '#/components/schemas/PackedArray'}
         components: {type: integer, minimum: 1, exclusiveMaximum: 2147483648, description: The most components. Those that
             the data does not need are dropped.}
@@ -5383,6 +5632,7 @@ components:
           anyOf:
           - {$ref: '#/components/schemas/PackedMixturePrior'}
           - {type: 'null'}
+        merge: {type: boolean, description: 'False keeps every component that has rows. Default: `true`.'}
         restarts: {type: integer, minimum: 0, exclusiveMaximum: 2147483648, description: 'The starts to try, side by side;
             0 and 1 both mean one. The lowest cost wins. Default: `1`.'}
         seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
@@ -5390,17 +5640,21 @@ components:
         outputs:
           type: array
           items:
-            enum: [model, cost, cost_trace, iterations, converged]
+            enum: [model, outlier, cost, cost_trace, iterations, converged]
             type: string
           minItems: 1
-          description: 'The result fields wanted. Only these are computed. Default: `["model", "cost", "cost_trace", "iterations",
-            "converged"]`.'
+          description: 'The result fields wanted. Only these are computed. Default: `["model", "outlier", "cost", "cost_trace",
+            "iterations", "converged"]`.'
       required: [x, components]
       additionalProperties: false
     PackedMixtureFitResultSingle:
       type: object
       properties:
-        model: {$ref: '#/components/schemas/PackedMixtureModelOut', description: 'Valid input for `score`, unchanged.'}
+        model: {$ref: '#/components/schemas/PackedMixtureModelOutSingle', description: 'Valid input for `score`, unchanged.'}
+        outlier:
+          description: '(N): the rows given to the background, and those with a fill value.'
+          type: array
+          items: {type: boolean}
         cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
         cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
         iterations: {description: The sweeps that were run., type: integer, format: int64}
@@ -5431,10 +5685,15 @@ components:
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
+        background:
+          description: For the rows of no cluster. Version 1 has none.
+          anyOf:
+          - {$ref: '#/components/schemas/PackedMixtureBackground'}
+          - {type: 'null'}
       required: [weights, gaussians]
       description: A fit's model, or just `weights` and `gaussians`.
       additionalProperties: false
-    PackedMixtureModelOut:
+    PackedMixtureModelOutSingle:
       type: object
       description: Heaviest component first.
       properties:
@@ -5451,6 +5710,7 @@ components:
         posterior: {$ref: '#/components/schemas/PackedMixturePosteriorOut', description: How sure the fit is of them.}
         point_variance: {description: '(D): what each row was taken to be uncertain by, as from rounding. The covariances
             include it.', $ref: '#/components/schemas/PackedArray'}
+        background: {$ref: '#/components/schemas/PackedMixtureBackgroundOutSingle', description: Absent if a `prior` was sent.}
       required: [kind, version, weights, gaussians, posterior, point_variance]
       additionalProperties: false
     PackedMixturePosterior:
@@ -5520,7 +5780,7 @@ components:
         concentration: {type: number, maximum: 1000000000000.0, minimum: 1.0e-100, description: 'α₀ of the symmetric Dirichlet
             on the weights. Default: `0.001`.'}
       required: [mean, mean_weight, dof, inverse_scale]
-      description: A Normal-Wishart for each component, in the data's units. With it, nothing is learned or added to the rows.
+      description: A Normal-Wishart for each component, in the data's units. With it, nothing is learned or set aside.
       additionalProperties: false
     PackedMomentsRequest:
       type: object
@@ -5591,6 +5851,86 @@ components:
           type: array
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
+      additionalProperties: false
+    PackedNoiseEnds:
+      type: object
+      properties:
+        y:
+          description: '(2): those two values.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        powers:
+          description: '(2): the precision is multiplied by each distance to this power.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        least:
+          description: '(2): the least log of each distance.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        most:
+          description: '(2): the greatest.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        blur:
+          description: '(2): added to each squared distance, with the variance of the mean.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+      required: [y, powers, least, most, blur]
+      description: How the noise depends on the mean's distance from the least and the greatest y.
+      additionalProperties: false
+    PackedNoiseEndsOut:
+      type: object
+      description: How the noise depends on the mean's distance from the least and the greatest y.
+      properties:
+        y: {description: '(2): those two values.', $ref: '#/components/schemas/PackedArray'}
+        powers: {description: '(2): the precision is multiplied by each distance to this power.', $ref: '#/components/schemas/PackedArray'}
+        least: {description: '(2): the least log of each distance.', $ref: '#/components/schemas/PackedArray'}
+        most: {description: '(2): the greatest.', $ref: '#/components/schemas/PackedArray'}
+        blur: {description: '(2): added to each squared distance, with the variance of the mean.', $ref: '#/components/schemas/PackedArray'}
+      required: [y, powers, least, most, blur]
+      additionalProperties: false
+    PackedNoiseShape:
+      type: object
+      properties:
+        weights:
+          description: (K), adding up to 1.
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        means:
+          description: (K).
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        variances:
+          description: (K).
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+      required: [weights, means, variances]
+      description: 'The noise divided by its scale: a mixture of Gaussians whose mean is 0.'
+      additionalProperties: false
+    PackedNoiseShapeOut:
+      type: object
+      description: 'The noise divided by its scale: a mixture of Gaussians whose mean is 0.'
+      properties:
+        weights: {description: '(K), adding up to 1.', $ref: '#/components/schemas/PackedArray'}
+        means: {description: (K)., $ref: '#/components/schemas/PackedArray'}
+        variances: {description: (K)., $ref: '#/components/schemas/PackedArray'}
+      required: [weights, means, variances]
       additionalProperties: false
     PackedObserveRequest:
       type: object
@@ -5928,32 +6268,43 @@ components:
             `"fail"`.'
         model: {$ref: '#/components/schemas/PackedRegressionModel', description: The fitted model.}
         x:
-          description: '(P): the inputs.'
+          description: '(P): the inputs. A null is filled from the rest of its row, and widens the interval.'
           anyOf:
           - type: array
-            items: {type: number, format: double}
+            items:
+              type: [number, 'null']
+              format: double
           - type: array
             items:
               type: array
-              items: {type: number, format: double}
+              items:
+                type: [number, 'null']
+                format: double
           - {$ref: '#/components/schemas/PackedArray'}
         z:
           description: '(Q): if and only if the fit had one.'
           anyOf:
           - type: array
-            items: {type: number, format: double}
+            items:
+              type: [number, 'null']
+              format: double
           - type: array
             items:
               type: array
-              items: {type: number, format: double}
+              items:
+                type: [number, 'null']
+                format: double
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
         y:
           description: Responses to score.
           anyOf:
-          - {type: number, format: double}
+          - type: [number, 'null']
+            format: double
           - type: array
-            items: {type: number, format: double}
+            items:
+              type: [number, 'null']
+              format: double
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
         level: {type: number, exclusiveMaximum: 1, exclusiveMinimum: 0, description: 'The chance that a new y lies between
@@ -5961,11 +6312,11 @@ components:
         outputs:
           type: array
           items:
-            enum: [mean, variance, lower, upper, log_density]
+            enum: [mean, variance, lower, upper, log_density, extrapolated]
             type: string
           minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["mean", "variance", "lower", "upper",
-            "log_density"]`.'
+            "log_density", "extrapolated"]`.'
       required: [model, x]
       additionalProperties: false
     PackedPredictResultBatch:
@@ -5976,7 +6327,11 @@ components:
         variance: {description: Its variance., $ref: '#/components/schemas/PackedArray'}
         lower: {description: The lower end of the central interval., $ref: '#/components/schemas/PackedArray'}
         upper: {description: The upper end., $ref: '#/components/schemas/PackedArray'}
-        log_density: {description: 'That of `y`, if it was sent.', $ref: '#/components/schemas/PackedArray'}
+        log_density: {description: 'That of `y`, if it was sent; 0 for a null.', $ref: '#/components/schemas/PackedArray'}
+        extrapolated:
+          description: Whether the row lies outside the training range of a column.
+          type: array
+          items: {type: boolean}
         failed:
           type: array
           items: {type: integer, format: int64}
@@ -5994,7 +6349,12 @@ components:
         variance: {description: Its variance., $ref: '#/components/schemas/PackedArray'}
         lower: {description: The lower end of the central interval., $ref: '#/components/schemas/PackedArray'}
         upper: {description: The upper end., $ref: '#/components/schemas/PackedArray'}
-        log_density: {description: 'That of `y`, if it was sent.', $ref: '#/components/schemas/PackedArray'}
+        log_density: {description: 'That of `y`, if it was sent; 0 for a null.', $ref: '#/components/schemas/PackedArray'}
+        extrapolated:
+          description: Whether the row lies outside the training range of a column.
+          type: array
+          items:
+            type: [boolean, 'null']
         failed:
           type: array
           items: {type: integer, format: int64}
@@ -6051,18 +6411,22 @@ components:
           - {type: number, exclusiveMinimum: 0}
           - {type: 'null'}
         x:
-          description: '(N, P): what the mean depends on. An intercept is added.'
+          description: '(N, P): what the mean depends on. An intercept is added. A null is filled from the rest of its row.'
           anyOf:
           - type: array
             items:
               type: array
-              items: {type: number, format: double}
+              items:
+                type: [number, 'null']
+                format: double
           - {$ref: '#/components/schemas/PackedArray'}
         y:
-          description: '(N): the responses.'
+          description: '(N): the responses. A row with a null here is left out.'
           anyOf:
           - type: array
-            items: {type: number, format: double}
+            items:
+              type: [number, 'null']
+              format: double
           - {$ref: '#/components/schemas/PackedArray'}
         z:
           description: '(N, Q): what the noise depends on; `x` by default. An intercept is added.'
@@ -6070,7 +6434,16 @@ components:
           - type: array
             items:
               type: array
-              items: {type: number, format: double}
+              items:
+                type: [number, 'null']
+                format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        weights:
+          description: '(N): how many times each row counts.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
         heavy_tails:
@@ -6082,21 +6455,53 @@ components:
         outputs:
           type: array
           items:
-            enum: [model, cost, cost_trace, iterations, converged]
+            enum: [model, outlier, cost, cost_trace, iterations, converged]
             type: string
           minItems: 1
-          description: 'The result fields wanted. Only these are computed. Default: `["model", "cost", "cost_trace", "iterations",
-            "converged"]`.'
+          description: 'The result fields wanted. Only these are computed. Default: `["model", "outlier", "cost", "cost_trace",
+            "iterations", "converged"]`.'
       required: [x, y]
       additionalProperties: false
     PackedRegressionFitResultSingle:
       type: object
       properties:
         model: {$ref: '#/components/schemas/PackedRegressionModelOutSingle', description: 'Valid input for `predict`, unchanged.'}
+        outlier:
+          description: '(N): whether y was left out, as a fill value or a gross error.'
+          type: array
+          items: {type: boolean}
         cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
         cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
         iterations: {description: The sweeps that were run., type: integer, format: int64}
         converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
+      additionalProperties: false
+    PackedRegressionInputs:
+      type: object
+      properties:
+        centre:
+          description: '(P): the median of each column.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        width:
+          description: '(P): its spread.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        gaussian: {$ref: '#/components/schemas/PackedGaussian', description: Of (x − centre)/width.}
+      required: [centre, width, gaussian]
+      description: The distribution of x, from which its gaps are filled.
+      additionalProperties: false
+    PackedRegressionInputsOutSingle:
+      type: object
+      description: The distribution of x, from which its gaps are filled.
+      properties:
+        centre: {description: '(P): the median of each column.', $ref: '#/components/schemas/PackedArray'}
+        width: {description: '(P): its spread.', $ref: '#/components/schemas/PackedArray'}
+        gaussian: {$ref: '#/components/schemas/PackedGaussianOutSingle', description: Of (x − centre)/width.}
+      required: [centre, width, gaussian]
       additionalProperties: false
     PackedRegressionModel:
       type: object
@@ -6104,20 +6509,60 @@ components:
         kind: {const: regression, type: string, description: 'Which model this is. Default: `"regression"`.'}
         version: {type: integer, maximum: 2, minimum: 1, description: 'The format of the model. Default: `1`.'}
         weights: {$ref: '#/components/schemas/PackedGaussian', description: '(P + 1), intercept first.'}
-        noise_weights: {$ref: '#/components/schemas/PackedGaussian', description: '(Q + 1), intercept first.'}
+        noise_weights: {$ref: '#/components/schemas/PackedGaussian', description: '(Q + 1), intercept first: the coefficients
+            of the log-precision.'}
         has_z: {type: boolean, description: 'Whether the fit had a `z` of its own. Default: `false`.'}
         tail_dof:
-          description: The degrees of freedom of the noise, if it has heavy tails.
+          description: The degrees of freedom of the noise, if it has heavy tails. A `shape` refines it.
           anyOf:
           - {type: number, maximum: 1000000.0, exclusiveMinimum: 2}
+          - {type: 'null'}
+        x_range:
+          description: (P) each.
+          anyOf:
+          - {$ref: '#/components/schemas/PackedColumnRange'}
+          - {type: 'null'}
+        z_range:
+          description: (Q) each, if the fit had a `z`.
+          anyOf:
+          - {$ref: '#/components/schemas/PackedColumnRange'}
+          - {type: 'null'}
+        z_centre:
+          description: '(Q): what stands for a missing z.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        inputs:
+          description: The distribution of x.
+          anyOf:
+          - {$ref: '#/components/schemas/PackedRegressionInputs'}
+          - {type: 'null'}
+        ends:
+          description: If the fit had no `z`.
+          anyOf:
+          - {$ref: '#/components/schemas/PackedNoiseEnds'}
+          - {type: 'null'}
+        log_variance_range:
+          description: '(2): the least and greatest log of the noise''s squared scale.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        shape:
+          description: Unless `heavy_tails` was false.
+          anyOf:
+          - {$ref: '#/components/schemas/PackedNoiseShape'}
           - {type: 'null'}
       required: [weights, noise_weights]
       description: As `fit` returned it.
       additionalProperties: false
     PackedRegressionModelOutSingle:
       type: object
-      description: y ~ N((1, x)·weights, exp(−(1, z)·noise_weights)), in the data's units. A Gaussian has `covariance`, or
-        `covariance_cholesky` if columns far from their origin need the digits.
+      description: The mean of y is (1, x)·weights, in the data's units. A Gaussian has `covariance`, or `covariance_cholesky`
+        if columns far from their origin need the digits.
       properties:
         kind:
           type: string
@@ -6131,8 +6576,16 @@ components:
         noise_weights: {$ref: '#/components/schemas/PackedGaussianOutSingle', description: '(Q + 1), intercept first: the
             coefficients of the log-precision.'}
         has_z: {description: Whether the fit had a `z` of its own., type: boolean}
-        tail_dof: {description: 'The degrees of freedom of the noise, if it has heavy tails.', type: number, format: double}
-      required: [kind, version, weights, noise_weights, has_z]
+        tail_dof: {description: 'The degrees of freedom of the noise, if it has heavy tails. A `shape` refines it.', type: number,
+          format: double}
+        x_range: {$ref: '#/components/schemas/PackedColumnRangeOut', description: (P) each.}
+        z_range: {$ref: '#/components/schemas/PackedColumnRangeOut', description: '(Q) each, if the fit had a `z`.'}
+        z_centre: {description: '(Q): what stands for a missing z.', $ref: '#/components/schemas/PackedArray'}
+        inputs: {$ref: '#/components/schemas/PackedRegressionInputsOutSingle', description: The distribution of x.}
+        ends: {$ref: '#/components/schemas/PackedNoiseEndsOut', description: If the fit had no `z`.}
+        log_variance_range: {description: '(2): the least and greatest log of the noise''s squared scale.', $ref: '#/components/schemas/PackedArray'}
+        shape: {$ref: '#/components/schemas/PackedNoiseShapeOut', description: Unless `heavy_tails` was false.}
+      required: [kind, version, weights, noise_weights, has_z, x_range, inputs, log_variance_range]
       additionalProperties: false
     PackedSampleRequest:
       type: object
@@ -6356,7 +6809,7 @@ components:
         outputs:
           type: array
           items:
-            enum: [log_density, responsibilities, component]
+            enum: [log_density, responsibilities, component, log_tail_probability]
             type: string
           minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["log_density"]`.'
@@ -6366,11 +6819,12 @@ components:
       type: object
       properties:
         log_density: {description: 'The predictive density, which integrates to 1.', $ref: '#/components/schemas/PackedArray'}
-        responsibilities: {description: '(K): the chance that the point came from each component.', $ref: '#/components/schemas/PackedArray'}
+        responsibilities: {description: '(K): the chance of each component, if the point came from one.', $ref: '#/components/schemas/PackedArray'}
         component:
           description: The likeliest of them.
           type: array
           items: {type: integer, format: int64}
+        log_tail_probability: {description: The log of the chance that a row of the point's cluster lies farther out., $ref: '#/components/schemas/PackedArray'}
         failed:
           type: array
           items: {type: integer, format: int64}
@@ -6384,8 +6838,10 @@ components:
       type: object
       properties:
         log_density: {description: 'The predictive density, which integrates to 1.', type: number, format: double}
-        responsibilities: {description: '(K): the chance that the point came from each component.', $ref: '#/components/schemas/PackedArray'}
+        responsibilities: {description: '(K): the chance of each component, if the point came from one.', $ref: '#/components/schemas/PackedArray'}
         component: {description: The likeliest of them., type: integer, format: int64}
+        log_tail_probability: {description: The log of the chance that a row of the point's cluster lies farther out., type: number,
+          format: double}
         failed:
           type: array
           items: {type: integer, format: int64}
@@ -6399,13 +6855,14 @@ components:
       type: object
       properties:
         log_density: {description: 'The predictive density, which integrates to 1.', $ref: '#/components/schemas/PackedArray'}
-        responsibilities: {description: '(K): the chance that the point came from each component.', $ref: '#/components/schemas/PackedArray'}
+        responsibilities: {description: '(K): the chance of each component, if the point came from one.', $ref: '#/components/schemas/PackedArray'}
         component:
           description: The likeliest of them.
           type: array
           items:
             type: [integer, 'null']
             format: int64
+        log_tail_probability: {description: The log of the chance that a row of the point's cluster lies farther out., $ref: '#/components/schemas/PackedArray'}
         failed:
           type: array
           items: {type: integer, format: int64}
@@ -7862,41 +8319,52 @@ components:
             `"fail"`.'
         model: {$ref: '#/components/schemas/RegressionModel', description: The fitted model.}
         x:
-          description: '(P): the inputs.'
+          description: '(P): the inputs. A null is filled from the rest of its row, and widens the interval.'
           anyOf:
           - type: array
-            items: {type: number, format: double}
+            items:
+              type: [number, 'null']
+              format: double
           - type: array
             items:
               type: array
-              items: {type: number, format: double}
+              items:
+                type: [number, 'null']
+                format: double
         z:
           description: '(Q): if and only if the fit had one.'
           anyOf:
           - type: array
-            items: {type: number, format: double}
+            items:
+              type: [number, 'null']
+              format: double
           - type: array
             items:
               type: array
-              items: {type: number, format: double}
+              items:
+                type: [number, 'null']
+                format: double
           - {type: 'null'}
         y:
           description: Responses to score.
           anyOf:
-          - {type: number, format: double}
+          - type: [number, 'null']
+            format: double
           - type: array
-            items: {type: number, format: double}
+            items:
+              type: [number, 'null']
+              format: double
           - {type: 'null'}
         level: {type: number, exclusiveMaximum: 1, exclusiveMinimum: 0, description: 'The chance that a new y lies between
             `lower` and `upper`. Default: `0.95`.'}
         outputs:
           type: array
           items:
-            enum: [mean, variance, lower, upper, log_density]
+            enum: [mean, variance, lower, upper, log_density, extrapolated]
             type: string
           minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["mean", "variance", "lower", "upper",
-            "log_density"]`.'
+            "log_density", "extrapolated"]`.'
       required: [model, x]
       additionalProperties: false
     PredictResultBatch:
@@ -7920,9 +8388,13 @@ components:
           type: array
           items: {type: number, format: double}
         log_density:
-          description: That of `y`, if it was sent.
+          description: That of `y`, if it was sent; 0 for a null.
           type: array
           items: {type: number, format: double}
+        extrapolated:
+          description: Whether the row lies outside the training range of a column.
+          type: array
+          items: {type: boolean}
         failed:
           type: array
           items: {type: integer, format: int64}
@@ -7940,7 +8412,8 @@ components:
         variance: {description: Its variance., type: number, format: double}
         lower: {description: The lower end of the central interval., type: number, format: double}
         upper: {description: The upper end., type: number, format: double}
-        log_density: {description: 'That of `y`, if it was sent.', type: number, format: double}
+        log_density: {description: 'That of `y`, if it was sent; 0 for a null.', type: number, format: double}
+        extrapolated: {description: Whether the row lies outside the training range of a column., type: boolean}
         failed:
           type: array
           items: {type: integer, format: int64}
@@ -7979,11 +8452,16 @@ components:
             type: [number, 'null']
             format: double
         log_density:
-          description: That of `y`, if it was sent.
+          description: That of `y`, if it was sent; 0 for a null.
           type: array
           items:
             type: [number, 'null']
             format: double
+        extrapolated:
+          description: Whether the row lies outside the training range of a column.
+          type: array
+          items:
+            type: [boolean, 'null']
         failed:
           type: array
           items: {type: integer, format: int64}
@@ -8074,22 +8552,34 @@ components:
           - {type: number, exclusiveMinimum: 0}
           - {type: 'null'}
         x:
-          description: '(N, P): what the mean depends on. An intercept is added.'
+          description: '(N, P): what the mean depends on. An intercept is added. A null is filled from the rest of its row.'
           type: array
           items:
             type: array
-            items: {type: number, format: double}
+            items:
+              type: [number, 'null']
+              format: double
         y:
-          description: '(N): the responses.'
+          description: '(N): the responses. A row with a null here is left out.'
           type: array
-          items: {type: number, format: double}
+          items:
+            type: [number, 'null']
+            format: double
         z:
           description: '(N, Q): what the noise depends on; `x` by default. An intercept is added.'
           anyOf:
           - type: array
             items:
               type: array
-              items: {type: number, format: double}
+              items:
+                type: [number, 'null']
+                format: double
+          - {type: 'null'}
+        weights:
+          description: '(N): how many times each row counts.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
           - {type: 'null'}
         heavy_tails:
           description: 'Student t noise, which outliers do not bend. "auto" keeps it if it lowers the cost. Default: `"auto"`.'
@@ -8100,17 +8590,21 @@ components:
         outputs:
           type: array
           items:
-            enum: [model, cost, cost_trace, iterations, converged]
+            enum: [model, outlier, cost, cost_trace, iterations, converged]
             type: string
           minItems: 1
-          description: 'The result fields wanted. Only these are computed. Default: `["model", "cost", "cost_trace", "iterations",
-            "converged"]`.'
+          description: 'The result fields wanted. Only these are computed. Default: `["model", "outlier", "cost", "cost_trace",
+            "iterations", "converged"]`.'
       required: [x, y]
       additionalProperties: false
     RegressionFitResultSingle:
       type: object
       properties:
         model: {$ref: '#/components/schemas/RegressionModelOutSingle', description: 'Valid input for `predict`, unchanged.'}
+        outlier:
+          description: '(N): whether y was left out, as a fill value or a gross error.'
+          type: array
+          items: {type: boolean}
         cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
         cost_trace:
           description: The cost after each sweep. It never rises.
@@ -8119,26 +8613,94 @@ components:
         iterations: {description: The sweeps that were run., type: integer, format: int64}
         converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
       additionalProperties: false
+    RegressionInputs:
+      type: object
+      properties:
+        centre:
+          description: '(P): the median of each column.'
+          type: array
+          items: {type: number, format: double}
+        width:
+          description: '(P): its spread.'
+          type: array
+          items: {type: number, format: double}
+        gaussian: {$ref: '#/components/schemas/Gaussian', description: Of (x − centre)/width.}
+      required: [centre, width, gaussian]
+      description: The distribution of x, from which its gaps are filled.
+      additionalProperties: false
+    RegressionInputsOutSingle:
+      type: object
+      description: The distribution of x, from which its gaps are filled.
+      properties:
+        centre:
+          description: '(P): the median of each column.'
+          type: array
+          items: {type: number, format: double}
+        width:
+          description: '(P): its spread.'
+          type: array
+          items: {type: number, format: double}
+        gaussian: {$ref: '#/components/schemas/GaussianOutSingle', description: Of (x − centre)/width.}
+      required: [centre, width, gaussian]
+      additionalProperties: false
     RegressionModel:
       type: object
       properties:
         kind: {const: regression, type: string, description: 'Which model this is. Default: `"regression"`.'}
         version: {type: integer, maximum: 2, minimum: 1, description: 'The format of the model. Default: `1`.'}
         weights: {$ref: '#/components/schemas/Gaussian', description: '(P + 1), intercept first.'}
-        noise_weights: {$ref: '#/components/schemas/Gaussian', description: '(Q + 1), intercept first.'}
+        noise_weights: {$ref: '#/components/schemas/Gaussian', description: '(Q + 1), intercept first: the coefficients of
+            the log-precision.'}
         has_z: {type: boolean, description: 'Whether the fit had a `z` of its own. Default: `false`.'}
         tail_dof:
-          description: The degrees of freedom of the noise, if it has heavy tails.
+          description: The degrees of freedom of the noise, if it has heavy tails. A `shape` refines it.
           anyOf:
           - {type: number, maximum: 1000000.0, exclusiveMinimum: 2}
+          - {type: 'null'}
+        x_range:
+          description: (P) each.
+          anyOf:
+          - {$ref: '#/components/schemas/ColumnRange'}
+          - {type: 'null'}
+        z_range:
+          description: (Q) each, if the fit had a `z`.
+          anyOf:
+          - {$ref: '#/components/schemas/ColumnRange'}
+          - {type: 'null'}
+        z_centre:
+          description: '(Q): what stands for a missing z.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {type: 'null'}
+        inputs:
+          description: The distribution of x.
+          anyOf:
+          - {$ref: '#/components/schemas/RegressionInputs'}
+          - {type: 'null'}
+        ends:
+          description: If the fit had no `z`.
+          anyOf:
+          - {$ref: '#/components/schemas/NoiseEnds'}
+          - {type: 'null'}
+        log_variance_range:
+          description: '(2): the least and greatest log of the noise''s squared scale.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {type: 'null'}
+        shape:
+          description: Unless `heavy_tails` was false.
+          anyOf:
+          - {$ref: '#/components/schemas/NoiseShape'}
           - {type: 'null'}
       required: [weights, noise_weights]
       description: As `fit` returned it.
       additionalProperties: false
     RegressionModelOutSingle:
       type: object
-      description: y ~ N((1, x)·weights, exp(−(1, z)·noise_weights)), in the data's units. A Gaussian has `covariance`, or
-        `covariance_cholesky` if columns far from their origin need the digits.
+      description: The mean of y is (1, x)·weights, in the data's units. A Gaussian has `covariance`, or `covariance_cholesky`
+        if columns far from their origin need the digits.
       properties:
         kind:
           type: string
@@ -8152,8 +8714,22 @@ components:
         noise_weights: {$ref: '#/components/schemas/GaussianOutSingle', description: '(Q + 1), intercept first: the coefficients
             of the log-precision.'}
         has_z: {description: Whether the fit had a `z` of its own., type: boolean}
-        tail_dof: {description: 'The degrees of freedom of the noise, if it has heavy tails.', type: number, format: double}
-      required: [kind, version, weights, noise_weights, has_z]
+        tail_dof: {description: 'The degrees of freedom of the noise, if it has heavy tails. A `shape` refines it.', type: number,
+          format: double}
+        x_range: {$ref: '#/components/schemas/ColumnRangeOutSingle', description: (P) each.}
+        z_range: {$ref: '#/components/schemas/ColumnRangeOutSingle', description: '(Q) each, if the fit had a `z`.'}
+        z_centre:
+          description: '(Q): what stands for a missing z.'
+          type: array
+          items: {type: number, format: double}
+        inputs: {$ref: '#/components/schemas/RegressionInputsOutSingle', description: The distribution of x.}
+        ends: {$ref: '#/components/schemas/NoiseEndsOutSingle', description: If the fit had no `z`.}
+        log_variance_range:
+          description: '(2): the least and greatest log of the noise''s squared scale.'
+          type: array
+          items: {type: number, format: double}
+        shape: {$ref: '#/components/schemas/NoiseShapeOutSingle', description: Unless `heavy_tails` was false.}
+      required: [kind, version, weights, noise_weights, has_z, x_range, inputs, log_variance_range]
       additionalProperties: false
     SampleRequest:
       type: object
@@ -8463,7 +9039,7 @@ components:
         outputs:
           type: array
           items:
-            enum: [log_density, responsibilities, component]
+            enum: [log_density, responsibilities, component, log_tail_probability]
             type: string
           minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["log_density"]`.'
@@ -8477,7 +9053,7 @@ components:
           type: array
           items: {type: number, format: double}
         responsibilities:
-          description: '(K): the chance that the point came from each component.'
+          description: '(K): the chance of each component, if the point came from one.'
           type: array
           items:
             type: array
@@ -8486,6 +9062,10 @@ components:
           description: The likeliest of them.
           type: array
           items: {type: integer, format: int64}
+        log_tail_probability:
+          description: The log of the chance that a row of the point's cluster lies farther out.
+          type: array
+          items: {type: number, format: double}
         failed:
           type: array
           items: {type: integer, format: int64}
@@ -8500,10 +9080,12 @@ components:
       properties:
         log_density: {description: 'The predictive density, which integrates to 1.', type: number, format: double}
         responsibilities:
-          description: '(K): the chance that the point came from each component.'
+          description: '(K): the chance of each component, if the point came from one.'
           type: array
           items: {type: number, format: double}
         component: {description: The likeliest of them., type: integer, format: int64}
+        log_tail_probability: {description: The log of the chance that a row of the point's cluster lies farther out., type: number,
+          format: double}
         failed:
           type: array
           items: {type: integer, format: int64}
@@ -8523,7 +9105,7 @@ components:
             type: [number, 'null']
             format: double
         responsibilities:
-          description: '(K): the chance that the point came from each component.'
+          description: '(K): the chance of each component, if the point came from one.'
           type: array
           items:
             type: array
@@ -8536,6 +9118,12 @@ components:
           items:
             type: [integer, 'null']
             format: int64
+        log_tail_probability:
+          description: The log of the chance that a row of the point's cluster lies farther out.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
         failed:
           type: array
           items: {type: integer, format: int64}

@@ -140,5 +140,5 @@ def test_metrics_count_every_worker_and_sigterm_answers_a_running_fit():
             server.process.terminate()
             result = json.loads(list(lines)[-1])["result"]
         assert result["converged"] is False
-        assert result["model"]["version"] == 1
+        assert result["model"]["version"] == 2
         server.process.wait(20)

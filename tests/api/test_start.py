@@ -59,7 +59,7 @@ def test_the_examples_find_a_fault_that_no_primitive_shows():
         xp = Namespace()
         xp.mean = StrictEngine.xp.max
 
-    assert first_difference(Wrong(), NumpyEngine()) == "regression/fit"
+    assert first_difference(Wrong(), NumpyEngine()) == "anomaly/fit"
 
 
 def unit(size, batch=()):

@@ -295,7 +295,8 @@ def assignment_error(run, x, means, covariances):
 
     def assigned(runner, columns, mean, covariance, offsets):
         gaussians = Gaussian(mean, dense.Dense(runner.device, covariance))
-        summary, evidence = assignment.assign(runner, columns, None, gaussians, offsets)
+        no_background = runner.device.xp.full(columns.shape[1], -math.inf)
+        summary, evidence, _ = assignment.assign(runner, columns, None, gaussians, offsets, no_background)
         return summary._asdict() | {"evidence": evidence}
 
     got, rows = run(assigned, x.T.copy(), means, covariances, np.zeros(len(means))), [exact(row) for row in x]

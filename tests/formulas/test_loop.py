@@ -7,38 +7,21 @@ import pytest
 
 from gaussnode.models.loop import CostRose, keeps_exact_step
 from gaussnode.models.mixture import fit as mixture
-from gaussnode.models.regression.coefficients import Coefficients
 from tests.support.gaussians import close, refused
 
 pytestmark = pytest.mark.whole_blocks
 
 
-def corrupt_mixture(monkeypatch):
-    step = mixture.Mixture.step
+def test_a_wrong_conjugate_update_is_reported_and_dropped(post, monkeypatch, random):
+    data, step = {"x": random.normal(size=(80, 2)), "components": 2, "max_iterations": 3}, mixture.Mixture.step
+    assert np.isfinite(post("mixture/fit", **data)["cost"])
 
     def shifted(fit, state):
         return step(fit, state._replace(summary=state.summary._replace(mean=state.summary.mean + 1.0)))
 
     monkeypatch.setattr(mixture.Mixture, "step", shifted)
-
-
-def corrupt_regression(monkeypatch):
-    newton = Coefficients.newton
-    monkeypatch.setattr(Coefficients, "newton", lambda own, curvatures, pulls: newton(own, curvatures, 3 * pulls))
-
-
-CORRUPTIONS = {"mixture": corrupt_mixture, "regression": corrupt_regression}
-
-
-@pytest.mark.parametrize("model", CORRUPTIONS)
-def test_a_wrong_conjugate_update_is_reported_and_dropped(post, monkeypatch, random, model):
-    x = random.normal(size=(80, 2))
-    y = x @ [2, -1] + random.normal(size=80)
-    data = {"mixture": {"x": x, "components": 2}, "regression": {"x": x, "y": y}}[model]
-    assert np.isfinite(post(f"{model}/fit", **data, max_iterations=3)["cost"])
-    CORRUPTIONS[model](monkeypatch)
     with pytest.warns(CostRose):
-        corrupted = post(f"{model}/fit", **data, max_iterations=3)
+        corrupted = post("mixture/fit", **data)
     assert (np.diff(corrupted["cost_trace"]) <= 0).all()
 
 

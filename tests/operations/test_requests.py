@@ -264,7 +264,7 @@ BAD = [
         "/log_precision/mean_exp/1",
         "",
     ),
-    ("mixture/fit", {"x": [[1, 2], [None, 1]]}, "not_finite", "/x/1", ""),
+    ("mixture/fit", {"x": [[None, 2], [None, 1]]}, "degenerate_data", "/x", "null"),
     (
         "mixture/score",
         {"model": {"weights": [1, 1], "gaussians": THREE}, "x": [0, 0]},
@@ -293,7 +293,8 @@ BAD = [
     ("regression/fit", {"y": [1, 2]}, "shape_mismatch", "/y", "N = 8"),
     ("regression/predict", {"z": [1]}, "invalid_request", "/z", "ignored"),
     ("regression/predict", {"model": MODEL | {"has_z": True}}, "invalid_request", "/z", ""),
-    ("regression/predict", {"model": MODEL | {"version": 2}}, "out_of_range", "/model/version", ""),
+    ("regression/predict", {"model": MODEL | {"version": 3}}, "out_of_range", "/model/version", ""),
+    ("regression/predict", {"model": MODEL | {"version": 2}}, "invalid_request", "/model/x_range", "needs"),
     ("regression/predict", {"x": [1, 2]}, "shape_mismatch", "/x", "1 columns"),
     ("volatility/fit", {"y": [[1, 2, 3, 5], [None] * 4]}, "degenerate_data", "/y/1", "4 are gaps"),
 ]

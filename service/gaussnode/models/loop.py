@@ -12,14 +12,8 @@ from gaussnode.batching.blocks import Results
 from gaussnode.batching.watch import Watch
 from gaussnode.engines.protocol import Array, Device
 
-# A damped step tries these lengths until the cost falls, or rises by no more than ROUNDING an observation.
-HALVINGS = [0.5**power for power in range(30)]
-ROUNDING = 1e-12
 # The share of a cost by which rounding might raise it in an exact update.
 MOST_RISE = 1e-8
-# A pattern search goes on by these multiples of the last two sweeps' change, while the cost falls.
-LEAP_LENGTHS = [2.0**power for power in range(12)]
-LEAP_PERIOD = 4
 
 
 class Schedule(NamedTuple):

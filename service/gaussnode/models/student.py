@@ -9,7 +9,6 @@ from typing import TypeVar
 from gaussnode.engines.protocol import Array, Engine
 
 FEWEST_DOF, MOST_DOF, FIRST_DOF = 2.1, 200.0, 8.0
-PROBE, LONGEST_STEP = 0.02, 0.7
 
 Dof = TypeVar("Dof", float, Array)
 
@@ -37,31 +36,8 @@ def prior_cost(dof: Array | None) -> float:
     return 0.0 if dof is None else math.log(math.log(MOST_DOF / FEWEST_DOF))
 
 
-def point_weights(misfit: Array, dof: Array | None) -> Array | float:
-    """The expected factor of each point."""
-    return 1.0 if dof is None else (dof[:, None] + 1) / (dof[:, None] + misfit)
-
-
 def variance_factor(dof: Dof | None) -> Dof | float:
     return 1.0 if dof is None else dof / (dof - 2)
-
-
-def bounded(engine: Engine, dof: Array) -> Array:
-    return engine.xp.clip(dof, FEWEST_DOF, MOST_DOF)
-
-
-def improved_dof(engine: Engine, misfit: Array, weights: Array, dof: Array) -> Array:
-    """One Newton step in ln ν, kept where it lowers the cost of the points, each times its weight."""
-    xp = engine.xp
-
-    def cost(trial: Array) -> Array:
-        return engine.dot(tempered(engine, misfit, trial), weights)
-
-    below, here, above = (cost(dof * math.exp(at)) for at in (-PROBE, 0.0, PROBE))
-    slope, curvature = (above - below) / (2 * PROBE), (above - 2 * here + below) / PROBE**2
-    step = -slope / xp.maximum(curvature, xp.abs(slope) / LONGEST_STEP + 1e-300)
-    moved = bounded(engine, dof * xp.exp(step))
-    return xp.where(cost(moved) < here, moved, dof)
 
 
 def candidates(heavy_tails: bool | str) -> list[bool]:

@@ -7,10 +7,10 @@ from pydantic import Field
 
 from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
+from gaussnode.models.kmeans import SAMPLE_ROWS, overseeded
 from gaussnode.models.mixture.background import Background
-from gaussnode.models.mixture.kmeans import overseeded
 from gaussnode.models.mixture.score import Posterior
-from gaussnode.models.mixture.start import DONORS, SAMPLE_ROWS
+from gaussnode.models.mixture.start import DONORS
 from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.densities import PartialVector, missing_work, scoring_launches
 from gaussnode.operations.estimate import PASS, Estimate, matrix_scratch, matrix_work, reading_scratch, reading_work

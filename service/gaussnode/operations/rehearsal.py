@@ -32,4 +32,6 @@ def first_difference(engine: Device, reference: Device) -> str | None:
 def _agree(got: Any, expected: Any) -> bool:
     if isinstance(expected, dict):
         return got.keys() == expected.keys() and all(_agree(got[name], expected[name]) for name in expected)
+    if not hasattr(expected, "shape"):
+        return bool(got == expected)
     return got.shape == expected.shape and np.allclose(got, expected, rtol=1e-7, atol=1e-10, equal_nan=True)

@@ -12,13 +12,13 @@ from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.engines.arrays import count_true
 from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
+from gaussnode.models import kmeans
 from gaussnode.models.anomaly import tail
 from gaussnode.models.anomaly.component import DOF, Component, Shrunk, log_density
 from gaussnode.models.anomaly.rows import Rows
 from gaussnode.models.anomaly.screening import Scales, screen
 from gaussnode.models.columns import tally
 from gaussnode.models.loop import Fit, Outcome, Schedule, converge
-from gaussnode.models.mixture import kmeans
 
 FEWEST_ROWS = 10
 # Rows are held out in blocks, not at random: a row's neighbours in time would vouch for it.
@@ -152,7 +152,8 @@ def _local_spreads(runner: Runner, z: Array) -> Array:
 def _clustered(runner: Runner, points: Array, size: int, random: np.random.Generator) -> Array:
     """The nearest of up to `size` centres, which k-means finds in a sample of the host `points` (N, D)."""
     rows, weights = kmeans.sample_rows(len(points), None, random)
-    labels = kmeans.cluster(points[rows].T, weights, size, random, runner.watch.keep_going)
+    sample, seeds = kmeans.on_a_grid(points[rows].T), kmeans.overseeded(size)
+    labels = kmeans.cluster(sample, weights, size, seeds, random, runner.watch.keep_going)
     centres = np.stack([points[rows[labels == label]].mean(axis=0) for label in range(labels.max() + 1)])
     nearest: Array = (points @ centres.T - 0.5 * (centres * centres).sum(axis=1)).argmax(axis=1)
     return nearest

@@ -102,7 +102,8 @@ class Mixture(Fit):
         summary = first_summary(self.runner, self.data, problem.size, problem.merges, not problem.prior, self.random)
         if not problem.prior:
             most = min(MOST_STRAYS, STRAY_SHARE * self.data.total / summary.total.shape[0])
-            summary = map_leaves(lambda values, kept=summary.total > most: values[kept], summary)
+            kept = summary.total > most
+            summary = map_leaves(lambda values: values[kept], summary)
         prior = self.relearned(summary, None)
         if not problem.prior:
             # A group of wild rows along one line has no covariance.

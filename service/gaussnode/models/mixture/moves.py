@@ -73,7 +73,7 @@ class Moves:
         """
         for move in moves:
             first, second = move
-            others = [second] if first != second else np.delete(np.arange(len(self.counts)), first)
+            others = [second] if first != second else [each for each in range(len(self.counts)) if each != first]
             if self.counts[move].min() < FEWEST_ROWS or not all(self._are_separated(first, each) for each in others):
                 yield move
 

@@ -71,7 +71,8 @@ def _typical_variances(counts: Array, scatters: Array) -> Array:
     variances = scatters.diagonal(0, 1, 2) / counts[:, None]
     order = variances.argsort(axis=0)
     middle = (counts[order].cumsum(axis=0) < counts.sum() / 2).sum(axis=0)
-    return np.take_along_axis(variances, order, 0)[middle, np.arange(len(middle))]
+    medians: Array = np.take_along_axis(variances, order, 0)[middle, np.arange(len(middle))]
+    return medians
 
 
 def _whitened(root: Array, scatters: Array) -> tuple[Array, Array]:

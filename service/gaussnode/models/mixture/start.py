@@ -5,11 +5,10 @@ import numpy as np
 from gaussnode.batching.blocks import Runner
 from gaussnode.beliefs.summary import Summary
 from gaussnode.engines.protocol import Array
-from gaussnode.models.mixture import kmeans
+from gaussnode.models import kmeans
 from gaussnode.models.mixture.data import Data
 from gaussnode.models.mixture.islands import islands
 
-SAMPLE_ROWS = 5000
 # A null borrows its value from the nearest of this many rows.
 DONORS = 256
 # Groups with fewer rows than this, on average, are too vague to be merged with the right neighbours.
@@ -24,15 +23,15 @@ def first_summary(
     runner: Runner, data: Data, size: int, merges: bool, drops_strays: bool, random: np.random.Generator
 ) -> Summary:
     """Of at most `size` groups of the rows, and some spare ones if the fit `merges`."""
-    rows, weights = _sample(
+    rows, weights = kmeans.sample_rows(
         data.columns.shape[1], None if data.weights is None else runner.to_host(data.weights), random
     )
     sample = runner.to_host(runner.device.xp.take(data.columns, runner.to_device(rows), axis=1))
     sample = _without_nulls(sample, random) if data.groups else sample
     if drops_strays and (strays := _strays(sample)).any():
         sample, weights = sample[:, ~strays], weights[~strays]
-    # On a grid and with a sign of their own, ties fall the same way whatever units the data came in.
-    points = np.round(LINEAR_REACH * np.arcsinh(sample / LINEAR_REACH) * 2.0**24) / 2.0**24
+    points = kmeans.on_a_grid(LINEAR_REACH * np.arcsinh(sample / LINEAR_REACH))
+    # With a sign of their own, ties fall the same way even if a column was negated.
     points *= np.where(points.sum(axis=1, keepdims=True) < 0, -1.0, 1.0)
     labels = islands(points, data.steps, min(size + merges, kmeans.OVERSEEDED), runner.watch.keep_going)
     seeds = kmeans.overseeded(size)
@@ -44,15 +43,6 @@ def first_summary(
         labels = kmeans.cluster(points, weights, size, min(seeds, len(weights)), random, runner.watch.keep_going)
     groups = [_summary(sample[:, ours], weights[ours]) for ours in labels == np.arange(labels.max() + 1)[:, None]]
     return Summary(*runner.device.upload([np.stack(part) for part in zip(*groups, strict=True)]))
-
-
-def _sample(count: int, weights: Array | None, random: np.random.Generator) -> tuple[Array, Array]:
-    """Some rows, and weights for them that add up to those of all."""
-    if count <= SAMPLE_ROWS:
-        return np.arange(count), np.ones(count) if weights is None else weights
-    total = count if weights is None else weights.sum()
-    rows = random.choice(count, SAMPLE_ROWS, weights is not None, None if weights is None else weights / total)
-    return np.sort(rows), np.full(SAMPLE_ROWS, total / SAMPLE_ROWS)
 
 
 def _without_nulls(columns: Array, random: np.random.Generator) -> Array:

@@ -53,9 +53,9 @@ def score(
         seen = count_true(engine, ~xp.isnan(rows)) if has_missing else xp.full(1, float(dimension))
 
         def weighted(at: Array) -> Array:
-            if student:
-                return log_weights + student.log_density(engine, seen, at, log_volumes)
-            return (log_weights - log_volumes) - 0.5 * at
+            own: Array = student.log_density(engine, seen, at, log_volumes) if student else -log_volumes - 0.5 * at
+            result: Array = log_weights + own
+            return result
 
         logs = weighted(distances)
         log_density, shares, totals, status = mixed(engine, logs)

@@ -7,9 +7,25 @@ import numpy as np
 
 from gaussnode.engines.protocol import Array
 
+SAMPLE_ROWS = 5000
 LLOYD_STEPS = 5
 # Up to this many clusters, seed half as many again and merge down: k-means++ alone can miss a cluster.
 OVERSEEDED = 64
+
+
+def sample_rows(count: int, weights: Array | None, random: np.random.Generator) -> tuple[Array, Array]:
+    """Some rows, and weights for them that add up to those of all."""
+    if count <= SAMPLE_ROWS:
+        return np.arange(count), np.ones(count) if weights is None else weights
+    total = count if weights is None else weights.sum()
+    rows = random.choice(count, SAMPLE_ROWS, weights is not None, None if weights is None else weights / total)
+    return np.sort(rows), np.full(SAMPLE_ROWS, total / SAMPLE_ROWS)
+
+
+def on_a_grid(points: Array) -> Array:
+    """Standardised points less their last digits, so that ties fall the same way whatever units the data came in."""
+    rounded: Array = np.round(points * 2.0**24) / 2.0**24
+    return rounded
 
 
 def overseeded(clusters: int) -> int:

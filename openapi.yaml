@@ -1673,12 +1673,26 @@ components:
           - {type: 'null'}
         x:
           description: '(N, D): at least 10 rows, in time order if they have one. A null is a missing value.'
-          type: array
-          items:
-            type: array
+          anyOf:
+          - type: array
             items:
-              type: [number, 'null']
-              format: double
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              type: array
+              items:
+                type: [number, string, boolean, 'null']
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
             `0`.'}
         outputs:
@@ -1710,6 +1724,12 @@ components:
     AnomalyModel:
       type: object
       properties:
+        names:
+          description: '(D): distinct. A table or another Gaussian that has names then meets this by name, in any order.'
+          anyOf:
+          - type: array
+            items: {type: string}
+          - {type: 'null'}
         kind: {const: anomaly, type: string, description: 'Which model this is. Default: `"anomaly"`.'}
         version: {type: integer, maximum: 2, minimum: 2, description: 'The format of the model. Default: `2`.'}
         centre:
@@ -1748,6 +1768,10 @@ components:
           type: integer
           enum: [2]
           description: The format of the model.
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         centre:
           description: '(D): each column''s median; null if it had no values.'
           type: array
@@ -1792,6 +1816,19 @@ components:
               items:
                 type: [number, 'null']
                 format: double
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              type: array
+              items:
+                type: [number, string, boolean, 'null']
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         false_alarm_rate: {type: number, exclusiveMaximum: 1, exclusiveMinimum: 0, description: 'The share of normal rows
             that `outlier` may flag. Default: `0.001`.'}
         outputs:
@@ -2064,6 +2101,10 @@ components:
       type: object
       description: A batch of K Gaussians, valid wherever a Gaussian is.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         mean:
           description: (K, D).
           type: array
@@ -2090,9 +2131,12 @@ components:
             `"fail"`.'
         gaussian: {$ref: '#/components/schemas/Gaussian', description: The joint distribution.}
         indices:
-          description: '(M): the coordinates that are known, 0-based and distinct. At least one other must be left.'
-          type: array
-          items: {type: number, format: double}
+          description: '(M): the coordinates that are known, distinct and 0-based or by name. At least one other must be left.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items: {type: string}
         values:
           description: '(M): their values.'
           anyOf:
@@ -2285,6 +2329,19 @@ components:
                 items:
                   type: [number, 'null']
                   format: double
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              type: array
+              items:
+                type: [number, string, boolean, 'null']
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
           - {type: 'null'}
         weights:
           description: '(N): frequencies.'
@@ -2538,6 +2595,12 @@ components:
     Gaussian:
       type: object
       properties:
+        names:
+          description: '(D): distinct. A table or another Gaussian that has names then meets this by name, in any order.'
+          anyOf:
+          - type: array
+            items: {type: string}
+          - {type: 'null'}
         mean:
           description: (D).
           anyOf:
@@ -2663,6 +2726,10 @@ components:
       type: object
       description: Natural parameters, with the batch axis of the belief that they go to.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         phi1:
           description: (D).
           anyOf:
@@ -2691,6 +2758,10 @@ components:
       type: object
       description: Natural parameters, with the batch axis of the belief that they go to.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         phi1:
           description: (D).
           anyOf:
@@ -2727,6 +2798,10 @@ components:
       type: object
       description: The two fields of the form that was asked for. It is valid input as it stands.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         mean:
           description: (D).
           type: array
@@ -2793,6 +2868,10 @@ components:
       type: object
       description: The two fields of the form that was asked for. It is valid input as it stands.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         mean:
           description: (D).
           type: array
@@ -2843,6 +2922,10 @@ components:
       type: object
       description: The two fields of the form that was asked for. It is valid input as it stands.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         mean:
           description: (D).
           type: array
@@ -3221,6 +3304,19 @@ components:
               items:
                 type: [number, 'null']
                 format: double
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              type: array
+              items:
+                type: [number, string, boolean, 'null']
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         gaussian: {$ref: '#/components/schemas/Gaussian', description: The distribution.}
         outputs:
           type: array
@@ -3468,9 +3564,12 @@ components:
             `"fail"`.'
         gaussian: {$ref: '#/components/schemas/Gaussian', description: The joint distribution.}
         indices:
-          description: '(M): the coordinates to keep, 0-based and distinct, in the order wanted.'
-          type: array
-          items: {type: number, format: double}
+          description: '(M): the coordinates to keep, distinct and 0-based or by name, in the order wanted.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items: {type: string}
         form:
           enum: [covariance, precision, natural, second_moment, covariance_cholesky, precision_cholesky]
           type: string
@@ -3640,12 +3739,26 @@ components:
           - {type: 'null'}
         x:
           description: '(N, D): the rows. A null is a missing cell.'
-          type: array
-          items:
-            type: array
+          anyOf:
+          - type: array
             items:
-              type: [number, 'null']
-              format: double
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              type: array
+              items:
+                type: [number, string, boolean, 'null']
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         components: {type: integer, minimum: 1, exclusiveMaximum: 2147483648, description: The most components. Those that
             the data does not need are dropped.}
         weights:
@@ -3693,6 +3806,12 @@ components:
     MixtureModel:
       type: object
       properties:
+        names:
+          description: '(D): distinct. A table or another Gaussian that has names then meets this by name, in any order.'
+          anyOf:
+          - type: array
+            items: {type: string}
+          - {type: 'null'}
         kind: {const: mixture, type: string, description: 'Which model this is. Default: `"mixture"`.'}
         version: {type: integer, maximum: 2, minimum: 1, description: 'The format of the model. Default: `1`.'}
         weights:
@@ -3733,6 +3852,10 @@ components:
           type: integer
           enum: [2]
           description: The format of the model.
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         weights:
           description: '(K): they add up to 1.'
           type: array
@@ -4200,6 +4323,21 @@ components:
                 type: [number, 'null']
                 format: double
           - {$ref: '#/components/schemas/PackedArray'}
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              anyOf:
+              - type: array
+                items:
+                  type: [number, string, boolean, 'null']
+              - {$ref: '#/components/schemas/PackedArray'}
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
             `0`.'}
         outputs:
@@ -4228,6 +4366,12 @@ components:
     PackedAnomalyModel:
       type: object
       properties:
+        names:
+          description: '(D): distinct. A table or another Gaussian that has names then meets this by name, in any order.'
+          anyOf:
+          - type: array
+            items: {type: string}
+          - {type: 'null'}
         kind: {const: anomaly, type: string, description: 'Which model this is. Default: `"anomaly"`.'}
         version: {type: integer, maximum: 2, minimum: 2, description: 'The format of the model. Default: `2`.'}
         centre:
@@ -4271,6 +4415,10 @@ components:
           type: integer
           enum: [2]
           description: The format of the model.
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         centre: {description: '(D): each column''s median; null if it had no values.', $ref: '#/components/schemas/PackedArray'}
         scale: {description: '(D): its robust sd; 0 if it was constant.', $ref: '#/components/schemas/PackedArray'}
         weights: {description: '(K): each component''s share of the normal rows.', $ref: '#/components/schemas/PackedArray'}
@@ -4303,6 +4451,21 @@ components:
                 type: [number, 'null']
                 format: double
           - {$ref: '#/components/schemas/PackedArray'}
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              anyOf:
+              - type: array
+                items:
+                  type: [number, string, boolean, 'null']
+              - {$ref: '#/components/schemas/PackedArray'}
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         false_alarm_rate: {type: number, exclusiveMaximum: 1, exclusiveMinimum: 0, description: 'The share of normal rows
             that `outlier` may flag. Default: `0.001`.'}
         outputs:
@@ -4518,6 +4681,10 @@ components:
       type: object
       description: A batch of K Gaussians, valid wherever a Gaussian is.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         mean: {description: '(K, D).', $ref: '#/components/schemas/PackedArray'}
         covariance: {description: '(K, D, D): the inverse of each expected precision.', $ref: '#/components/schemas/PackedArray'}
       required: [mean, covariance]
@@ -4532,11 +4699,13 @@ components:
             `"fail"`.'
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The joint distribution.}
         indices:
-          description: '(M): the coordinates that are known, 0-based and distinct. At least one other must be left.'
+          description: '(M): the coordinates that are known, distinct and 0-based or by name. At least one other must be left.'
           anyOf:
           - type: array
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
+          - type: array
+            items: {type: string}
         values:
           description: '(M): their values.'
           anyOf:
@@ -4657,6 +4826,21 @@ components:
                   type: [number, 'null']
                   format: double
           - {$ref: '#/components/schemas/PackedArray'}
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              anyOf:
+              - type: array
+                items:
+                  type: [number, string, boolean, 'null']
+              - {$ref: '#/components/schemas/PackedArray'}
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
           - {type: 'null'}
         weights:
           description: '(N): frequencies.'
@@ -4843,6 +5027,12 @@ components:
     PackedGaussian:
       type: object
       properties:
+        names:
+          description: '(D): distinct. A table or another Gaussian that has names then meets this by name, in any order.'
+          anyOf:
+          - type: array
+            items: {type: string}
+          - {type: 'null'}
         mean:
           description: (D).
           anyOf:
@@ -4977,6 +5167,10 @@ components:
       type: object
       description: Natural parameters, with the batch axis of the belief that they go to.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         phi1: {description: (D)., $ref: '#/components/schemas/PackedArray'}
         phi2: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
       required: [phi1, phi2]
@@ -4985,6 +5179,10 @@ components:
       type: object
       description: The two fields of the form that was asked for. It is valid input as it stands.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
         covariance: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
         precision: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
@@ -4999,6 +5197,10 @@ components:
       type: object
       description: The two fields of the form that was asked for. It is valid input as it stands.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
         covariance: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
         precision: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
@@ -5013,6 +5215,10 @@ components:
       type: object
       description: The two fields of the form that was asked for. It is valid input as it stands.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
         covariance: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
         precision: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
@@ -5268,6 +5474,21 @@ components:
                 type: [number, 'null']
                 format: double
           - {$ref: '#/components/schemas/PackedArray'}
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              anyOf:
+              - type: array
+                items:
+                  type: [number, string, boolean, 'null']
+              - {$ref: '#/components/schemas/PackedArray'}
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The distribution.}
         outputs:
           type: array
@@ -5427,11 +5648,13 @@ components:
             `"fail"`.'
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The joint distribution.}
         indices:
-          description: '(M): the coordinates to keep, 0-based and distinct, in the order wanted.'
+          description: '(M): the coordinates to keep, distinct and 0-based or by name, in the order wanted.'
           anyOf:
           - type: array
             items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
+          - type: array
+            items: {type: string}
         form:
           enum: [covariance, precision, natural, second_moment, covariance_cholesky, precision_cholesky]
           type: string
@@ -5618,6 +5841,21 @@ components:
                 type: [number, 'null']
                 format: double
           - {$ref: '#/components/schemas/PackedArray'}
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              anyOf:
+              - type: array
+                items:
+                  type: [number, string, boolean, 'null']
+              - {$ref: '#/components/schemas/PackedArray'}
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         components: {type: integer, minimum: 1, exclusiveMaximum: 2147483648, description: The most components. Those that
             the data does not need are dropped.}
         weights:
@@ -5663,6 +5901,12 @@ components:
     PackedMixtureModel:
       type: object
       properties:
+        names:
+          description: '(D): distinct. A table or another Gaussian that has names then meets this by name, in any order.'
+          anyOf:
+          - type: array
+            items: {type: string}
+          - {type: 'null'}
         kind: {const: mixture, type: string, description: 'Which model this is. Default: `"mixture"`.'}
         version: {type: integer, maximum: 2, minimum: 1, description: 'The format of the model. Default: `1`.'}
         weights:
@@ -5705,6 +5949,10 @@ components:
           type: integer
           enum: [2]
           description: The format of the model.
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         weights: {description: '(K): they add up to 1.', $ref: '#/components/schemas/PackedArray'}
         gaussians: {$ref: '#/components/schemas/PackedComponentsOut', description: The components.}
         posterior: {$ref: '#/components/schemas/PackedMixturePosteriorOut', description: How sure the fit is of them.}
@@ -6281,6 +6529,21 @@ components:
                 type: [number, 'null']
                 format: double
           - {$ref: '#/components/schemas/PackedArray'}
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              anyOf:
+              - type: array
+                items:
+                  type: [number, string, boolean, 'null']
+              - {$ref: '#/components/schemas/PackedArray'}
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         z:
           description: '(Q): if and only if the fit had one.'
           anyOf:
@@ -6295,6 +6558,21 @@ components:
                 type: [number, 'null']
                 format: double
           - {$ref: '#/components/schemas/PackedArray'}
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              anyOf:
+              - type: array
+                items:
+                  type: [number, string, boolean, 'null']
+              - {$ref: '#/components/schemas/PackedArray'}
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
           - {type: 'null'}
         y:
           description: Responses to score.
@@ -6420,6 +6698,21 @@ components:
                 type: [number, 'null']
                 format: double
           - {$ref: '#/components/schemas/PackedArray'}
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              anyOf:
+              - type: array
+                items:
+                  type: [number, string, boolean, 'null']
+              - {$ref: '#/components/schemas/PackedArray'}
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         y:
           description: '(N): the responses. A row with a null here is left out.'
           anyOf:
@@ -6438,6 +6731,21 @@ components:
                 type: [number, 'null']
                 format: double
           - {$ref: '#/components/schemas/PackedArray'}
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              anyOf:
+              - type: array
+                items:
+                  type: [number, string, boolean, 'null']
+              - {$ref: '#/components/schemas/PackedArray'}
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
           - {type: 'null'}
         weights:
           description: '(N): how many times each row counts.'
@@ -6508,6 +6816,41 @@ components:
       properties:
         kind: {const: regression, type: string, description: 'Which model this is. Default: `"regression"`.'}
         version: {type: integer, maximum: 2, minimum: 1, description: 'The format of the model. Default: `1`.'}
+        names:
+          description: The columns of x, if it was a table.
+          anyOf:
+          - type: array
+            items: {type: string}
+          - {type: 'null'}
+        categories:
+          description: The values of each text column among `names`. In its place, `weights` has a slope for each value.
+          anyOf:
+          - type: object
+            additionalProperties:
+              type: array
+              items: {type: string}
+              minItems: 1
+          - {type: 'null'}
+        z_names:
+          description: The columns of z, if it was a table.
+          anyOf:
+          - type: array
+            items: {type: string}
+          - {type: 'null'}
+        z_categories:
+          description: The values of each text column among `z_names`.
+          anyOf:
+          - type: object
+            additionalProperties:
+              type: array
+              items: {type: string}
+              minItems: 1
+          - {type: 'null'}
+        y_name:
+          description: The name of y's column in a file, for `gaussnode apply`.
+          anyOf:
+          - {type: string}
+          - {type: 'null'}
         weights: {$ref: '#/components/schemas/PackedGaussian', description: '(P + 1), intercept first.'}
         noise_weights: {$ref: '#/components/schemas/PackedGaussian', description: '(Q + 1), intercept first: the coefficients
             of the log-precision.'}
@@ -6572,6 +6915,26 @@ components:
           type: integer
           enum: [2]
           description: The format of the model.
+        names:
+          description: The columns of x, if it was a table.
+          type: array
+          items: {type: string}
+        categories:
+          description: The values of each text column among `names`. In its place, `weights` has a slope for each value.
+          type: object
+          additionalProperties:
+            type: array
+            items: {type: string}
+        z_names:
+          description: The columns of z, if it was a table.
+          type: array
+          items: {type: string}
+        z_categories:
+          description: The values of each text column among `z_names`.
+          type: object
+          additionalProperties:
+            type: array
+            items: {type: string}
         weights: {$ref: '#/components/schemas/PackedGaussianOutSingle', description: '(P + 1), intercept first.'}
         noise_weights: {$ref: '#/components/schemas/PackedGaussianOutSingle', description: '(Q + 1), intercept first: the
             coefficients of the log-precision.'}
@@ -6806,6 +7169,21 @@ components:
                 type: [number, 'null']
                 format: double
           - {$ref: '#/components/schemas/PackedArray'}
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              anyOf:
+              - type: array
+                items:
+                  type: [number, string, boolean, 'null']
+              - {$ref: '#/components/schemas/PackedArray'}
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         outputs:
           type: array
           items:
@@ -6890,6 +7268,21 @@ components:
               type: array
               items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              anyOf:
+              - type: array
+                items:
+                  type: [number, string, boolean, 'null']
+              - {$ref: '#/components/schemas/PackedArray'}
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         sum: {type: boolean, description: 'Return the weighted sums over the points. Default: `false`.'}
         weights:
           description: One for each point; only with `sum`.
@@ -6959,6 +7352,12 @@ components:
     PackedSummary:
       type: object
       properties:
+        names:
+          description: '(D): distinct. A table or another Gaussian that has names then meets this by name, in any order.'
+          anyOf:
+          - type: array
+            items: {type: string}
+          - {type: 'null'}
         count:
           description: The sum of the weights.
           anyOf:
@@ -7021,6 +7420,10 @@ components:
       type: object
       description: The data before shrinkage and floor. A list of these in `summaries` merges them.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         count: {description: The sum of the weights., $ref: '#/components/schemas/PackedArray'}
         mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
         scatter: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
@@ -7033,6 +7436,10 @@ components:
       type: object
       description: The data before shrinkage and floor. A list of these in `summaries` merges them.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         count: {description: The sum of the weights., type: number, format: double}
         mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
         scatter: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
@@ -7045,6 +7452,10 @@ components:
       type: object
       description: The data before shrinkage and floor. A list of these in `summaries` merges them.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         count: {description: The sum of the weights., $ref: '#/components/schemas/PackedArray'}
         mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
         scatter: {description: '(D, D).', $ref: '#/components/schemas/PackedArray'}
@@ -7418,6 +7829,11 @@ components:
       properties:
         kind: {const: volatility, type: string, description: 'Which model this is. Default: `"volatility"`.'}
         version: {type: integer, maximum: 2, minimum: 2, description: 'The format of the model. Default: `2`.'}
+        y_name:
+          description: The name of y's column in a file, for `gaussnode apply`.
+          anyOf:
+          - {type: string}
+          - {type: 'null'}
         mean:
           description: The mean of y.
           anyOf:
@@ -7494,6 +7910,7 @@ components:
           type: integer
           enum: [2]
           description: The format of the model.
+        y_name: {description: 'The name of y''s column in a file, for `gaussnode apply`.', type: string}
         mean: {description: The mean of y., $ref: '#/components/schemas/PackedArray'}
         scale: {description: 'The typical size of a move, which sets that of a glitch.', $ref: '#/components/schemas/PackedArray'}
         persistence: {description: 'The chain''s AR(1) coefficient, between 0 and 1.', $ref: '#/components/schemas/PackedArray'}
@@ -7518,6 +7935,7 @@ components:
           type: integer
           enum: [2]
           description: The format of the model.
+        y_name: {description: 'The name of y''s column in a file, for `gaussnode apply`.', type: string}
         mean: {description: The mean of y., $ref: '#/components/schemas/PackedArray'}
         scale: {description: 'The typical size of a move, which sets that of a glitch.', $ref: '#/components/schemas/PackedArray'}
         persistence: {description: 'The chain''s AR(1) coefficient, between 0 and 1.', $ref: '#/components/schemas/PackedArray'}
@@ -8331,6 +8749,19 @@ components:
               items:
                 type: [number, 'null']
                 format: double
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              type: array
+              items:
+                type: [number, string, boolean, 'null']
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         z:
           description: '(Q): if and only if the fit had one.'
           anyOf:
@@ -8344,6 +8775,19 @@ components:
               items:
                 type: [number, 'null']
                 format: double
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              type: array
+              items:
+                type: [number, string, boolean, 'null']
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
           - {type: 'null'}
         y:
           description: Responses to score.
@@ -8553,12 +8997,26 @@ components:
           - {type: 'null'}
         x:
           description: '(N, P): what the mean depends on. An intercept is added. A null is filled from the rest of its row.'
-          type: array
-          items:
-            type: array
+          anyOf:
+          - type: array
             items:
-              type: [number, 'null']
-              format: double
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              type: array
+              items:
+                type: [number, string, boolean, 'null']
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         y:
           description: '(N): the responses. A row with a null here is left out.'
           type: array
@@ -8574,6 +9032,19 @@ components:
               items:
                 type: [number, 'null']
                 format: double
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              type: array
+              items:
+                type: [number, string, boolean, 'null']
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
           - {type: 'null'}
         weights:
           description: '(N): how many times each row counts.'
@@ -8648,6 +9119,41 @@ components:
       properties:
         kind: {const: regression, type: string, description: 'Which model this is. Default: `"regression"`.'}
         version: {type: integer, maximum: 2, minimum: 1, description: 'The format of the model. Default: `1`.'}
+        names:
+          description: The columns of x, if it was a table.
+          anyOf:
+          - type: array
+            items: {type: string}
+          - {type: 'null'}
+        categories:
+          description: The values of each text column among `names`. In its place, `weights` has a slope for each value.
+          anyOf:
+          - type: object
+            additionalProperties:
+              type: array
+              items: {type: string}
+              minItems: 1
+          - {type: 'null'}
+        z_names:
+          description: The columns of z, if it was a table.
+          anyOf:
+          - type: array
+            items: {type: string}
+          - {type: 'null'}
+        z_categories:
+          description: The values of each text column among `z_names`.
+          anyOf:
+          - type: object
+            additionalProperties:
+              type: array
+              items: {type: string}
+              minItems: 1
+          - {type: 'null'}
+        y_name:
+          description: The name of y's column in a file, for `gaussnode apply`.
+          anyOf:
+          - {type: string}
+          - {type: 'null'}
         weights: {$ref: '#/components/schemas/Gaussian', description: '(P + 1), intercept first.'}
         noise_weights: {$ref: '#/components/schemas/Gaussian', description: '(Q + 1), intercept first: the coefficients of
             the log-precision.'}
@@ -8710,6 +9216,26 @@ components:
           type: integer
           enum: [2]
           description: The format of the model.
+        names:
+          description: The columns of x, if it was a table.
+          type: array
+          items: {type: string}
+        categories:
+          description: The values of each text column among `names`. In its place, `weights` has a slope for each value.
+          type: object
+          additionalProperties:
+            type: array
+            items: {type: string}
+        z_names:
+          description: The columns of z, if it was a table.
+          type: array
+          items: {type: string}
+        z_categories:
+          description: The values of each text column among `z_names`.
+          type: object
+          additionalProperties:
+            type: array
+            items: {type: string}
         weights: {$ref: '#/components/schemas/GaussianOutSingle', description: '(P + 1), intercept first.'}
         noise_weights: {$ref: '#/components/schemas/GaussianOutSingle', description: '(Q + 1), intercept first: the coefficients
             of the log-precision.'}
@@ -9036,6 +9562,19 @@ components:
               items:
                 type: [number, 'null']
                 format: double
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              type: array
+              items:
+                type: [number, string, boolean, 'null']
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         outputs:
           type: array
           items:
@@ -9150,6 +9689,19 @@ components:
             items:
               type: array
               items: {type: number, format: double}
+          - type: object
+            description: A table, as columns by name.
+            additionalProperties:
+              type: array
+              items:
+                type: [number, string, boolean, 'null']
+          - type: array
+            description: A table, as records.
+            items:
+              type: object
+              additionalProperties:
+                type: [number, string, boolean, 'null']
+            minItems: 1
         sum: {type: boolean, description: 'Return the weighted sums over the points. Default: `false`.'}
         weights:
           description: One for each point; only with `sum`.
@@ -9262,6 +9814,12 @@ components:
     Summary:
       type: object
       properties:
+        names:
+          description: '(D): distinct. A table or another Gaussian that has names then meets this by name, in any order.'
+          anyOf:
+          - type: array
+            items: {type: string}
+          - {type: 'null'}
         count:
           description: The sum of the weights.
           anyOf:
@@ -9318,6 +9876,10 @@ components:
       type: object
       description: The data before shrinkage and floor. A list of these in `summaries` merges them.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         count:
           description: The sum of the weights.
           type: array
@@ -9350,6 +9912,10 @@ components:
       type: object
       description: The data before shrinkage and floor. A list of these in `summaries` merges them.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         count: {description: The sum of the weights., type: number, format: double}
         mean:
           description: (D).
@@ -9370,6 +9936,10 @@ components:
       type: object
       description: The data before shrinkage and floor. A list of these in `summaries` merges them.
       properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
         count:
           description: The sum of the weights.
           type: array
@@ -9808,6 +10378,11 @@ components:
       properties:
         kind: {const: volatility, type: string, description: 'Which model this is. Default: `"volatility"`.'}
         version: {type: integer, maximum: 2, minimum: 2, description: 'The format of the model. Default: `2`.'}
+        y_name:
+          description: The name of y's column in a file, for `gaussnode apply`.
+          anyOf:
+          - {type: string}
+          - {type: 'null'}
         mean:
           description: The mean of y.
           anyOf:
@@ -9876,6 +10451,7 @@ components:
           type: integer
           enum: [2]
           description: The format of the model.
+        y_name: {description: 'The name of y''s column in a file, for `gaussnode apply`.', type: string}
         mean:
           description: The mean of y.
           type: array
@@ -9926,6 +10502,7 @@ components:
           type: integer
           enum: [2]
           description: The format of the model.
+        y_name: {description: 'The name of y''s column in a file, for `gaussnode apply`.', type: string}
         mean: {description: The mean of y., type: number, format: double}
         scale: {description: 'The typical size of a move, which sets that of a glitch.', type: number, format: double}
         persistence: {description: 'The chain''s AR(1) coefficient, between 0 and 1.', type: number, format: double}
@@ -9953,6 +10530,7 @@ components:
           type: integer
           enum: [2]
           description: The format of the model.
+        y_name: {description: 'The name of y''s column in a file, for `gaussnode apply`.', type: string}
         mean:
           description: The mean of y.
           type: array

@@ -41,7 +41,7 @@ def test_arrays_frames_and_lists(api, x):
     ("x", "code"),
     [
         ([[1, 2], [3]], "shape_mismatch"),
-        (pd.DataFrame({"a": [1, 2], "b": [3, "4"]}), "invalid_request"),
+        (pd.DataFrame([[1, 3], [2, "4"]]), "invalid_request"),
         ([[1, 2], [pd.Timestamp("2020"), 2]], "invalid_request"),
     ],
 )
@@ -55,7 +55,7 @@ def test_a_refusal_is_a_typed_error(api, x, code):
 def test_a_frame_may_have_boolean_columns_and_a_text_one_is_named_at_any_size(api):
     frame = pd.DataFrame({"a": np.arange(600_000.0), "b": np.arange(600_000) % 4 == 0})
     close(api("gaussian/fit", x=frame, weights=frame["a"] < 8)["gaussian"]["mean"], [3.5, 0.25])
-    with pytest.raises(GaussnodeError, match="Column 'site' holds a str"):
+    with pytest.raises(GaussnodeError, match="Column 'site' holds text"):
         api("gaussian/fit", x=frame.assign(site="north"))
 
 

@@ -15,7 +15,7 @@ from gaussnode.errors import Refusal
 from gaussnode.loopback import is_loopback
 from gaussnode.wire import packing
 from gaussnode.wire.documents import STREAM_MEDIA_TYPE, Document, even_pieces
-from gaussnode.wire.sendable import sendable
+from gaussnode.wire.sendable import sendable_request
 
 Progress = Callable[[int, float], None]
 _CHUNK_BYTES = 2**20
@@ -71,10 +71,8 @@ class Client:
         For a model's fit, `progress` shows a bar if true, or is called with each iteration and its cost.
         """
         path, attempt = route.removeprefix("/").removeprefix("v1/"), 0
-        if path.startswith("volatility/") and hasattr(fields.get("y"), "columns"):
-            fields["y"] = fields["y"].T  # Time runs down a data frame, and along each series of a batch.
         try:
-            chunks = packing.encode(sendable(fields))
+            chunks = packing.encode(sendable_request(path, fields))
         except Refusal as refused:
             offender = refused.offenders[0].document()
             raise GaussnodeError({"status": 422, **offender, "errors": [offender]}) from None
@@ -136,11 +134,11 @@ def _result(response: httpx.Response) -> Document:
 
 
 def _with_arrays(value: Any) -> Any:
-    """A result with its lists as NumPy arrays, and null as NaN."""
+    """A result with its lists of numbers as NumPy arrays, and null as NaN."""
     if isinstance(value, dict):
         arrays = {name: each if name == "errors" else _with_arrays(each) for name, each in value.items()}
-        return arrays | {"failed": np.array(value["failed"], np.int64)} if "failed" in value else arrays
-    if isinstance(value, list):
+        return arrays | {"failed": np.array(value["failed"], np.int64)} if value.get("failed") == [] else arrays
+    if isinstance(value, list) and not (value and isinstance(value[0], str)):
         array = np.array(value)
         return array.astype(np.float64) if array.dtype == object else array
     return np.nan if value is None else value

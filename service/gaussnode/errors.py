@@ -81,5 +81,11 @@ def refusal(code: Code, reason: str, pointer: str = "") -> Refusal:
     return Refusal([Offender(code, reason, Place(pointer))])
 
 
+def quoted(text: str) -> str:
+    """A user's text for a message: short, and with anything unprintable escaped."""
+    return repr(text[:60]) + "…" * (len(text) > 60)
+
+
 def json_pointer(path: Sequence[str | int]) -> str:
-    return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
+    pointer = "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
+    return pointer.encode(errors="replace").decode()  # A key may hold half of a surrogate pair.

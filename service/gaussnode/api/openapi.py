@@ -26,6 +26,8 @@ _ITEMS: dict[str, JsonSchema] = {
     "MaybeNumber": {"type": ["number", "null"], "format": "double"},
     "Integer": {"type": "integer", "format": "int64"},
     "Boolean": {"type": "boolean"},
+    "Text": {"type": "string"},
+    "Categories": {"type": "object", "additionalProperties": {"type": "array", "items": {"type": "string"}}},
     "MaybeInteger": {"type": ["integer", "null"], "format": "int64"},
     "MaybeBoolean": {"type": ["boolean", "null"]},
 }
@@ -47,6 +49,7 @@ _PACKED_ARRAY = {
         "data": {"type": "string", "format": "binary", "description": "A bin: little-endian, row-major."},
     },
 }
+_CELL = {"type": ["number", "string", "boolean", "null"]}
 _FAILURES = {
     "failed": {"type": "array", "items": _ITEMS["Integer"], "description": "If items are skipped: which, ascending."},
     "errors": {
@@ -89,6 +92,15 @@ def _either(choices: list[JsonSchema]) -> JsonSchema:
 
 def _nested(item: str, rank: int) -> JsonSchema:
     return {"type": "array", "items": _nested(item, rank - 1)} if rank else dict(_ITEMS[item])
+
+
+def _tables(packed: bool) -> list[JsonSchema]:
+    column = _either([{"type": "array", "items": _CELL}] + [_ref("PackedArray")] * packed)
+    record = {"type": "object", "additionalProperties": _CELL}
+    return [
+        {"type": "object", "description": "A table, as columns by name.", "additionalProperties": column},
+        {"type": "array", "description": "A table, as records.", "items": record, "minItems": 1},
+    ]
 
 
 class _Generator(GenerateJsonSchema):
@@ -152,7 +164,7 @@ class _Components:
             schema |= self.variant(node["$ref"].removeprefix(_SCHEMAS), packed, batch)
         if array := schema.pop("x-array", None):
             shapes = [_nested(array["item"], rank) for rank in array["ranks"]]
-            schema |= _either(shapes + [_ref("PackedArray")] * packed)
+            schema |= _either(shapes + [_ref("PackedArray")] * packed + _tables(packed) * array["table"])
         if result := schema.pop("x-result", None):
             extra = {"request": [1 if batch == _SKIPPED else batch or 0], "none": [0], "own": [0, 1]}
             ranks = [result["rank"] + axes for axes in extra[result["batch"]]]

@@ -1,10 +1,10 @@
 """Operations that make one Gaussian from others, and draws from one."""
 
 import secrets
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, model_validator
 
 from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
@@ -24,14 +24,27 @@ from gaussnode.operations.estimate import (
 from gaussnode.operations.gaussians import EXAMPLE, GAUSSIAN, GAUSSIAN_RESULT, Form, Gaussian
 from gaussnode.operations.jobs import algebra
 from gaussnode.operations.jobs.inputs import GivenNoise, GivenSemidefinite
-from gaussnode.operations.route import BatchRoute, Job
+from gaussnode.operations.names import matched
+from gaussnode.operations.route import NO_LABELS, BatchRoute, Job, Labels
 from gaussnode.operations.schema import WHOLE, Seed, values_of
 from gaussnode.operations.shapes import Shapes, tensors_in
 from gaussnode.wire.fields import Numbers, Tensor
+from gaussnode.wire.names import as_list, is_text
 
 _JOINT = {"mean": [1.0, 2.0, 3.0], "covariance": [[4.0, 1.0, 0.5], [1.0, 3.0, -1.0], [0.5, -1.0, 2.0]]}
 
-Indices = Annotated[Tensor, Numbers("M", batch_axes=0)]
+_NUMBERED = Numbers("M", batch_axes=0)
+
+
+def _indices(value: Any, info: ValidationInfo) -> Tensor | list[str]:
+    return names if is_text(names := as_list(value)) else _NUMBERED.validate(value, info)
+
+
+Indices = Annotated[
+    Tensor | list[str],
+    PlainValidator(_indices),
+    WithJsonSchema({"anyOf": [_NUMBERED.json_schema(), {"type": "array", "items": {"type": "string"}}]}),
+]
 Observed = Annotated[Tensor, Numbers("M")]
 Design = Annotated[Tensor, Numbers("MD")]
 NoiseCovariance = Annotated[Tensor, Numbers("MM")]
@@ -43,7 +56,19 @@ POSTERIOR_RESULT = Fields(
 )
 
 
-def _coordinates(indices: Tensor, dimension: int) -> Array:
+def _numbered(indices: Tensor | list[str], names: list[str] | None) -> Tensor:
+    if isinstance(indices, Tensor):
+        return indices
+    if names is None:
+        raise refusal("invalid_request", "The Gaussian has no `names`. Give it some, or send numbers.", "/indices")
+    distinct = list(dict.fromkeys(indices))
+    found = matched(distinct, names, "/indices", "coordinate", "Send the Gaussian's names, or numbers.")
+    numbers = dict(zip(distinct, found, strict=True))
+    return Tensor(np.array([[numbers[name] for name in indices]], np.float64), "M", 0, False)
+
+
+def _coordinates(indices: Tensor | list[str], dimension: int) -> Array:
+    assert isinstance(indices, Tensor)
     values = indices.values[0]
     _, firsts = np.unique(values, return_index=True)
     for wrong, code, reason in (
@@ -64,10 +89,14 @@ class MarginalRequest(BatchRoute):
     gaussian: Gaussian
     """The joint distribution."""
     indices: Indices
-    """(M): the coordinates to keep, 0-based and distinct, in the order wanted."""
+    """(M): the coordinates to keep, distinct and 0-based or by name, in the order wanted."""
     form: Form = "covariance"
 
     result = GAUSSIAN_RESULT
+
+    def meet(self) -> Labels:
+        self.indices = _numbered(self.indices, names := self.gaussian.names)
+        return {"names": [names[each] for each in _coordinates(self.indices, len(names))]} if names else NO_LABELS
 
     def prepare(self) -> Job:
         shapes = Shapes(self)
@@ -86,12 +115,17 @@ class ConditionRequest(BatchRoute):
     gaussian: Gaussian
     """The joint distribution."""
     indices: Indices
-    """(M): the coordinates that are known, 0-based and distinct. At least one other must be left."""
+    """(M): the coordinates that are known, distinct and 0-based or by name. At least one other must be left."""
     values: Observed
     """(M): their values."""
     form: Form = "covariance"
 
     result = POSTERIOR_RESULT
+
+    def meet(self) -> Labels:
+        self.indices = _numbered(self.indices, names := self.gaussian.names)
+        known = set(_coordinates(self.indices, len(names)).tolist()) if names else set()
+        return {"names": [name for index, name in enumerate(names or ()) if index not in known]}
 
     def prepare(self) -> Job:
         shapes = Shapes(self)
@@ -121,6 +155,9 @@ class AffineRequest(BatchRoute):
     form: Form = "covariance"
 
     result = GAUSSIAN_RESULT
+
+    def meet(self) -> Labels:
+        return NO_LABELS  # Its coordinates are new ones.
 
     def prepare(self) -> Job:
         shapes, noise = Shapes(self), self.noise_covariance

@@ -17,6 +17,7 @@ from gaussnode.operations.estimate import PASS, Estimate, matrix_scratch, matrix
 from gaussnode.operations.gaussians import Gaussian
 from gaussnode.operations.iterative import MODEL_VERSION, PROGRESS, SWEEP_LAUNCHES, FitRequest, model_header
 from gaussnode.operations.jobs import anomaly
+from gaussnode.operations.names import NAMES, Named
 from gaussnode.operations.route import BatchRoute, Job
 from gaussnode.operations.schema import WHOLE, Input, Seed
 from gaussnode.operations.shapes import Shapes, shaped_like
@@ -34,6 +35,7 @@ ANOMALY_MODEL = Fields(
     "AnomalyModelOut",
     "Up to four Student t components, over the columns as (x − centre)/scale.",
     **model_header("anomaly"),
+    names=NAMES,
     centre=Result("(D): each column's median; null if it had no values.", "D", item="MaybeNumber", always=True),
     scale=Result("(D): its robust sd; 0 if it was constant.", "D", item="MaybeNumber", always=True),
     weights=Result("(K): each component's share of the normal rows.", "K", always=True),
@@ -57,7 +59,7 @@ class AnomalyFitRequest(FitRequest):
         "x": [[step % 5, 2 * (step % 5) + step % 3] for step in range(14)] + [[2, -9999], [3, None]],
     }
 
-    x: Annotated[Tensor, Numbers("ND", batch_axes=0, missing=True)]
+    x: Annotated[Tensor, Numbers("ND", batch_axes=0, missing=True, table=True)]
     """(N, D): at least 10 rows, in time order if they have one. A null is a missing value."""
     seed: Seed = 0
     """One seed gives one answer."""
@@ -103,7 +105,7 @@ class AnomalyTail(Input):
         return Tail(scores, logs, np.array([self.scale]), np.array([self.shape]))
 
 
-class AnomalyModel(Input):
+class AnomalyModel(Named):
     """As `fit` returned it."""
 
     kind: Literal["anomaly"] = "anomaly"

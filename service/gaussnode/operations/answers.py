@@ -12,7 +12,7 @@ class Result(NamedTuple):
     """Whether it has the batch axes of the request, none, or that of one input."""
     unbounded: bool = False
     """A log-probability, distance, divergence or cost, which saturates and is no error when it overflows."""
-    item: Literal["Number", "MaybeNumber", "Integer", "Boolean"] = "Number"
+    item: Literal["Number", "MaybeNumber", "Integer", "Boolean", "Text", "Categories"] = "Number"
     fields: "Fields | None" = None
     or_fields: "Fields | None" = None
     """It is an array or an object, as what was sent is."""
@@ -34,8 +34,12 @@ class Fields:
         inner = self.fields[first].fields or self.fields[first].or_fields
         return inner.at(rest) if inner and rest else self.fields[first]
 
-    def constants(self) -> dict[str, str | int]:
-        return {name: each.constant for name, each in self.fields.items() if each.constant is not None}
+    def leaves(self, prefix: str = "") -> dict[str, Result]:
+        """Every field that is not an object, by its path."""
+        found: dict[str, Result] = {}
+        for name, each in self.fields.items():
+            found |= each.fields.leaves(f"{prefix}{name}/") if each.fields else {prefix + name: each}
+        return found
 
 
 COST_RESULT = Fields(

@@ -19,11 +19,11 @@ from gaussnode.operations.estimate import (
 from gaussnode.operations.gaussians import EXAMPLE, GAUSSIAN_RESULT, Form, Gaussian
 from gaussnode.operations.jobs import divergences, family, scores
 from gaussnode.operations.route import BatchRoute, Job, PairedRoute
-from gaussnode.operations.schema import NotNegative, Vector, values_of
+from gaussnode.operations.schema import NotNegative, values_of
 from gaussnode.operations.shapes import Shapes, shaped_like
 from gaussnode.wire.fields import Numbers, Tensor
 
-PartialVector = Annotated[Tensor, Numbers("D", missing=True)]
+PartialVector = Annotated[Tensor, Numbers("D", missing=True, table=True)]
 
 
 def missing_work(x: Tensor, items: int, grouped: bool) -> int:
@@ -151,7 +151,7 @@ class StatisticsRequest(BatchRoute):
     path, summary = "gaussian/statistics", "Sufficient statistics of points, or their sums"
     example = {"x": [[0.5, -1.0], [2.0, -3.5]], "sum": True}
 
-    x: Vector
+    x: Annotated[Tensor, Numbers("D", table=True)]
     """(D): the points."""
     sum: bool = False
     """Return the weighted sums over the points."""

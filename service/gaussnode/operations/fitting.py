@@ -21,8 +21,9 @@ from gaussnode.operations.estimate import (
 from gaussnode.operations.gaussians import GAUSSIAN, Form, Fraction
 from gaussnode.operations.jobs import fitting
 from gaussnode.operations.jobs.inputs import GivenSummary
+from gaussnode.operations.names import NAMES, Named
 from gaussnode.operations.route import BatchRoute, Job
-from gaussnode.operations.schema import Input, Matrix, NotNegative, Vector, values_of
+from gaussnode.operations.schema import Matrix, NotNegative, Vector, values_of
 from gaussnode.operations.shapes import Shapes
 from gaussnode.wire.fields import Numbers, Tensor, invalid
 
@@ -42,7 +43,7 @@ Shrinkage = Annotated[
 ]
 
 
-class Summary(Input):
+class Summary(Named):
     """A summary as `fit` returned it."""
 
     count: NotNegative
@@ -68,6 +69,7 @@ class Summary(Input):
 SUMMARY = Fields(
     "SummaryOut",
     "The data before shrinkage and floor. A list of these in `summaries` merges them.",
+    names=NAMES,
     count=Result("The sum of the weights.", always=True),
     mean=Result("(D).", "D", always=True),
     scatter=Result("(D, D).", "DD", always=True),
@@ -88,7 +90,7 @@ class FitRequest(BatchRoute):
     path, summary = "gaussian/fit", "The Gaussian that fits rows and summaries"
     example = {"x": [[1.0, 2.0], [2.0, 3.5], [3.0, None], [4.0, 4.5], [2.5, 2.0]], "outputs": ["gaussian", "summary"]}
 
-    x: Annotated[Tensor, Numbers("ND", missing=True)] | None = None
+    x: Annotated[Tensor, Numbers("ND", missing=True, table=True)] | None = None
     """(N, D): the rows. A null is a missing coordinate, which EM marginalises out."""
     weights: Annotated[Tensor, Numbers("N", sign="not_negative")] | None = None
     """(N): frequencies."""

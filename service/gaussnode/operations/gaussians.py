@@ -10,6 +10,7 @@ from gaussnode.beliefs import forms
 from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.jobs.inputs import GivenFitted, GivenGaussian
 from gaussnode.operations.jobs.results import FIELDS
+from gaussnode.operations.names import NAMES, Named
 from gaussnode.operations.schema import Input, Matrix, NotNegative, Positive, PositiveVector, Vector, values_of
 from gaussnode.wire.fields import Numbers, Tensor
 
@@ -44,7 +45,7 @@ class Fitted(Input):
         return GivenFitted(*counts, place, self.ddof.place, *shrunk)
 
 
-class Gaussian(Input):
+class Gaussian(Named):
     """`mean` with one of the matrices or `variance`, or else `phi1` with `phi2`. Each may have a batch axis."""
 
     mean: Vector | None = None
@@ -73,6 +74,12 @@ class Gaussian(Input):
         self.one_of(*FIELDS.values(), among=_FORM_FIELDS)
         return self
 
+    def reorder(self, order: list[int]) -> None:
+        if factor := self.covariance_cholesky or self.precision_cholesky:
+            factor.order = np.array([order])
+        else:
+            super().reorder(order)
+
     def given(self) -> GivenGaussian:
         """Call it after `Shapes` has seen the request."""
         (name,) = self.__pydantic_fields_set__ & _FORMS.keys()
@@ -82,7 +89,7 @@ class Gaussian(Input):
         if fitted and len(values) == 1:
             # `fitted` may be all that has the batch.
             values = np.broadcast_to(values, (batch_length(fitted), values.shape[1]))
-        return GivenGaussian(form, values, spread.values, spread.place, fitted)
+        return GivenGaussian(form, values, spread.values, spread.place, fitted, spread.order)
 
 
 FITTED = Fields(
@@ -98,6 +105,7 @@ FITTED = Fields(
 GAUSSIAN = Fields(
     "GaussianOut",
     "The two fields of the form that was asked for. It is valid input as it stands.",
+    names=NAMES,
     mean=Result("(D).", "D"),
     covariance=Result("(D, D).", "DD"),
     precision=Result("(D, D).", "DD"),

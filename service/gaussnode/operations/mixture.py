@@ -1,9 +1,9 @@
 """Fitting a Gaussian mixture, and scoring points under one."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
@@ -18,10 +18,11 @@ from gaussnode.operations.gaussians import Gaussian
 from gaussnode.operations.iterative import PROGRESS, SWEEP_LAUNCHES, FitRequest, Version, model_header
 from gaussnode.operations.jobs import mixture
 from gaussnode.operations.jobs.inputs import GivenWishart
+from gaussnode.operations.names import NAMES, Named
 from gaussnode.operations.route import BatchRoute, Job
 from gaussnode.operations.schema import WHOLE, Input, Seed
 from gaussnode.operations.shapes import Shapes, shaped_like
-from gaussnode.wire.fields import Numbers, Tensor
+from gaussnode.wire.fields import Numbers, Tensor, invalid
 
 # What Python spends on each component and sweep, as operations.
 COMPONENT_WORK = 200_000
@@ -46,6 +47,7 @@ class MixturePrior(Input):
 COMPONENTS = Fields(
     "ComponentsOut",
     "A batch of K Gaussians, valid wherever a Gaussian is.",
+    names=NAMES,
     mean=Result("(K, D).", "KD", always=True),
     covariance=Result("(K, D, D): the inverse of each expected precision.", "KDD", always=True),
 )
@@ -67,6 +69,7 @@ MIXTURE_MODEL = Fields(
     "MixtureModelOut",
     "Heaviest component first.",
     **model_header("mixture"),
+    names=NAMES,
     weights=Result("(K): they add up to 1.", "K", always=True),
     gaussians=Result("The components.", fields=COMPONENTS, always=True),
     posterior=Result("How sure the fit is of them.", fields=MIXTURE_POSTERIOR, always=True),
@@ -86,7 +89,7 @@ class MixtureFitRequest(FitRequest):
         "components": 3,
     }
 
-    x: Annotated[Tensor, Numbers("ND", batch_axes=0, missing=True)]
+    x: Annotated[Tensor, Numbers("ND", batch_axes=0, missing=True, table=True)]
     """(N, D): the rows. A null is a missing cell."""
     components: Annotated[int, Field(ge=1, lt=2**31), WHOLE]
     """The most components. Those that the data does not need are dropped."""
@@ -158,7 +161,7 @@ class MixtureBackground(Input):
     """(D)."""
 
 
-class MixtureModel(Input):
+class MixtureModel(Named):
     """A fit's model, or just `weights` and `gaussians`."""
 
     kind: Literal["mixture"] = "mixture"
@@ -174,6 +177,14 @@ class MixtureModel(Input):
     """(D), as `fit` returned it. The covariances include it already."""
     background: MixtureBackground | None = None
     """For the rows of no cluster. Version 1 has none."""
+
+    @model_validator(mode="after")
+    def _has_one_list_of_names(self) -> Self:
+        if self.names and self.gaussians.names not in (None, self.names):
+            raise invalid(
+                ("shape_mismatch", "These differ from the model's `names`. Make them the same.", ("gaussians", "names"))
+            )
+        return self
 
 
 class ScoreRequest(BatchRoute):

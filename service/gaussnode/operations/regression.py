@@ -8,15 +8,20 @@ from pydantic import Field, model_validator
 from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
 from gaussnode.operations.answers import Fields, Result
+from gaussnode.operations.categories import rows_to_fit, rows_to_predict
 from gaussnode.operations.estimate import PASS, Estimate, matrix_scratch, matrix_work
 from gaussnode.operations.iterative import PROGRESS, SWEEP_LAUNCHES, FitRequest, HeavyTails
 from gaussnode.operations.jobs import regression
 from gaussnode.operations.jobs.inputs import GivenGaussian
 from gaussnode.operations.regression_model import REGRESSION_MODEL, RegressionModel
-from gaussnode.operations.route import BatchRoute, Job
+from gaussnode.operations.route import NO_LABELS, BatchRoute, Job, Labels
 from gaussnode.operations.schema import values_of
 from gaussnode.operations.shapes import Shapes
-from gaussnode.wire.fields import Numbers, Tensor, invalid
+from gaussnode.operations.tables import rows_of
+from gaussnode.wire.documents import Document
+from gaussnode.wire.fields import Numbers, Rows, Tensor, invalid
+from gaussnode.wire.names import wanted_names
+from gaussnode.wire.tables import Table
 
 # The arrays of one number a row that a fit keeps, and its copies of the columns.
 ROW_ARRAYS, COLUMN_COPIES = 56, 12
@@ -31,11 +36,11 @@ class RegressionFitRequest(FitRequest):
     path, summary = "regression/fit", "Linear regression whose noise depends on the inputs"
     example = {"x": [[0], [1], [2], [3], [4], [5], [6], [7]], "y": [1.0, 3.1, 4.8, 7.4, 8.3, 12.1, 11.5, 17.2]}
 
-    x: Annotated[Tensor, Numbers("NP", batch_axes=0, missing=True)]
+    x: Annotated[Tensor, Numbers("NP", batch_axes=0, missing=True, table=True)]
     """(N, P): what the mean depends on. An intercept is added. A null is filled from the rest of its row."""
     y: Annotated[Tensor, Numbers("N", batch_axes=0, missing=True)]
     """(N): the responses. A row with a null here is left out."""
-    z: Annotated[Tensor, Numbers("NQ", batch_axes=0, missing=True)] | None = None
+    z: Annotated[Tensor, Numbers("NQ", batch_axes=0, missing=True, table=True)] | None = None
     """(N, Q): what the noise depends on; `x` by default. An intercept is added."""
     weights: Annotated[Tensor, Numbers("N", batch_axes=0, sign="not_negative")] | None = None
     """(N): how many times each row counts."""
@@ -47,6 +52,17 @@ class RegressionFitRequest(FitRequest):
         outlier=Result("(N): whether y was left out, as a fill value or a gross error.", "N", item="Boolean"),
         **PROGRESS,
     )
+
+    @classmethod
+    def rows_from(cls, table: Table, document: Document) -> Rows:
+        return rows_to_fit(table)
+
+    def meet(self) -> Labels:
+        labels: dict[str, object] = {}
+        for prefix, tensor in (("model/", self.x), ("model/z_", self.z)):
+            if tensor and tensor.table:
+                labels |= {f"{prefix}names": tensor.table.names, f"{prefix}categories": tensor.table.categories}
+        return labels
 
     def prepare(self) -> Job:
         shapes, z = Shapes(self), self.z
@@ -85,9 +101,9 @@ class PredictRequest(BatchRoute):
 
     model: RegressionModel
     """The fitted model."""
-    x: Annotated[Tensor, Numbers("P", missing=True)]
+    x: Annotated[Tensor, Numbers("P", missing=True, table=True)]
     """(P): the inputs. A null is filled from the rest of its row, and widens the interval."""
-    z: Annotated[Tensor, Numbers("Q", missing=True)] | None = None
+    z: Annotated[Tensor, Numbers("Q", missing=True, table=True)] | None = None
     """(Q): if and only if the fit had one."""
     y: Annotated[Tensor, Numbers(missing=True)] | None = None
     """Responses to score."""
@@ -104,6 +120,17 @@ class PredictRequest(BatchRoute):
         log_density=Result("That of `y`, if it was sent; 0 for a null.", unbounded=True),
         extrapolated=Result("Whether the row lies outside the training range of a column.", item="Boolean"),
     )
+
+    @classmethod
+    def rows_from(cls, table: Table, document: Document) -> Rows:
+        prefix = "z_" if table.field == "z" else ""
+        model = document.get("model")
+        if type(model) is not dict or (wanted := wanted_names(document, f"{prefix}names")) is None:
+            return rows_of(table, None)
+        return rows_to_predict(table, wanted, model.get(f"{prefix}categories"))
+
+    def meet(self) -> Labels:
+        return NO_LABELS
 
     @model_validator(mode="after")
     def _has_what_it_needs(self) -> Self:

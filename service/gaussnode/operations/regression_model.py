@@ -8,15 +8,18 @@ from pydantic import Field, model_validator
 from gaussnode.errors import refusal
 from gaussnode.models.regression import inputs, model, shape
 from gaussnode.operations.answers import Fields, Result
+from gaussnode.operations.categories import Categories, spans
 from gaussnode.operations.gaussians import GAUSSIAN, Gaussian
 from gaussnode.operations.iterative import Version, model_header
 from gaussnode.operations.jobs.inputs import GivenGaussian
+from gaussnode.operations.names import Names
 from gaussnode.operations.schema import Input
 from gaussnode.operations.shapes import Shapes
 from gaussnode.wire.fields import Numbers, Tensor, invalid
 
 Values = Annotated[Tensor, Numbers("D", batch_axes=0)]
 Sizes = Annotated[Tensor, Numbers("D", batch_axes=0, sign="positive")]
+Levels = Annotated[Names, Field(min_length=1)]
 MOST_COMPONENTS = 16
 
 
@@ -76,6 +79,16 @@ class RegressionModel(Input):
     kind: Literal["regression"] = "regression"
     """Which model this is."""
     version: Version = 1
+    names: Names | None = None
+    """The columns of x, if it was a table."""
+    categories: dict[str, Levels] | None = None
+    """The values of each text column among `names`. In its place, `weights` has a slope for each value."""
+    z_names: Names | None = None
+    """The columns of z, if it was a table."""
+    z_categories: dict[str, Levels] | None = None
+    """The values of each text column among `z_names`."""
+    y_name: str | None = None
+    """The name of y's column in a file, for `gaussnode apply`."""
     weights: Gaussian
     """(P + 1), intercept first."""
     noise_weights: Gaussian
@@ -115,6 +128,8 @@ class RegressionModel(Input):
         weights, noise_weights = _gaussian(self.weights, "weights"), _gaussian(self.noise_weights, "noise_weights")
         columns, noise_columns = weights.vector.shape[1] - 1, noise_weights.vector.shape[1] - 1
         parts: dict[str, Any] = {"weights": weights, "noise_weights": noise_weights, "tail_dof": self.tail_dof}
+        parts["categories"] = _spans(self.names, self.categories, "", columns)
+        parts["z_categories"] = _spans(self.z_names, self.z_categories, "z_", noise_columns)
         for name, size in (("x_range", columns), ("z_range", noise_columns)):
             if sent := getattr(self, name):
                 bounds = parts[name] = inputs.Range(*_arrays(sent, name, size))
@@ -148,6 +163,14 @@ class RegressionModel(Input):
 def _require(holds: bool | np.bool, reason: str, name: str) -> None:
     if not holds:
         raise refusal("out_of_range", f"{reason} Send the model as `fit` returned it.", f"/model/{name}")
+
+
+def _spans(names: list[str] | None, categories: Categories | None, prefix: str, columns: int) -> list[slice]:
+    found, width = spans(names or [], categories or {})
+    if len(found) < len(categories or {}) or (names is not None and width != columns):
+        reason = f"With `{prefix}categories`, these name {width} columns, and the model has {columns}. Name each once."
+        raise refusal("shape_mismatch", reason, f"/model/{prefix}names")
+    return found
 
 
 def _gaussian(gaussian: Gaussian, name: str) -> GivenGaussian:
@@ -185,6 +208,10 @@ REGRESSION_MODEL = Fields(
     "The mean of y is (1, x)·weights, in the data's units. A Gaussian has `covariance`, or `covariance_cholesky` if "
     "columns far from their origin need the digits.",
     **model_header("regression"),
+    names=_result("names", axes="D", item="Text"),
+    categories=_result("categories", item="Categories"),
+    z_names=_result("z_names", axes="D", item="Text"),
+    z_categories=_result("z_categories", item="Categories"),
     weights=_result("weights", fields=GAUSSIAN, always=True),
     noise_weights=_result("noise_weights", fields=GAUSSIAN, always=True),
     has_z=_result("has_z", item="Boolean", always=True),

@@ -1,6 +1,6 @@
 """What a route is: the model of its request, which also describes its answer and prepares its job."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from gaussnode.batching.blocks import Results
@@ -8,9 +8,18 @@ from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
 from gaussnode.operations.answers import Fields
 from gaussnode.operations.estimate import Estimate
+from gaussnode.operations.names import met
 from gaussnode.operations.schema import Input
 from gaussnode.operations.shapes import Shapes
+from gaussnode.operations.tables import rows_of
 from gaussnode.wire.documents import Document
+from gaussnode.wire.fields import Rows, Tensor
+from gaussnode.wire.names import wanted_names
+from gaussnode.wire.tables import Table
+
+# The text that goes into a result, such as `names`. A key is a path, or a name for every field that has it.
+Labels = Mapping[str, Any]
+NO_LABELS: Labels = {}
 
 
 class Job(NamedTuple):
@@ -21,6 +30,7 @@ class Job(NamedTuple):
     arguments: tuple[Any, ...]
     shapes: Shapes
     request: Any = None
+    labels: Labels = NO_LABELS
 
 
 class Route(Input):
@@ -34,6 +44,25 @@ class Route(Input):
     cpu_only: ClassVar[bool] = False
     if TYPE_CHECKING:
         outputs: Sequence[str]  # `Operation` adds this field, from `result`.
+
+    @classmethod
+    def rows_from(cls, table: Table, document: Document) -> Rows:
+        """A table of the request `document`, which is not yet validated."""
+        return rows_of(table, wanted_names(document))
+
+    def meet(self) -> Labels:
+        """Put all that has names in one order, once and before `prepare`, and give the result's labels."""
+        parts, names = [], None
+        for field, value in self.__dict__.items():
+            if type(value) is Tensor:
+                names = value.table.names if value.table else names
+            elif type(value) is list:
+                listed = ((f"/{field}/{index}", each) for index, each in enumerate(value))
+                parts += [part for part in listed if getattr(part[1], "names", None)]
+            elif value is not None and getattr(value, "names", None):
+                parts.append((f"/{field}", value))
+        names = met(parts) if parts else names
+        return {"names": names} if names else NO_LABELS
 
     def prepare(self) -> Job:
         """Check that the arrays fit together, and describe the job."""

@@ -14,6 +14,7 @@ from gaussnode.operations.estimate import PASS, Estimate, matrix_scratch, matrix
 from gaussnode.operations.gaussians import EXAMPLE, GAUSSIAN, Form, Gaussian
 from gaussnode.operations.jobs import vector_node as jobs
 from gaussnode.operations.jobs.inputs import GivenGaussian, GivenPrecision, GivenWishart, MomentsOf
+from gaussnode.operations.names import NAMES
 from gaussnode.operations.route import Job, PairedRoute
 from gaussnode.operations.schema import Input, Matrix, Number, PositiveVector
 from gaussnode.operations.shapes import Shapes, shaped_like
@@ -150,6 +151,7 @@ class VectorCostRequest(_WholeNode):
 GAUSSIAN_MESSAGE = Fields(
     "GaussianMessage",
     "Natural parameters, with the batch axis of the belief that they go to.",
+    names=NAMES,
     phi1=Result("(D).", "D", batch="own", always=True),
     phi2=Result("(D, D).", "DD", batch="own", always=True),
 )

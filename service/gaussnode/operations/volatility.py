@@ -10,7 +10,7 @@ from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.estimate import PASS, Estimate
 from gaussnode.operations.iterative import MODEL_VERSION, PROGRESS, FitRequest, HeavyTails, model_header
 from gaussnode.operations.jobs import volatility
-from gaussnode.operations.route import BatchRoute, Job
+from gaussnode.operations.route import BatchRoute, Job, Labels
 from gaussnode.operations.schema import WHOLE, Input, NotNegative, Number, Positive
 from gaussnode.operations.shapes import Shapes
 from gaussnode.wire.fields import Numbers, Tensor
@@ -53,6 +53,8 @@ class VolatilityModel(Input):
     """Which model this is."""
     version: Annotated[int, Field(ge=2, le=MODEL_VERSION), WHOLE] = 2
     """The format of the model."""
+    y_name: str | None = None
+    """The name of y's column in a file, for `gaussnode apply`."""
     mean: Number
     """The mean of y."""
     scale: Positive
@@ -85,6 +87,7 @@ def _described(model: type[Input]) -> dict[str, Result]:
 
 
 _FIELDS = _described(VolatilityModel) | model_header("volatility")
+_FIELDS["y_name"] = _FIELDS["y_name"]._replace(batch="none", item="Text", always=False)
 _FIELDS["tail_dof"] = _FIELDS["tail_dof"]._replace(item="MaybeNumber")
 _FIELDS["state"] = _FIELDS["state"]._replace(fields=Fields("VolatilityStateOut", **_described(VolatilityState)))
 MODEL = Fields("VolatilityModelOut", "The parameters, and the state after the last step.", **_FIELDS)
@@ -188,6 +191,9 @@ class VolatilityScoreRequest(BatchRoute):
         log_density=Result("(T): that of the value that came; null at a gap.", "T", unbounded=True, item="MaybeNumber"),
         model=Result("The model, with its state moved on to the last of these steps.", fields=MODEL),
     )
+
+    def meet(self) -> Labels:
+        return {"y_name": self.model.y_name}
 
     def prepare(self) -> Job:
         shapes = Shapes(self)

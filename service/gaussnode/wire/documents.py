@@ -1,6 +1,6 @@
 """What both encodings decode to: dicts, lists and scalars, with arrays as arrays."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -26,6 +26,20 @@ class Unreadable:
     reason: str
     index: tuple[int, ...] = ()
     rank: int = 0
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A long flat list that is not all numbers, such as a column of text. It stays bytes unless it is used."""
+
+    decode: Callable[[], list[Any]]
+    length: int
+    most: int
+
+    def read(self) -> list[Any]:
+        if self.length > self.most:
+            raise too_large("A list that is not all numbers has too many cells", self.most, "max_structure_bytes")
+        return self.decode()
 
 
 REPEATED = Unreadable("invalid_request", "This field is given more than once. Send it once.")

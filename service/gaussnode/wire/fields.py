@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, GetCoreSchemaHandler, GetJsonSchemaHandler, ValidationInfo
@@ -27,6 +27,15 @@ def invalid(*faults: Fault) -> PydanticCustomError:
     return PydanticCustomError(FAULT, "invalid", {"faults": faults})
 
 
+class Rows(NamedTuple):
+    """What a table has become: an array (N, D), and the names of the table's columns that went into it."""
+
+    values: Array
+    names: list[str]
+    categories: dict[str, list[str]] | None = None
+    """The values of each text column. It has a column of the array for each."""
+
+
 @dataclass(slots=True)
 class Tensor:
     """An array of a request. `values` always has a batch axis, and `batch_axes` says if it was sent with any."""
@@ -41,6 +50,10 @@ class Tensor:
     """If the request skips bad items, marks those (B) that had a forbidden number. `flaws` explains some."""
     kept: Array | None = None
     """If `values` has only some of the items that were sent, which."""
+    table: Rows | None = None
+    """If it was sent as one."""
+    order: Array | None = None
+    """For a Cholesky factor, which cannot be permuted: the order (1, D) in which to take its Gaussian's coordinates."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,8 @@ class Numbers:
     batch_axes: int = 1
     missing: bool = False
     sign: Literal["any", "positive", "not_negative", "fraction"] = "any"
+    table: bool = False
+    """Whether it is rows of data, which may be sent as a table."""
 
     def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> CoreSchema:
         return core_schema.with_info_plain_validator_function(self.validate)
@@ -60,17 +75,18 @@ class Numbers:
 
     def json_schema(self) -> JsonSchemaValue:
         ranks = list(range(len(self.axes), len(self.axes) + self.batch_axes + 1))
-        return {"x-array": {"ranks": ranks, "item": "MaybeNumber" if self.missing else "Number"}}
+        return {"x-array": {"ranks": ranks, "item": "MaybeNumber" if self.missing else "Number", "table": self.table}}
 
     def validate(self, value: Any, info: ValidationInfo) -> Tensor:
         """The `context` of the validation is true if the request skips bad items."""
+        table, value = (value, value.values) if type(value) is Rows else (None, value)
         values = value if type(value) in (np.ndarray, Unreadable) else array_from_lists(value)
         if isinstance(values, Unreadable):
             raise invalid((values.code, values.reason, self._item(values.index, values.rank)))
         values, finite = self._with_axes(values), is_finite(values)
         batch_axes = values.ndim - len(self.axes)
         has_missing = not finite and self.missing and bool(np.isnan(values).any())
-        tensor = Tensor(values if batch_axes else values[None], self.axes, batch_axes, has_missing)
+        tensor = Tensor(values if batch_axes else values[None], self.axes, batch_axes, has_missing, table=table)
         for wrong, code, remedy in () if finite and self.sign == "any" else self._forbidden(values, finite):
             if not np.count_nonzero(wrong):
                 continue
@@ -122,7 +138,8 @@ class Numbers:
 
 def is_finite(values: Array) -> bool:
     # A sum of squares is one fast pass with no temporary. It can overflow, so a failure proves nothing.
-    if values.flags.c_contiguous and math.isfinite(np.vdot(values, values)):
+    flat = values if values.flags.c_contiguous else values.T
+    if flat.flags.c_contiguous and math.isfinite(np.vdot(flat, flat)):
         return True
     return bool(np.isfinite(values).all())
 

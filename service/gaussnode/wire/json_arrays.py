@@ -3,19 +3,29 @@
 import re
 
 import numpy as np
+import orjson
 
 from gaussnode.errors import Refusal, refusal
 from gaussnode.settings import Limits
 from gaussnode.wire import json_scan
-from gaussnode.wire.documents import Array, Body, Unreadable, too_deep, too_large
+from gaussnode.wire.documents import Array, Body, Cells, Unreadable, too_deep, too_large
 from gaussnode.wire.lists import not_a_number, ragged
 
 _NUMBER = re.compile(rb"[-+.0-9eE]+")
 _CONSTANT = re.compile(rb"NaN|-?Infinity")
 _OTHER_VALUES = {b'"': "a string", b"t": "a boolean", b"f": "a boolean"}
+STRING = rb'"(?:[^"\\]++|\\.)*+"'
+_VALID_NUMBER = rb"-?+(?:0|[1-9][0-9]*+)(?:\.[0-9]++)?+(?:[eE][-+]?+[0-9]++)?+"
+_CELL = rb"[ \t\r\n]*+(?:%s|true|false|null|%s)[ \t\r\n]*+" % (STRING, _VALID_NUMBER)
+# A bounded number at a time, since a match holds the GIL.
+_CELLS_AT_ONCE = 4096
+_MANY_CELLS = re.compile(rb"(?:%s,){%d}+" % (_CELL, _CELLS_AT_ONCE))
+_LAST_CELLS = re.compile(rb"(?:%s,)*+%s\]" % (_CELL, _CELL))
 _NEAR_BYTES = 2**16
 # A list this short that is not an array, such as `outputs`, is left to the plain parser.
 _SHORT_LIST_BYTES = 2**14
+
+Lifted = Array | Cells | Unreadable
 
 
 def bare_constant(name: str) -> Refusal:
@@ -23,7 +33,7 @@ def bare_constant(name: str) -> Refusal:
     return refusal("malformed_body", f"The body has a bare {name}, which is not JSON. {advice}")
 
 
-def read_array(body: Body, start: int, most_numbers: int, limits: Limits) -> tuple[Array | Unreadable, int] | None:
+def read_array(body: Body, start: int, most_numbers: int, limits: Limits) -> tuple[Lifted, int] | None:
     """The array that opens at `start`, with null as NaN, and where it ends. None if it is a list of something else."""
     # Room for the shortest numbers, up to the next field if that is near. Pages that are not written are never mapped.
     next_field = body.find(b":", start, start + _NEAR_BYTES)
@@ -39,7 +49,26 @@ def read_array(body: Body, start: int, most_numbers: int, limits: Limits) -> tup
         raise too_deep(limits.max_nesting)
     if status == json_scan.TOO_MANY and count == most_numbers:
         raise too_large("The request has too many numbers", limits.max_input_numbers, "max_input_numbers")
+    if status == json_scan.NOT_A_VALUE and depth == 1 and (cells := _cells(body, start, limits)):
+        return cells if cells[1] - start >= _SHORT_LIST_BYTES else None
     return _fault(body, start, at, status, tuple(axes[1, :depth].tolist()), rank)
+
+
+def _cells(body: Body, start: int, limits: Limits) -> tuple[Cells, int] | None:
+    """The flat list that opens at `start`, and where it ends."""
+    at, length = start + 1, 0
+    while many := _MANY_CELLS.match(body, at):
+        at, length = many.end(), length + _CELLS_AT_ONCE
+    if not (last := _LAST_CELLS.match(body, at)):
+        return None
+
+    def decode() -> list[object]:
+        try:
+            return list(orjson.loads(memoryview(body)[start : last.end()]))
+        except orjson.JSONDecodeError as error:
+            raise refusal("malformed_body", f"The list at byte {start} is not JSON: {error.msg}.") from None
+
+    return Cells(decode, length, limits.max_structure_bytes), last.end()
 
 
 def _read_hard_numbers(body: Body, values: Array) -> None:

@@ -14,12 +14,14 @@ import orjson
 
 from gaussnode.errors import refusal
 from gaussnode.settings import Limits
-from gaussnode.wire.documents import Array, Body, Chunk, Unreadable, object_from, too_deep, too_large
-from gaussnode.wire.json_arrays import bare_constant, read_array
+from gaussnode.wire.documents import Body, Chunk, object_from, too_deep, too_large
+from gaussnode.wire.json_arrays import STRING, Lifted, bare_constant, read_array
 
 # A field whose value is a list that runs on for a while with no object in it. Shorter ones read faster as lists.
 LONG_ARRAY_BYTES = 512
-_LONG_ARRAY = re.compile(rb":[ \t\r\n]*+(?=\[[^:{}]{%d})" % LONG_ARRAY_BYTES)
+_TEXT_CELLS = rb"(?:\s*+(?:%s|null)\s*+,){8}" % STRING
+_LONG_ARRAY = re.compile(rb":[ \t\r\n]*+(?=\[(?:[^:{}]{%d}|%s))" % (LONG_ARRAY_BYTES, _TEXT_CELLS))
+_STRINGS = re.compile(STRING)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_CHANGE = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 # The numbers written at once, between chances for another thread to run.
@@ -52,24 +54,26 @@ def _integer(digits: str) -> int | float:
     return int(digits) if len(digits) < 19 else float(digits)
 
 
-def _next_array(constant: str) -> Array | Unreadable:
+def _next_array(constant: str) -> Lifted:
     if constant != "NaN" or not _LIFTED.get():
         raise bare_constant(constant)
     return _LIFTED.get().pop()
 
 
 # One decoder serves every request, since making one takes as long as reading a small body.
-_LIFTED: ContextVar[list[Array | Unreadable]] = ContextVar("lifted")
+_LIFTED: ContextVar[list[Lifted]] = ContextVar("lifted")
 _DECODER = json.JSONDecoder(object_pairs_hook=object_from, parse_int=_integer, parse_constant=_next_array)
 
 
-def _lift_arrays(body: Body, limits: Limits) -> tuple[bytes, list[Array | Unreadable]]:
+def _lift_arrays(body: Body, limits: Limits) -> tuple[bytes, list[Lifted]]:
     pieces: list[bytes | bytearray] = []
-    arrays: list[Array | Unreadable] = []
-    kept_from = position = lifted = numbers = 0
+    arrays: list[Lifted] = []
+    kept_from = position = lifted = numbers = quotes = 0
     while match := _LONG_ARRAY.search(body, position, limits.max_structure_bytes + lifted + 1024):
+        quotes += body[position : match.end()].replace(b"\\\\", b"").replace(b'\\"', b"").count(b'"')
         start = position = match.end()
-        if found := read_array(body, start, limits.max_input_numbers - numbers, limits):
+        # After an odd number of quotes, it only looks like an array, and is part of a string.
+        if quotes % 2 == 0 and (found := read_array(body, start, limits.max_input_numbers - numbers, limits)):
             pieces.append(body[kept_from:start])
             arrays.append(found[0])
             kept_from = position = found[1]
@@ -77,22 +81,28 @@ def _lift_arrays(body: Body, limits: Limits) -> tuple[bytes, list[Array | Unread
     if len(body) - lifted > limits.max_structure_bytes:
         if not body[-256:].rstrip().endswith(b"}") and body[-256:].strip():
             raise refusal("malformed_body", "The body is not a JSON object, or it is cut short.")
-        remedy = "Send a batch as one array in each field, not as a list of objects."
+        remedy = "Send a table as columns, not records, and a batch as one array in each field."
         what = "The body is too large outside its arrays of numbers"
         raise too_large(what, limits.max_structure_bytes, "max_structure_bytes", remedy)
     return b"NaN".join([*pieces, body[kept_from:]]), arrays
 
 
 def _require_shallow(structure: bytes, limit: int) -> None:
-    changes = structure.translate(_DEPTH_CHANGE, _NOT_BRACKETS)
-    if changes.count(1) > limit and np.frombuffer(changes, np.int8).cumsum(dtype=np.int32).max() > limit:
+    if _is_deep(structure, limit) and _is_deep(_STRINGS.sub(b"", structure), limit):
         raise too_deep(limit)
+
+
+def _is_deep(text: bytes, limit: int) -> bool:
+    changes = text.translate(_DEPTH_CHANGE, _NOT_BRACKETS)
+    return changes.count(1) > limit and np.frombuffer(changes, np.int8).cumsum(dtype=np.int32).max() > limit
 
 
 def _numbers_in(value: Any) -> int:
     """An empty list takes as much room as a number."""
     if type(value) is dict:
         return sum(map(_numbers_in, value.values()))
+    if type(value) is list:  # Of text, which is written whole.
+        return 1
     return getattr(value, "size", 1) or math.prod(takewhile(bool, value.shape))
 
 

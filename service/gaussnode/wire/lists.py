@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gaussnode.wire.documents import Array, Unreadable
+from gaussnode.wire.documents import Array, Cells, Unreadable
 
 _NUMBER_TYPES = frozenset((int, float, type(None)))
 _KINDS = {
@@ -18,7 +18,7 @@ _KINDS = {
 _REMEDIES = {
     "a boolean": "Send 1 or 0.",
     "a string": "Send a number with no quotes, or null for one that is missing.",
-    "an object": "Send numbers in lists, a list to a row, with no column names.",
+    "an object": "Send numbers in lists: only rows of data may be a table.",
 }
 MAX_RANK = 32
 
@@ -36,6 +36,7 @@ def not_a_number(kind: str, index: tuple[int, ...], rank: int) -> Unreadable:
 
 def array_from_lists(value: Any) -> Array | Unreadable:
     """Numbers in nested lists as float64, with None as NaN."""
+    value = value.read() if type(value) is Cells else value
     shape: list[int] = []
     level = [value]
     while level and type(level[0]) is list and len(shape) < MAX_RANK:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gaussnode.errors import refusal
-from gaussnode.wire.documents import Body, Chunk, Document, Unreadable, object_from, too_deep, too_large
+from gaussnode.wire.documents import Body, Cells, Chunk, Document, Unreadable, object_from, too_deep, too_large
 
 MEDIA_TYPE = "application/vnd.msgpack"
 _DTYPES = {"float64": "<f8", "float32": "<f4"}
@@ -20,11 +21,16 @@ _MAX_RANK = 8
 _fields = msgspec.msgpack.Decoder(dict[str, msgspec.Raw]).decode
 _items = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 _binary = msgspec.msgpack.Decoder(memoryview).decode
+_flat = msgspec.msgpack.Decoder(list[str | float | bool | None]).decode
 _plain = msgspec.msgpack.Decoder().decode
 _pack = msgspec.msgpack.encode
 
 _MAPS = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))
 _LISTS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
+_CONTAINERS = _MAPS | _LISTS
+_BINARY = frozenset((0xC4, 0xC5, 0xC6))
+# A list this long that starts with text, a boolean or null is taken for a column of a table.
+_LONG_LIST, _NOT_NUMBERS = 1024, frozenset((*range(0xA0, 0xC1), 0xC2, 0xC3, 0xD9, 0xDA, 0xDB))
 # The most that unpacked values cost in memory and time is set by their count, not their bytes.
 _BYTES_CHARGED_PER_VALUE = 8
 
@@ -43,9 +49,23 @@ def decode_result(value: memoryview) -> Any:
     if value[0] not in _MAPS:
         return _plain(value)
     fields = _fields(value)
-    if "data" in fields:
+    if _is_packed(fields):
         return unpacked(_binary(fields["data"]), _plain(fields["dtype"]), _plain(fields["shape"]))
     return {name: decode_result(memoryview(item)) for name, item in fields.items()}
+
+
+def _is_packed(fields: dict[str, msgspec.Raw]) -> bool:
+    """A table may have columns of these names too, but each of those is a list or a map."""
+    if "data" not in fields or not _PACKED_FIELDS.issuperset(fields):
+        return False
+    return any(memoryview(each)[0] not in _CONTAINERS for each in fields.values())
+
+
+def _cells(value: memoryview) -> list[Any]:
+    try:
+        return _flat(value)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise refusal("invalid_request", f"A long list must hold only numbers, text and nulls: {error}.") from None
 
 
 def _declared_length(value: memoryview) -> int:
@@ -71,13 +91,15 @@ class _Reader:
         length = _declared_length(value)
         if length > len(value):
             raise msgspec.DecodeError("it is cut short")
+        if not is_map and length > _LONG_LIST and value[5 if value[0] & 1 else 3] in _NOT_NUMBERS:
+            return Cells(partial(_cells, value), length, self.max_structure_bytes)
         self.charge(_BYTES_CHARGED_PER_VALUE * length)
         if not is_map:
             return [self.read(memoryview(item), depth + 1) for item in _items(value)]
         fields = _fields(value)
         if len(fields) < length:
             return self.with_repeats(value, length, depth)
-        if "data" in fields and _PACKED_FIELDS.issuperset(fields):
+        if _is_packed(fields):
             return self.unpack(fields, depth)
         return {name: self.read(memoryview(item), depth + 1) for name, item in fields.items()}
 
@@ -91,13 +113,14 @@ class _Reader:
     def charge(self, size: int) -> None:
         self.structure_bytes += size
         if self.structure_bytes > self.max_structure_bytes:
-            what, remedy = "The body holds too much outside packed arrays", "Pack arrays as {shape, dtype, data}."
+            what = "The body holds too much outside packed arrays"
+            remedy = "Pack arrays as {shape, dtype, data}, and send a table as columns, not records."
             raise too_large(what, self.max_structure_bytes, "max_structure_bytes", remedy)
 
     def unpack(self, fields: dict[str, msgspec.Raw], depth: int) -> NDArray[np.float64] | Unreadable:
         shape, dtype = (self.read(memoryview(fields.get(name, b"\xc0")), depth + 1) for name in ("shape", "dtype"))
         sizes = type(shape) is list and len(shape) <= _MAX_RANK and all(type(n) is int and n >= 0 for n in shape)
-        if not (sizes and type(dtype) is str and dtype in _DTYPES and memoryview(fields["data"])[0] in b"\xc4\xc5\xc6"):
+        if not (sizes and type(dtype) is str and dtype in _DTYPES and memoryview(fields["data"])[0] in _BINARY):
             reason = 'A packed array is {"shape": a list of sizes, "dtype": "float64" or "float32", "data": bin}.'
             return Unreadable("invalid_request", reason)
         if 0 in shape:
@@ -130,7 +153,7 @@ def _pieces(value: Any) -> Iterator[Chunk]:
         for name, each in value.items():
             yield _pack(name)
             yield from _pieces(each)
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple) and not set(map(type, value)) <= {str, type(None)}:
         yield b"\xdd" + len(value).to_bytes(4, "big")
         for each in value:
             yield from _pieces(each)

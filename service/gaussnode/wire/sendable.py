@@ -1,6 +1,7 @@
 """What a Python program holds (arrays, data frames, lists) as a document that can be packed."""
 
 import numbers
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
@@ -8,9 +9,58 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gaussnode.errors import json_pointer, refusal
+from gaussnode.errors import json_pointer, quoted, refusal
+from gaussnode.wire.documents import Document
+from gaussnode.wire.names import is_text, positions, wanted_names
 
 Path = tuple[str | int, ...]
+
+
+def sendable_request(route: str, fields: Document) -> Document:
+    """The same request, with rows of data as a table if their columns have text labels."""
+    fields = dict(fields)
+    if route.startswith("volatility/") and hasattr(fields.get("y"), "columns"):
+        # Time runs down a data frame, and along each series of a batch.
+        fields["y"] = _floats(np.asarray(fields["y"]), ("y",), fields["y"].columns).T
+    tables = {}
+    for field, key in () if "-node/" in route else (("x", "names"), ("z", "z_names")):
+        rows, wanted = fields.get(field), wanted_names(fields, key)
+        labels = list(rows) if isinstance(rows, Mapping) else list(getattr(rows, "columns", ()))
+        if any(isinstance(label, str) for label in labels):
+            tables[field] = _table(fields.pop(field), labels, wanted, field)
+        elif wanted and hasattr(rows, "iloc") and not hasattr(rows, "columns"):
+            fields[field] = _row(rows, wanted, field)
+    document: Document = sendable(fields) | tables
+    return document
+
+
+def _table(frame: Any, keys: list[Any], wanted: list[str] | None, field: str) -> Document:
+    """A column that the model does not use is sent empty, so it may hold anything."""
+    labels = list(map(str, keys))
+    used = set(range(len(labels)) if wanted is None else positions(wanted, labels))
+    if repeated := {labels[at] for at in used if at is not None} & {n for n, k in Counter(labels).items() if k > 1}:
+        reason = f"More than one column is named {quoted(min(repeated))}. Rename or drop one."
+        raise refusal("invalid_request", reason, f"/{field}")
+    return {name: _column(frame[keys[at]], (field, name)) if at in used else [] for at, name in enumerate(labels)}
+
+
+def _column(cells: Any, path: Path) -> Any:
+    array = np.asarray(cells, None if hasattr(cells, "dtype") else object)
+    if array.ndim != 1 or array.dtype.kind not in "OU" or not any(isinstance(each, str) for each in array):
+        return sendable(cells, path)
+    # NaN, None and pandas' NA are all gaps among text.
+    gaps = (each is None or type(each).__name__ == "NAType" or each != each for each in array)
+    return [None if gap else sendable(each) for gap, each in zip(gaps, array.tolist(), strict=True)]
+
+
+def _row(series: Any, wanted: list[str], field: str) -> Any:
+    """One row of a pandas frame, in the order of the model."""
+    if not is_text(labels := list(series.index)):
+        return series
+    if None in (found := positions(wanted, labels)):
+        reason = f"There is no column named {quoted(wanted[found.index(None)])}. Add it, as NaN if it is missing."
+        raise refusal("shape_mismatch", reason, f"/{field}")
+    return series.iloc[found]
 
 
 def sendable(value: Any, path: Path = ()) -> Any:
@@ -19,6 +69,10 @@ def sendable(value: Any, path: Path = ()) -> Any:
         return {name: sendable(each, (*path, name)) for name, each in value.items()}
     if isinstance(value, np.generic):
         return value.item()
+    if type(value).__name__ == "NAType":
+        return None
+    if path[-1:] in (("names",), ("indices",)) and hasattr(value, "tolist") and is_text(names := value.tolist()):
+        return names  # Such as the `columns` of a frame.
     if isinstance(value, np.ma.MaskedArray):
         return np.ma.filled(value.astype(np.float64), np.nan)
     if hasattr(value, "__array__"):

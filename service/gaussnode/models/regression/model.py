@@ -1,5 +1,6 @@
 """A fitted regression, in the data's units. A version 1 model is one with none of the optional parts."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gaussnode.beliefs.gaussian import Gaussian
@@ -37,3 +38,6 @@ class Model(NamedTuple):
     ends: Ends | None = None
     log_variance_range: Array | None = None
     shape: Shape | None = None
+    categories: Sequence[slice] = ()
+    """For each category of x, its columns: a 0 or 1 for each of its values."""
+    z_categories: Sequence[slice] = ()

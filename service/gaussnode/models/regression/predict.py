@@ -1,5 +1,6 @@
 """A regression's prediction of a new y."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from gaussnode.batching.blocks import Runner
@@ -63,6 +64,24 @@ class Predictor:
         variance = xp.exp(-v)
         within = xp.minimum(mean_variance, variance)
         return mean, Shaped(noise, variance + within, x_variance + (mean_variance - within))
+
+
+def with_unseen_averaged(
+    engine: Engine, rows: Array, categories: Sequence[slice], slopes: Array
+) -> tuple[Array, Array, Array]:
+    """A category that is 0 in all its columns has a value that the fit never saw, taken as one more draw of its effect.
+
+    Gives the rows with those columns at their average, the variance that this adds to y, and which rows they are.
+    """
+    xp = engine.xp
+    variances, marked = xp.zeros(1), xp.zeros(1, dtype=xp.bool)
+    for span in categories:
+        if any_true(engine, unseen := xp.all(rows[:, span] == 0, axis=1)):
+            count, rows = span.stop - span.start, xp.asarray(rows, copy=True)
+            rows[:, span] = xp.where(unseen[:, None], 1 / count, rows[:, span])
+            spread = xp.sum((slopes[span] - xp.mean(slopes[span])) ** 2) / max(count - 1, 1) * (1 + 1 / count)
+            variances, marked = variances + xp.where(unseen, spread, 0.0), marked | unseen
+    return rows, variances, marked
 
 
 class ShapedNoise:

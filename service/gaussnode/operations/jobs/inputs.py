@@ -8,7 +8,7 @@ from gaussnode.beliefs.covariance.base import Definite
 from gaussnode.beliefs.covariance.dense import Semidefinite
 from gaussnode.beliefs.covariance.diagonal import Diagonal
 from gaussnode.beliefs.forms import InputForm, from_form
-from gaussnode.beliefs.gaussian import Gaussian
+from gaussnode.beliefs.gaussian import Gaussian, marginal
 from gaussnode.beliefs.precision import Gammas, PrecisionMoments, Wishart
 from gaussnode.beliefs.shrunk import Shrunk, compounded
 from gaussnode.beliefs.summary import Summary
@@ -73,6 +73,8 @@ class GivenGaussian(NamedTuple):
     spread: Array
     place: Place
     fitted: GivenFitted | None = None
+    order: Array | None = None
+    """(1, D): the order in which to take the coordinates, if not as they were sent."""
 
     @property
     def shared(self) -> bool:
@@ -91,7 +93,7 @@ class GivenGaussian(NamedTuple):
         gaussian = accepted(device, from_form(device, self.form, self.vector, self.spread), self.place)
         if self.form == "natural":
             require(device, overflowing(device, gaussian.mean), Place(self.place.pointer.removesuffix("2") + "1"))
-        return gaussian
+        return gaussian if self.order is None else marginal(gaussian, self.order[0, :])
 
 
 class GivenNoise(NamedTuple):

@@ -13,7 +13,7 @@ from gaussnode.errors import Place
 from gaussnode.models.regression import fit as regression
 from gaussnode.models.regression.inputs import Range
 from gaussnode.models.regression.model import Model
-from gaussnode.models.regression.predict import Predictor
+from gaussnode.models.regression.predict import Predictor, with_unseen_averaged
 from gaussnode.models.regression.quadrature import MANY_NODES
 from gaussnode.operations.jobs.results import written
 
@@ -34,7 +34,7 @@ def _parts(device: Device, path: str, part: Any) -> Results:
         fields = written(device, part, "covariance" if is_plain else "covariance_cholesky", path)
         return {name: value[0, ...] for name, value in fields.items()}
     if not hasattr(part, "_asdict"):
-        return {} if part is None else {path: device.xp.asarray(part)}
+        return {} if part is None or isinstance(part, tuple) else {path: device.xp.asarray(part)}
     parts = part._asdict().items()
     return {inner: value for name, each in parts for inner, value in _parts(device, f"{path}/{name}", each).items()}
 
@@ -72,16 +72,19 @@ def predict(
         return rows, bounds.clamped(engine, rows), xp.any(outside, axis=1)
 
     def of_block(inputs: Array, noise_inputs: Array | None, values: Array | None) -> Results:
-        (inputs, held, extrapolated), x_variance = read(inputs, model.x_range, places[0]), xp.zeros(1)
+        inputs, x_variance, unseen = with_unseen_averaged(engine, inputs, model.categories, weights.mean[0, 1:])
+        inputs, held, extrapolated = read(inputs, model.x_range, places[0])
         if model.x_range and any_true(engine, xp.isnan(inputs)):
-            inputs, x_variance = predictor.completed(inputs, x_distribution())
-            held = model.x_range.clamped(engine, inputs)
+            inputs, gap_variance = predictor.completed(inputs, x_distribution())
+            held, x_variance = model.x_range.clamped(engine, inputs), x_variance + gap_variance
         if noise_inputs is not None:
+            slopes = noise_weights.mean[0, 1:]
+            noise_inputs, _, unseen_in_z = with_unseen_averaged(engine, noise_inputs, model.z_categories, slopes)
             _, held, outside = read(noise_inputs, model.z_range, places[1])
             held = held if model.z_centre is None else xp.where(xp.isnan(held), model.z_centre, held)
-            extrapolated = extrapolated | outside
+            extrapolated = extrapolated | outside | unseen_in_z
         mean, error = predictor.predict(inputs, held, x_variance)
-        results = {"mean": mean, "variance": error.variance, "extrapolated": extrapolated}
+        results = {"mean": mean, "variance": error.variance, "extrapolated": extrapolated | unseen}
         if set(outputs) - {"mean", "extrapolated"}:
             reason = "This is so far outside the data that its variance overflows. Ask for `mean` alone."
             require(engine, failing(engine, ~xp.isfinite(error.variance), "out_of_range", reason), places[1])

@@ -6,25 +6,21 @@ import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from difflib import get_close_matches
-from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 from types import FrameType
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import FileResponse
-from fastapi.staticfiles import StaticFiles
-from fastapi_offline import FastAPIOffline
 from joblib import cpu_count
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
-from gaussnode.api import openapi, problems
+from gaussnode.api import problems
 from gaussnode.api.admission import Admission
 from gaussnode.api.gateway import Gateway
 from gaussnode.api.logs import AccessLog, logger
 from gaussnode.api.metrics import Metrics
 from gaussnode.api.pipeline import Service
+from gaussnode.api.site import site_with_pages
 from gaussnode.api.status import EngineInfo, EnginesInfo, Health, Info
 from gaussnode.engines.choice import Engines
 from gaussnode.engines.cpu import NumpyEngine
@@ -34,9 +30,6 @@ from gaussnode.loopback import is_loopback
 from gaussnode.operations.catalogue import OPERATIONS
 from gaussnode.operations.rehearsal import first_difference
 from gaussnode.settings import Limits, Settings
-
-PAGE = Path(__file__).with_name("page")
-_PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
 
 
 def create_app(settings: Settings | None = None, engines: Engines | None = None) -> Gateway:
@@ -70,18 +63,8 @@ def create_app(settings: Settings | None = None, engines: Engines | None = None)
         await asyncio.sleep(0.1)
         access_log.flush()
 
-    site: FastAPI = FastAPIOffline(
-        title="gaussnode",
-        lifespan=lifespan,
-        redoc_url=None,
-        redirect_slashes=False,
-        swagger_ui_parameters={"validatorUrl": None},
-        exception_handlers={HTTPException: _as_refusal, Refusal: _as_problem},
-    )
-    site.openapi = cache(openapi.document)  # type: ignore[method-assign]
+    site = site_with_pages(lifespan=lifespan, exception_handlers={HTTPException: _as_refusal, Refusal: _as_problem})
     _add_status_routes(site, service, metrics)
-    site.mount("/page", StaticFiles(directory=PAGE))
-    site.get("/")(lambda: FileResponse(PAGE / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY}))
     return Gateway(service, site, metrics, access_log)
 
 

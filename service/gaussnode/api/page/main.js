@@ -1,134 +1,206 @@
-// Ties the controls to the views, and calls the service.
+// Holds what the page is showing, and ties the controls to the views.
 
-import { Plot, inside, line } from "./plot.js";
-import { views } from "./views.js";
+import { Choices } from "./choices.js";
+import { element } from "./dom.js";
+import { Example } from "./examples.js";
+import { plural, rounded } from "./numbers.js";
+import { Plot } from "./plot.js";
+import { listen } from "./pointing.js";
+import { jsonOf } from "./requests.js";
+import { showResults } from "./results.js";
+import { Newest, Refusal, post } from "./service.js";
+import { listenForTables } from "./sources.js";
+import { parseTable } from "./table.js";
+import { anomaly } from "./views/anomaly.js";
+import { Prompt } from "./views/common.js";
+import { mixture } from "./views/mixture.js";
+import { regression } from "./views/regression.js";
+import { volatility } from "./views/volatility.js";
 
-const element = (id) => document.getElementById(id);
+const SLOW_MS = 3000;
+const EXAMPLE_KEYS =
+  "Click or tap to add a point, or on a point to remove it. Drag one to move it. By keyboard: arrows move the cursor, " +
+  "Enter adds a point, Space picks up or drops the nearest, and Delete removes it.";
+const TABLE_KEYS = "Point at the plot, or use the arrow keys on it, to read a row. A value far beyond the rest is drawn on the edge.";
+
+const views = { anomaly, mixture, regression, volatility };
 const tabs = [...document.querySelectorAll("[role=tab]")];
-const saved = Object.fromEntries(tabs.map((tab) => [tab.id, { seed: 1, amount: 0.6, points: null }]));
-const plot = new Plot(element("plot"), refit);
-let current;
-let running = false;
-let stale = false;
+const examples = Object.fromEntries(tabs.map(({ id }) => [id, new Example(id)]));
+const plot = new Plot(element("plot"));
+// Each route's last call, so that a change of axes fits nothing again.
+const lastCalls = new Map();
+const busy = new Set();
+const [reading, fitting] = ["reading", "fitting"].map((name) => new Newest((isBusy) => showBusy(name, isBusy)));
+let current = tabs[0].id;
+// The user's table, with each view's choices. Without it, the examples are shown.
+let own = null;
+let outcome = null;
+let key = "";
+// What to do when the user enters a key or tries again.
+let retry = refit;
+let slowTimer;
 
-// Seeded, so that moving the slider reshapes the same draws.
-function normals(seed) {
-  let state = (48271 * (seed + 12345)) % 2147483647;
-  const uniform = () => (state = (48271 * state) % 2147483647) / 2147483647;
-  return () => Math.sqrt(-2 * Math.log(uniform())) * Math.cos(2 * Math.PI * uniform());
+const example = () => (own ? null : examples[current]);
+
+// The notice lies over the plot, so that nothing moves when it comes and goes.
+function notify(message = "", { isError = false, code = "" } = {}) {
+  element("notice").hidden = !message;
+  element("notice").classList.toggle("error", isError);
+  element("message").textContent = message;
+  element("retry").hidden = !["unanswered", "overloaded"].includes(code);
+  element("key-form").hidden = code !== "unauthorized";
 }
 
-const address = (route) => new URL(`v1/${route}`, document.baseURI);
-
-async function post(route, body) {
-  const key = element("key").value.trim();
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(address(route), { method: "POST", headers, body: JSON.stringify(body) }).catch(() => {
-    throw new Error("The service did not answer. Check that it is running, and that the key has no stray characters.");
-  });
-  if (response.ok) return response.json();
-  if (response.status === 401) {
-    element("key-form").hidden = false;
-    throw new Error(key ? "The service does not know that key." : "This service needs an API key. Enter one above.");
-  }
-  const problem = await response.json().catch(() => ({ code: response.status, detail: response.statusText }));
-  throw new Error(`${problem.detail} (${[problem.code, problem.pointer].filter(Boolean).join(" at ")})`);
+function showBusy(name, isBusy) {
+  busy[isBusy ? "add" : "delete"](name);
+  element("view").ariaBusy = String(busy.size > 0);
+  clearTimeout(slowTimer);
+  const slow = () => notify("No answer from the service yet. A large table can take a minute.", { code: "unanswered" });
+  if (busy.size) slowTimer = setTimeout(slow, SLOW_MS);
 }
 
-function showCurl(route, body) {
-  const quoted = (text) => `'${String(text).replaceAll("'", "'\\''")}'`;
-  const key = element("key-form").hidden ? "" : ' -H "Authorization: Bearer $GAUSSNODE_KEY"';
-  element("curl").textContent =
-    `curl ${quoted(address(route))} -H 'Content-Type: application/json'${key} -d ${quoted(JSON.stringify(body))}`;
+function report(error, opening) {
+  if (error instanceof Prompt) return notify(`${error.message}${own ? "" : " Click or tap the plot to add some."}`);
+  notify(`${opening} ${error.message}`, { isError: true, code: error.code });
+  if (!(error instanceof Refusal)) throw error;
 }
 
-function showTrace(fit) {
-  const costs = fit?.cost_trace ?? [];
-  const fall = costs[0] - costs.at(-1) || 1;
-  const points = costs.map((cost, i) => [2 + (96 * i) / (costs.length - 1 || 1), 22 - (20 * (cost - costs.at(-1))) / fall]);
-  element("trace").setAttribute("viewBox", "0 0 100 24");
-  element("trace").replaceChildren(line(points));
-  element("trace-text").textContent = fit
-    ? `From ${costs[0].toFixed(1)} to ${fit.cost.toFixed(1)} nats in ${fit.iterations} sweeps${fit.converged ? "" : ", not converged"}.`
-    : "No fit.";
+function draw() {
+  const marks = { shapes: outcome?.shapes, groups: outcome?.groups, flagged: outcome?.answers.outlier };
+  if (own) return plot.show(outcome && { across: outcome.across, up: outcome.up, ...marks });
+  // An example keeps its axes, and shows an edit before its fit arrives.
+  const { columns, length } = example().table();
+  const [across, up] = columns.map((column, axis) => ({ ...column, limits: example().recipe.axes[axis][1] }));
+  plot.show({ across, up, ...(outcome?.table.length === length ? marks : { shapes: marks.shapes }) });
 }
 
-function show({ fit, shapes = [], summary = "", error = "" }) {
-  plot.showFit(shapes);
-  showTrace(fit);
-  element("summary").textContent = summary;
-  element("error").textContent = error;
-  element("error").hidden = !error;
+function show(found) {
+  outcome = found;
+  draw();
+  showResults(outcome);
 }
 
-// One fit at a time: a drag asks for many, and only the newest points matter.
-async function refit() {
-  stale = true;
-  if (running) return;
-  running = true;
-  element("view").ariaBusy = "true";
-  while (stale) {
-    stale = false;
-    const [name, points] = [current, structuredClone(plot.points)];
-    const [route, body] = views[name].request(points);
-    const outcome = await post(route, body)
-      .then(async (fit) => ({ fit, ...(await views[name].draw(points, fit, post)) }))
-      .catch((error) => ({ error: error.message }));
-    if (name === current) {
-      show(outcome);
-      showCurl(route, body);
+async function fit(signal) {
+  const [name, source, calls] = [current, own, []];
+  const table = own?.table ?? example().table();
+  const choice = own ? own.choices[name].values : example().recipe.choice(...table.columns);
+  const isWanted = () => !signal.aborted && name === current && source === own;
+  async function call(route, fields) {
+    const body = jsonOf(fields);
+    calls.push({ route, fields });
+    if (lastCalls.get(route)?.body !== body) {
+      lastCalls.set(route, { body, answer: JSON.parse(await post(route, body, "application/json", key, signal)) });
     }
+    return lastCalls.get(route).answer;
   }
-  running = false;
-  element("view").ariaBusy = "false";
+  try {
+    const found = await views[name].run(table, choice, call);
+    if (!isWanted()) return;
+    show({ ...found, name, table, calls, needsKey: Boolean(key) });
+    if (retry === refit) notify();
+  } catch (error) {
+    if (!isWanted()) return;
+    show(null);
+    if (retry === refit) report(error, error.code === "unauthorized" ? "" : "No fit.");
+  }
 }
 
-function usePoints(points) {
-  const state = saved[current];
-  state.points = points ?? views[current].data(normals(state.seed), state.amount).map(inside);
-  plot.setPoints(state.points);
+function refit() {
+  retry = refit;
+  fitting.run(fit);
 }
 
-function select(chosen) {
-  current = chosen.id;
+function read(blob, file) {
+  retry = () => read(blob, file);
+  reading.run(async (signal) => {
+    try {
+      const table = parseTable(await post("table", blob, "text/csv", key, signal), file);
+      own = { table, choices: {} };
+      select(current);
+    } catch (error) {
+      if (!signal.aborted) report(error, `${file ?? "The pasted text"} was not read.`);
+    }
+  });
+}
+
+function edited() {
+  draw();
+  refit();
+}
+
+function showRow(row) {
+  const axes = row === undefined ? [] : [plot.scene.across, plot.scene.up];
+  const cell = ({ name, cells, values }) => `${name} ${cells?.[row] ?? rounded(values[row], 5)}`;
+  element("readout").textContent = axes.length ? `Row ${row + 1}: ${axes.map(cell).join(", ")}` : "";
+}
+
+function describe({ file, length, columns }) {
+  return `${file ?? "Pasted table"}: ${plural(length, "row")}, ${plural(columns.length, "column")}`;
+}
+
+function select(name) {
+  current = name;
   for (const tab of tabs) {
-    tab.ariaSelected = String(tab === chosen);
-    tab.tabIndex = tab === chosen ? 0 : -1;
+    tab.ariaSelected = String(tab.id === name);
+    tab.tabIndex = tab.id === name ? 0 : -1;
   }
-  element("view").setAttribute("aria-labelledby", current);
-  element("about").textContent = views[current].about;
-  element("slider-name").textContent = views[current].slider;
-  element("slider").value = saved[current].amount;
-  show({});
-  usePoints(saved[current].points);
+  element("view").setAttribute("aria-labelledby", name);
+  element("about").textContent = views[name].about;
+  element("source-name").textContent = own ? describe(own.table) : "Or drop a file anywhere. This is an example.";
+  element("keys").textContent = own ? TABLE_KEYS : EXAMPLE_KEYS;
+  element("forget").hidden = !own;
+  element("example").hidden = Boolean(own);
+  if (own) own.choices[name] ??= new Choices(views[name].fields(own.table), refit);
+  element("choices").replaceChildren(...(own?.choices[name].controls ?? []));
+  element("slider-name").textContent = examples[name].recipe.slider;
+  element("slider").value = examples[name].amount;
+  notify();
+  showRow();
+  show(null);
+  refit();
 }
 
-for (const [index, tab] of tabs.entries()) {
-  tab.addEventListener("click", () => select(tab));
-  tab.addEventListener("keydown", ({ key }) => {
-    const step = { ArrowLeft: -1, ArrowRight: 1 }[key];
+function on(id, type, act) {
+  element(id).addEventListener(type, (event) => {
+    if (type === "submit") event.preventDefault();
+    act(event);
+  });
+}
+
+for (const [index, { id }] of tabs.entries()) {
+  on(id, "click", () => select(id));
+  on(id, "keydown", (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (!step) return;
     const next = tabs.at((index + step) % tabs.length);
     next.focus();
-    select(next);
+    select(next.id);
   });
 }
-element("slider").addEventListener("input", ({ target }) => {
-  saved[current].amount = target.valueAsNumber;
-  usePoints();
+on("slider", "input", ({ target }) => {
+  example().reshape(target.valueAsNumber);
+  edited();
 });
-element("again").addEventListener("click", () => {
-  saved[current].seed += 1;
-  usePoints();
+on("again", "click", () => {
+  example().renew();
+  edited();
 });
-element("clear").addEventListener("click", () => usePoints([]));
-element("copy").addEventListener("click", () => {
-  getSelection().selectAllChildren(element("curl"));
-  // There is no clipboard over plain HTTP to another host. The selection is then the way to copy.
-  navigator.clipboard?.writeText(element("curl").textContent);
+on("clear", "click", () => {
+  example().points = [];
+  edited();
 });
-element("key-form").addEventListener("submit", (event) => {
-  event.preventDefault();
-  refit();
+on("forget", "click", () => {
+  own = null;
+  lastCalls.clear();
+  select(current);
+  element("choose").focus();
 });
-select(tabs[0]);
+on("choices", "submit", () => {});
+on("retry", "click", () => retry());
+on("key-form", "submit", () => {
+  key = element("key").value.trim();
+  retry();
+});
+listen(plot, { example, edited, read: showRow });
+listenForTables(read);
+select(current);

@@ -1,104 +1,143 @@
-// An SVG plot of points that can be added, moved and removed by pointer or keyboard. y runs upward.
+// A plot. uPlot draws the axes and the grid, and marks.js draws on its canvas. Positions are CSS pixels from the top
+// left of the area inside the axes.
+//
+// A scene has `across` and `up`, each with a name and a value for every row, and perhaps `limits`, a `kind` of "time"
+// or `isLogarithmic`. It may have `shapes`, each row's cluster in `groups`, and whether it is `flagged`.
 
-export const WIDTH = 100;
-export const HEIGHT = 64;
-const REACH = 2.5;
-const STEPS = { ArrowLeft: [-2, 0], ArrowRight: [2, 0], ArrowUp: [0, 2], ArrowDown: [0, -2] };
+import { make } from "./dom.js";
+import { drawPoints, drawShape } from "./marks.js";
+import { clamp, extent, range, rounded, sorted } from "./numbers.js";
 
-export function shape(name, attributes) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", name);
-  for (const [key, value] of Object.entries(attributes)) element.setAttribute(key, value);
-  return element;
+const FONT = "12px system-ui, sans-serif";
+// For ticks that are at least so many seconds apart: the label, and what it gains at a new year, month and day.
+const TIME_LABELS = [
+  [365 * 86400, "{YYYY}", null, null, null],
+  [28 * 86400, "{MMM}", "\n{YYYY}", null, null],
+  [86400, "{D} {MMM}", "\n{YYYY}", null, null],
+  [60, "{HH}:{mm}", "\n{D} {MMM} {YYYY}", null, "\n{D} {MMM}"],
+  [1, "{HH}:{mm}:{ss}", "\n{D} {MMM} {YYYY}", null, "\n{D} {MMM}"],
+  [0.001, "{ss}.{fff}", "\n{D} {MMM} {HH}:{mm}", null, null],
+].map((row) => [...row, null, null, null, 1]);
+// uPlot's name for an arcsinh scale, which is logarithmic but has room for 0.
+const ARCSINH = 4;
+const LARGEST_LOGARITHMIC = 1e6;
+
+function limitsOf({ values, limits, isLogarithmic }) {
+  if (isLogarithmic) return [0, clamp(1.5 * sorted(values).at(-1), [10, LARGEST_LOGARITHMIC])];
+  const [least, most] = limits ?? extent(values);
+  // Ticks must differ by more than rounding.
+  const margin = Math.max(0.03 * (most - least), 1e-12 * Math.abs(most)) || 1;
+  return [least - margin, most + margin];
 }
 
-export const circle = ([cx, cy], r, kind) => shape("circle", { cx, cy, r, class: kind });
-export const line = (points) => shape("polyline", { points: points.join(" "), class: "line" });
-export const area = (points, kind = "band") => shape("polygon", { points: points.join(" "), class: kind });
-
-const within = (value, most) => Math.round(100 * Math.min(Math.max(value, 0), most)) / 100;
-export const inside = ([x, y]) => [within(x, WIDTH), within(y, HEIGHT)];
-
 export class Plot {
-  points = [];
-  #held = null;
-  #cursor = [WIDTH / 2, HEIGHT / 2];
-  #fitted = shape("g", {});
-  #marks = shape("g", {});
-  #frame = shape("g", { transform: `translate(0 ${HEIGHT}) scale(1 -1)` });
+  scene = null;
+  #chart = null;
+  #axes = "";
+  #pixels = [];
+  #cursor = make("div", { className: "cursor", hidden: true });
 
-  constructor(svg, changed) {
-    this.changed = changed;
-    svg.setAttribute("viewBox", `0 0 ${WIDTH} ${HEIGHT}`);
-    this.#frame.append(this.#fitted, this.#marks);
-    svg.append(this.#frame);
-    svg.addEventListener("pointerdown", (event) => {
-      svg.setPointerCapture(event.pointerId);
-      const at = this.#position(event);
-      this.#held = this.#nearest(at, REACH) ?? this.#add(at);
-    });
-    svg.addEventListener("pointermove", (event) => event.buttons && this.#move(this.#position(event)));
-    for (const end of ["pointerup", "pointercancel", "blur"]) svg.addEventListener(end, () => (this.#held = null));
-    svg.addEventListener("keydown", (event) => this.#press(event.key) && event.preventDefault());
+  constructor(host) {
+    this.host = host;
+    new ResizeObserver(() => this.show(this.scene)).observe(host);
+    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.show(this.scene));
   }
 
-  setPoints(points) {
-    this.points = points;
-    this.#held = null;
-    this.#edited();
+  show(scene) {
+    this.scene = scene;
+    this.#cursor.hidden ||= !scene;
+    this.host.ariaLabel = scene ? `Plot of ${scene.up.name} against ${scene.across.name}` : "Empty plot";
+    const axes = scene && [scene.across, scene.up].map((axis) => ({ ...axis, values: null, cells: null, limits: limitsOf(axis) }));
+    const layout = JSON.stringify([axes?.map(({ name, limits }) => [name, limits]), this.host.clientWidth, this.host.clientHeight]);
+    if (layout === this.#axes) return this.#chart?.redraw(false, true);
+    this.#axes = layout;
+    this.#chart?.destroy();
+    this.#pixels = [];
+    this.#chart = axes && this.#newChart(...axes);
+    this.#chart?.over.append(this.#cursor);
   }
 
-  showFit(shapes) {
-    this.#fitted.replaceChildren(...shapes);
+  get size() {
+    const { width, height } = this.#chart.over.getBoundingClientRect();
+    return [width, height];
   }
 
-  #position({ clientX, clientY }) {
-    const { x, y } = new DOMPoint(clientX, clientY).matrixTransform(this.#frame.getScreenCTM().inverse());
-    return inside([x, y]);
+  // Null outside the axes.
+  positionOf({ clientX, clientY }, isClamped = false) {
+    const box = this.#chart?.over.getBoundingClientRect();
+    if (!box) return null;
+    const at = [clientX - box.left, clientY - box.top];
+    const inside = [clamp(at[0], [0, box.width]), clamp(at[1], [0, box.height])];
+    return isClamped || String(inside) === String(at) ? inside : null;
   }
 
-  #nearest([x, y], reach = Infinity) {
-    const distance = (point) => Math.hypot(point[0] - x, point[1] - y);
-    return this.points.filter((point) => distance(point) < reach).sort((a, b) => distance(a) - distance(b))[0];
+  valuesAt([left, top]) {
+    return [this.#chart.posToVal(left, "x"), this.#chart.posToVal(top, "y")];
   }
 
-  #add(at) {
-    this.points.push([...at]);
-    this.#edited();
-    return this.points.at(-1);
-  }
-
-  #move(to) {
-    this.#cursor = to;
-    if (!this.#held) return this.#draw();
-    this.#held.splice(0, 2, ...to);
-    this.#edited();
-  }
-
-  #press(key) {
-    const nearest = this.#nearest(this.#cursor);
-    if (key in STEPS) {
-      this.#move(inside(this.#cursor.map((value, axis) => value + STEPS[key][axis])));
-    } else if (key === "Enter") {
-      this.#add(this.#cursor);
-    } else if (key === " ") {
-      this.#held = this.#held ? null : nearest;
-      this.#move([...(this.#held ?? this.#cursor)]);
-    } else if ((key === "Delete" || key === "Backspace") && nearest) {
-      this.points.splice(this.points.indexOf(nearest), 1);
-      this.#held = null;
-      this.#edited();
-    } else {
-      return false;
+  // The row and position of the nearest point within reach, if there is one.
+  nearest([left, top], reach) {
+    let found;
+    for (const point of this.#pixels) {
+      const squared = (point.at[0] - left) ** 2 + (point.at[1] - top) ** 2;
+      if (squared < reach ** 2) [found, reach] = [point, Math.sqrt(squared)];
     }
-    return true;
+    return found;
   }
 
-  #edited() {
-    this.#draw();
-    this.changed();
+  showCursor(at) {
+    this.#cursor.hidden = !at;
+    if (at) this.#cursor.style.translate = `${at[0]}px ${at[1]}px`;
   }
 
-  #draw() {
-    this.#marks.replaceChildren(...this.points.map((point) => circle(point, 0.5, "point")), circle(this.#cursor, 1.6, "cursor"));
+  #colour(name) {
+    return getComputedStyle(this.host).getPropertyValue(`--${name}`);
+  }
+
+  #newChart(across, up) {
+    const scale = ({ limits, kind, isLogarithmic }) => ({ time: kind === "time", range: () => limits, ...(isLogarithmic && { distr: ARCSINH }) });
+    const lines = { stroke: () => this.#colour("grid"), width: 1 };
+    const axis = ({ name, kind, isLogarithmic }) => ({
+      label: name,
+      font: FONT,
+      labelFont: `600 ${FONT}`,
+      labelSize: 20,
+      stroke: () => this.#colour("faint"),
+      grid: lines,
+      ticks: { ...lines, size: 4 },
+      values: kind === "time" ? TIME_LABELS : (_, ticks) => ticks.map((tick) => rounded(tick, 14)),
+      ...(isLogarithmic && { splits: () => [0, ...range(7).map((power) => 10 ** power)].filter((tick) => tick <= up.limits[1]), filter: (_, ticks) => ticks }),
+    });
+    const longest = (labels) => Math.max(2, ...(labels ?? []).map(({ length }) => length));
+    const options = {
+      width: this.host.clientWidth,
+      height: this.host.clientHeight,
+      padding: [12, 20, 4, 4],
+      legend: { show: false },
+      cursor: { show: false },
+      tzDate: (seconds) => uPlot.tzDate(new Date(1000 * seconds), "Etc/UTC"),
+      scales: { x: scale(across), y: scale(up) },
+      axes: [{ ...axis(across), size: across.kind === "time" ? 42 : 28, space: 80 }, { ...axis(up), size: (_, labels) => 14 + 7.5 * longest(labels) }],
+      series: [{}, { paths: () => null, points: { show: false } }],
+      hooks: { draw: [(chart) => chart === this.#chart && this.#draw(chart)] },
+    };
+    return new uPlot(options, [across.limits, up.limits], this.host);
+  }
+
+  #draw(chart) {
+    const { across, up, shapes = [], groups, flagged } = this.scene;
+    const { ctx: context, bbox: box, scales } = chart;
+    const ratio = uPlot.pxRatio;
+    // A value beyond the axes is drawn on their edge.
+    const position = (key) => (value) => chart.valToPos(clamp(value, [scales[key].min, scales[key].max]), key);
+    const pen = { context, left: position("x"), top: position("y"), colour: (name) => this.#colour(name) };
+    this.#pixels = range(across.values.length)
+      .filter((row) => across.values[row] !== null && up.values[row] !== null)
+      .map((row) => ({ row, at: [pen.left(across.values[row]), pen.top(up.values[row])] }));
+    context.save();
+    context.setTransform(ratio, 0, 0, ratio, box.left, box.top);
+    for (const shape of shapes) drawShape(pen, shape);
+    drawPoints(pen, this.#pixels, groups, flagged);
+    context.restore();
   }
 }

@@ -28,6 +28,7 @@ from gaussnode.engines.protocol import FUSABLE
 from gaussnode.errors import Refusal, refusal
 from gaussnode.loopback import is_loopback
 from gaussnode.operations.catalogue import OPERATIONS
+from gaussnode.operations.file_table import FileTable
 from gaussnode.operations.rehearsal import first_difference
 from gaussnode.settings import Limits, Settings
 
@@ -98,7 +99,9 @@ def _add_status_routes(site: FastAPI, service: Service, metrics: Metrics) -> Non
 async def _as_refusal(request: Request, error: HTTPException) -> Response:
     if error.status_code == 405:
         return await _as_problem(request, refusal("method_not_allowed", "This route takes GET."))
-    near = get_close_matches(request.scope["path"][:100], [f"/v1/{path}" for path in OPERATIONS], n=1)
+    near = get_close_matches(
+        request.scope["path"][:100], [f"/v1/{path}" for path in (*OPERATIONS, FileTable.path)], n=1
+    )
     advice = f"Did you mean {near[0]}?" if near else "/docs lists the routes."
     return await _as_problem(request, refusal("not_found", f"There is no such route. {advice}"))
 

@@ -15,10 +15,11 @@ from gaussnode.api.admission import Disconnected, LoopTurns, overloaded
 from gaussnode.api.exchange import Exchange
 from gaussnode.api.logs import AccessLog, internal_error
 from gaussnode.api.metrics import Metrics
-from gaussnode.api.pipeline import Service
+from gaussnode.api.pipeline import Endpoint, Service
 from gaussnode.api.problems import status_of
 from gaussnode.errors import Refusal, refusal
 from gaussnode.operations.catalogue import OPERATIONS
+from gaussnode.operations.file_table import FileTable
 
 _SAFE_ID = re.compile(rb"[\w.:/=+-]{1,64}")
 # The status that is recorded, by convention, when the client leaves before the answer.
@@ -31,7 +32,8 @@ class Gateway:
 
     def __init__(self, service: Service, site: FastAPI, metrics: Metrics, access_log: AccessLog) -> None:
         self.service, self.site, self.metrics, self.access_log = service, site, metrics, access_log
-        self.operations = {f"/v1/{path}": operation for path, operation in OPERATIONS.items()}
+        endpoints: list[Endpoint] = [*OPERATIONS.values(), FileTable()]
+        self.operations = {f"/v1/{each.path}": each for each in endpoints}
         self.routes = {*self.operations, *(getattr(route, "path", "") for route in site.routes)}
         self.key_digests = [_digest(key.get_secret_value().encode()) for key in service.settings.api_keys]
         self.id_prefix, self.id_counter = secrets.token_hex(6).encode(), itertools.count(1)

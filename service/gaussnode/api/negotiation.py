@@ -13,7 +13,7 @@ from gaussnode.settings import Limits
 from gaussnode.wire import json_codec, packing
 from gaussnode.wire.documents import STREAM_MEDIA_TYPE, Body, Chunk, Document
 
-JSON, NDJSON = "application/json", STREAM_MEDIA_TYPE
+JSON, NDJSON, CSV = "application/json", STREAM_MEDIA_TYPE, "text/csv"
 PACKED = (packing.MEDIA_TYPE, "application/msgpack")
 
 
@@ -35,6 +35,10 @@ def _unpack(body: Body, limits: Limits) -> Any:
     return packing.decode(body, limits.max_structure_bytes, limits.max_nesting, limits.max_input_numbers)
 
 
+def _as_it_is(body: Body, limits: Limits) -> Body:
+    return body
+
+
 def progress_line(iteration: int, cost: float) -> bytes:
     return b"".join([*json_codec.encode({"iteration": iteration, "cost": cost}), b"\n"])
 
@@ -45,6 +49,7 @@ def _result_line(document: Document) -> Iterator[Chunk]:
 
 
 _READINGS = {JSON: Reading(json_codec.decode, 4), **dict.fromkeys(PACKED, Reading(_unpack, 2))}
+_FILE_READINGS = dict.fromkeys((CSV, "text/tab-separated-values"), Reading(_as_it_is, 1))
 _WRITINGS = {
     JSON: Writing(JSON.encode(), json_codec.encode, 33),
     **{name: Writing(name.encode(), packing.encode, 16) for name in PACKED},
@@ -53,13 +58,14 @@ _WRITINGS = {
 
 
 @lru_cache(maxsize=64)
-def reading_for(content_type: bytes, content_encoding: bytes) -> Reading:
+def reading_for(content_type: bytes, content_encoding: bytes, takes_file: bool = False) -> Reading:
     if content_encoding.strip().lower() not in (b"", b"identity"):
         raise refusal("unsupported_media_type", "Compressed bodies are not read. Send packed arrays to save bytes.")
-    media_type = content_type.decode("latin-1").partition(";")[0].strip().lower() or JSON
-    if media_type not in _READINGS:
-        raise refusal("unsupported_media_type", f"Set Content-Type to {JSON} or {packing.MEDIA_TYPE}.")
-    return _READINGS[media_type]
+    readings = _FILE_READINGS if takes_file else _READINGS
+    media_type = content_type.decode("latin-1").partition(";")[0].strip().lower() or next(iter(readings))
+    if media_type not in readings:
+        raise refusal("unsupported_media_type", f"Set Content-Type to {' or '.join(list(readings)[:2])}.")
+    return readings[media_type]
 
 
 @lru_cache(maxsize=64)

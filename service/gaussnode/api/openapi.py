@@ -12,11 +12,12 @@ from typing import Any, get_args
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from gaussnode.api import problems
-from gaussnode.api.negotiation import JSON, NDJSON, PACKED
+from gaussnode.api.negotiation import CSV, JSON, NDJSON, PACKED
 from gaussnode.api.status import Health, Info
 from gaussnode.engines.choice import Preference
 from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.catalogue import OPERATIONS
+from gaussnode.operations.file_table import FileTable
 from gaussnode.operations.operation import Operation
 
 JsonSchema = dict[str, Any]
@@ -59,12 +60,12 @@ _FAILURES = {
     },
 }
 _ERRORS = {
-    "400": "The body is not JSON or MessagePack.",
+    "400": "The body is not JSON or MessagePack, or a file is not CSV.",
     "401": "Keys are on, and no valid one was sent.",
     "406": "The route cannot answer in any type that `Accept` names.",
     "408": "The headers or the body stalled.",
     "413": "The body, dimension, result, work or time is past a limit, which `detail` names.",
-    "415": "The body's type is not JSON or MessagePack.",
+    "415": "The body's type is not one that the route reads.",
     "422": "The request is well formed but wrong. `pointer` says where, and `detail` how to mend it.",
     "431": "The URL and headers are too long.",
     "503": "The service is at capacity. Wait for the time in `Retry-After`.",
@@ -192,14 +193,34 @@ def _post(operation: Operation, components: _Components) -> JsonSchema:
     if operation.streams:
         lines = 'Lines of {"iteration", "cost"}, and then one of {"result"} or {"error"}.'
         answers[NDJSON] = {"schema": {"type": "string", "description": lines}}
+    return _route(first + "".join(word.title() for word in others), operation.request.summary, group, requests, answers)
+
+
+def _post_file(components: _Components) -> JsonSchema:
+    def result(name: str, numbers: JsonSchema) -> JsonSchema:
+        column = _either([numbers, {"type": "array", "items": {"type": ["string", "null"]}}])
+        description = "By name, in the file's order. Each is numbers or text, with null for a gap. Valid as `x`."
+        columns = {"type": "object", "description": description, "additionalProperties": column}
+        components.schemas[name] = {"type": "object", "properties": {"columns": columns}, "required": ["columns"]}
+        return {"schema": _ref(name)}
+
+    requests = {CSV: {"schema": {"type": "string"}, "example": FileTable.example}}
+    answers = {
+        JSON: result("TableResult", _nested("MaybeNumber", 1)),
+        PACKED[0]: result("PackedTableResult", _ref("PackedArray")),
+    }
+    return _route(FileTable.path, FileTable.summary, FileTable.path, requests, answers)
+
+
+def _route(operation_id: str, summary: str, group: str, requests: JsonSchema, answers: JsonSchema) -> JsonSchema:
     headers = {name: {"$ref": f"#/components/headers/{name}"} for name in ("Gaussnode-Engine", "Server-Timing")}
     return {
-        "operationId": first + "".join(word.title() for word in others),
-        "summary": operation.request.summary,
+        "operationId": operation_id,
+        "summary": summary,
         "tags": [group],
         "parameters": [{"$ref": "#/components/parameters/engine"}],
         "requestBody": {"required": True, "content": requests},
-        "responses": {"200": {"description": operation.request.summary + ".", "headers": headers, "content": answers}}
+        "responses": {"200": {"description": summary + ".", "headers": headers, "content": answers}}
         | _errors(*_ERRORS),
     }
 
@@ -223,6 +244,7 @@ def document() -> JsonSchema:
     components = _Components()
     health, problem = components.variant("Health"), components.variant("Problem")
     paths = {f"/v1/{path}": {"post": _post(operation, components)} for path, operation in OPERATIONS.items()} | {
+        f"/v1/{FileTable.path}": {"post": _post_file(components)},
         "/v1/info": _get("info", "Version, engines and limits", JSON, components.variant("Info"), "401"),
         "/health/live": _get("live", "Whether the process works", JSON, health, "503"),
         "/health/ready": _get("ready", "Whether it takes requests", JSON, health, "503"),

@@ -18,6 +18,7 @@ from gaussnode.batching.watch import Watch
 from gaussnode.engines.choice import Engines
 from gaussnode.engines.protocol import Device
 from gaussnode.errors import Refusal
+from gaussnode.operations.file_table import FileTable
 from gaussnode.operations.operation import Operation
 from gaussnode.operations.route import Job
 from gaussnode.settings import Limits, Settings
@@ -30,6 +31,8 @@ INLINE_SECONDS = 0.01
 # Decoding is slow only outside the arrays. A body with more there is decoded in a thread.
 INLINE_STRUCTURE_BYTES = 2**13
 LARGE_WORK = 1e9
+
+Endpoint = Operation | FileTable
 
 
 class _TooSlowForTheLoop(Exception):
@@ -58,7 +61,7 @@ class Service:
         smaller = min(self.settings.max_structure_bytes, INLINE_STRUCTURE_BYTES)
         return self.settings.model_copy(update={"max_structure_bytes": smaller})
 
-    async def serve(self, operation: Operation, exchange: Exchange) -> None:
+    async def serve(self, operation: Endpoint, exchange: Exchange) -> None:
         shares = Shares(self.settings, exchange.peer.closed)
         try:
             await _Call(self, operation, exchange, shares).run()
@@ -67,10 +70,11 @@ class Service:
 
 
 class _Call:
-    def __init__(self, service: Service, operation: Operation, exchange: Exchange, shares: Shares) -> None:
+    def __init__(self, service: Service, operation: Endpoint, exchange: Exchange, shares: Shares) -> None:
         self.service, self.operation, self.exchange, self.shares = service, operation, exchange, shares
         headers = exchange.headers
-        self.reading = negotiation.reading_for(headers.get(b"content-type", b""), headers.get(b"content-encoding", b""))
+        content = headers.get(b"content-type", b""), headers.get(b"content-encoding", b"")
+        self.reading = negotiation.reading_for(*content, isinstance(operation, FileTable))
         self.writing = negotiation.writing_for(headers.get(b"accept", b""), operation.streams)
         self.preference = negotiation.preference_in(exchange.scope["query_string"])
         self.decode_seconds = 0.0
@@ -127,7 +131,7 @@ class _Call:
             if unfinished:
                 raise overloaded()
         engine = engines.choose(self.preference, estimate.work, estimate.inputs + estimate.results, estimate.launches)
-        engine = engines.cpu if self.operation.request.cpu_only else engine
+        engine = engines.cpu if self.operation.cpu_only else engine
         is_small = estimate.work <= INLINE_WORK and estimate.results <= INLINE_RESULTS
         if is_small and engine is engines.cpu and not self.operation.streams:
             with suppress(_TooSlowForTheLoop):

@@ -60,7 +60,7 @@ function showBusy(name, isBusy) {
 }
 
 function report(error, opening) {
-  if (error instanceof Prompt) return notify(`${error.message}${own ? "" : " Click or tap the plot to add some."}`);
+  if (error instanceof Prompt) return notify(`${error.message}${own ? "" : " Click or tap the plot to add a point."}`);
   notify(`${opening} ${error.message}`, { isError: true, code: error.code });
   if (!(error instanceof Refusal)) throw error;
 }
@@ -146,7 +146,7 @@ function select(name) {
   }
   element("view").setAttribute("aria-labelledby", name);
   element("about").textContent = views[name].about;
-  element("source-name").textContent = own ? describe(own.table) : "Or drop a file anywhere. This is an example.";
+  element("source-name").textContent = own ? describe(own.table) : "Or drop a file anywhere on this page.";
   element("keys").textContent = own ? TABLE_KEYS : EXAMPLE_KEYS;
   element("forget").hidden = !own;
   element("example").hidden = Boolean(own);

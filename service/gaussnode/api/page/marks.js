@@ -34,10 +34,10 @@ export function drawShape(pen, shape) {
   context.lineJoin = "round";
   if (shape.kind !== "line") {
     path.closePath();
-    context.globalAlpha = shape.isDashed ? 0.05 : 0.13;
+    context.globalAlpha = shape.isDashed || shape.kind === "outline" ? 0.06 : 0.13;
     context.fill(path);
   }
-  [context.globalAlpha, context.lineWidth] = shape.kind === "line" ? [1, 2] : [0.7, 1];
+  [context.globalAlpha, context.lineWidth] = shape.kind === "line" ? [1, 2] : [0.8, 1.2];
   context.stroke(path);
 }
 

@@ -1,6 +1,6 @@
 import { countOf, extent, plural, present, range, rounded } from "../numbers.js";
 import { Column } from "../table.js";
-import { measurements, requireColumns, requireRows } from "./common.js";
+import { likelyResponse, measurements, requireColumns, requireRows, withRoomFor } from "./common.js";
 
 const FEWEST_ROWS = 5;
 // Text with more distinct values is likelier a label than a category, so it starts unticked.
@@ -24,11 +24,10 @@ export const regression = {
   about: "Predicts a column, and learns where it is noisier. The band should hold 95% of new rows. Red rings mark gross errors.",
 
   fields(table) {
-    const numbers = measurements(table);
     const categories = table.ofKind("text").filter(({ distinct }) => distinct <= Math.min(MOST_CATEGORIES, table.length / 2));
-    const inputs = [...numbers, ...categories];
+    const inputs = [...measurements(table), ...categories];
     return {
-      y: { label: "Predict", options: table.ofKind("number"), value: numbers.at(-1) },
+      y: { label: "Predict", options: table.ofKind("number"), value: likelyResponse(table) },
       columns: {
         label: "From",
         options: [...table.ofKind("number", "text"), table.rowNumber],
@@ -48,23 +47,25 @@ export const regression = {
     const band = await call("regression/predict", { model: fit.model, x, y });
     const { mean, lower, upper } = band;
     const across = only || { name: `predicted ${y.name}`, values: mean };
+    requireRows([{ cells: across.values }], FEWEST_ROWS);
     const [least, most] = extent(across.values);
     const isDrawn = (row) => across.values[row] !== null && least <= across.values[row] && across.values[row] <= most;
     const rows = range(table.length).filter(isDrawn).sort((a, b) => across.values[a] - across.values[b]);
     const inOrder = (values) => rows.map((row) => values[row]);
     const width = (row) => rounded(upper[row] - lower[row]);
-    const [known, held] = [present(y.values), y.values.map((value, row) => value !== null && lower[row] <= value && value <= upper[row])];
+    const known = present(y.values).length;
+    const held = countOf(y.values.map((value, row) => value !== null && lower[row] <= value && value <= upper[row]));
     return {
       fit,
       answers: { ...band, outlier: fit.outlier },
       across,
-      up: y,
+      up: withRoomFor(y, lower, upper),
       shapes: [
         { kind: "band", x: inOrder(across.values), lower: inOrder(lower), upper: inOrder(upper) },
         { kind: "line", x: inOrder(across.values), y: inOrder(mean) },
       ],
       summary:
-        `The band holds ${Math.round((100 * countOf(held)) / known.length)}% of ${plural(known.length, "row")}. ` +
+        `The band holds ${Math.round((100 * held) / known)}% of ${plural(known, "row")}. ` +
         `It is ${width(rows[0])} wide on the left and ${width(rows.at(-1))} on the right.`,
     };
   },

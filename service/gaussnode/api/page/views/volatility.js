@@ -1,6 +1,6 @@
 import { countOf, extent, plural, present, range, rounded, sorted } from "../numbers.js";
 import { Column } from "../table.js";
-import { axesOf, measurements, requireColumns, requireRows } from "./common.js";
+import { axesOf, likelyResponse, requireColumns, requireRows, withRoomFor } from "./common.js";
 
 const FEWEST_ROWS = 10;
 const FORECAST_SHARE = 0.1;
@@ -19,7 +19,7 @@ export const volatility = {
   about: "Tracks how the noise of a series comes and goes. The band is two sds either side, its dashed part is a forecast, and red rings mark glitches.",
 
   fields(table) {
-    const y = measurements(table).at(-1);
+    const y = likelyResponse(table);
     return {
       y: { label: "Series", options: table.ofKind("number"), value: y },
       across: { label: "In order of", options: axesOf(table).filter(({ cells }) => !cells.includes(null)) },
@@ -47,16 +47,16 @@ export const volatility = {
     const [first, last] = extent(times);
     const ahead = range(horizon).map((step) => last + ((step + 1) * (last - first)) / (table.length - 1));
     const band = (x, sds) => ({ kind: "band", x, lower: sds.map((sd) => fit.mean - 2 * sd), upper: sds.map((sd) => fit.mean + 2 * sd) });
-    const sds = sorted(fit.std);
+    const [past, sds] = [band(times, fit.std), sorted(fit.std)];
     return {
       fit,
       answers: { ...(changes && { change: byRow(series.cells) }), std: byRow(fit.std), ignored: byRow(fit.ignored), outlier: byRow(fit.outlier) },
       across: { ...across, limits: [first, ahead.at(-1)] },
-      up: { name: series.name, values: byRow(series.values) },
-      shapes: [band(times, fit.std), { ...band(ahead, fit.forecast_std), isDashed: true }],
+      up: withRoomFor({ name: series.name, values: byRow(series.values) }, past.lower, past.upper),
+      shapes: [past, { ...band(ahead, fit.forecast_std), isDashed: true }],
       summary:
-        `The sd runs from ${rounded(sds[0])} to ${rounded(sds.at(-1))}, with a persistence of ${fit.persistence.toFixed(2)}. ` +
-        `${plural(countOf(fit.outlier), "outlier")} in ${plural(table.length, "row")}.`,
+        `${plural(countOf(fit.outlier), "outlier")} in ${plural(table.length, "row")}. ` +
+        `The sd runs from ${rounded(sds[0])} to ${rounded(sds.at(-1))}, with a persistence of ${fit.persistence.toFixed(2)}.`,
     };
   },
 };

@@ -34,6 +34,12 @@ def text_of(sheet: Sheet, name: str) -> Text:
     return Text(coded.dictionary.to_pylist(), coded.indices.fill_null(-1).to_numpy())
 
 
+def cells_of(text: Text) -> Array:
+    """Python strings, and None for a gap."""
+    cells: Array = np.array([*text.levels, None], object)[text.codes]
+    return cells
+
+
 def numbers_of(sheet: Sheet, name: str) -> Array:
     if (plain := _plain_numbers(sheet, sheet.columns[name])) is not None:
         return plain
@@ -59,7 +65,7 @@ def with_point(numbers: Strings, mark: Mark) -> Strings:
 def decimal_mark(sheet: Sheet, name: str) -> Mark:
     """Of a column of numbers. Its own cells decide, and where they cannot, as with 1,234, the rest of the file does."""
     cells, layout = _with_nulls(sheet.columns[name], GAPS_AMONG_NUMBERS), sheet.layout
-    fits = {mark: _matching(cells, pattern) for mark, pattern in NUMBER.items()}
+    fits = {mark: matching(cells, pattern) for mark, pattern in NUMBER.items()}
     marks = [mark for mark, fit in fits.items() if pc.all(fit, min_count=0).as_py()]
     if not marks:
         usual = max(fits, key=lambda mark: (pc.sum(fits[mark]).as_py(), mark in layout.marks))
@@ -78,7 +84,10 @@ def decimal_mark(sheet: Sheet, name: str) -> Mark:
         return ","
     if not has_comma and (not has_semicolons or pc.all(marked).as_py()):
         return "."
-    reason = "could have a decimal mark or a thousands separator. Write thousands with none, and decimals as 1.2340."
+    reason = (
+        "could have a decimal mark or a thousands separator. Save the file with decimal points and no thousands "
+        "separators, or give the command line --decimal."
+    )
     raise sheet.fault(name, _first(marked, True), reason)
 
 
@@ -100,13 +109,13 @@ def _plain_numbers(sheet: Sheet, cells: Strings) -> Array | None:
 def _are_identifiers(cells: Strings) -> bool:
     if not all(pc.all(pc.ascii_is_decimal(_with_nulls(part, GAPS))).as_py() for part in (cells[:_HEAD], cells)):
         return False
-    return bool(pc.any(_matching(cells, _IDENTIFIER)).as_py())
+    return bool(pc.any(matching(cells, _IDENTIFIER)).as_py())
 
 
 def _is_meant_as_numbers(cells: Strings) -> bool:
     cells = _with_nulls(cells, GAPS_AMONG_NUMBERS).drop_null()
-    words = cells.filter(pc.invert(_matching(cells, NUMBER_LIKE)))
-    if 2 * len(words) > len(cells) or not pc.any(_matching(cells, "|".join(NUMBER.values()))).as_py():
+    words = cells.filter(pc.invert(matching(cells, NUMBER_LIKE)))
+    if 2 * len(words) > len(cells) or not pc.any(matching(cells, "|".join(NUMBER.values()))).as_py():
         return False
     return len(words) <= CODES_SHARE * len(cells) or len(words.unique()) < CODES_COUNT
 
@@ -116,7 +125,7 @@ def _with_nulls(cells: Strings, gaps: tuple[str, ...]) -> Strings:
     return pc.if_else(is_gap, None, cells) if pc.any(is_gap).as_py() else cells
 
 
-def _matching(cells: Strings, pattern: str) -> Strings:
+def matching(cells: Strings, pattern: str) -> Strings:
     return pc.match_substring_regex(cells, f"^(?:{pattern})$")
 
 

@@ -14,6 +14,7 @@ import pyarrow.csv
 
 from gaussnode.errors import Refusal, quoted, refusal
 from gaussnode.files.layout import SAMPLE_BYTES, Layout, Row, layout_of, rows_in
+from gaussnode.files.notation import Mark
 from gaussnode.settings import Limits
 from gaussnode.wire.documents import Body, too_large
 
@@ -48,11 +49,13 @@ class Sheet:
         return refusal("invalid_request", f"{place}: {quoted(self.columns[name][row].as_py())} {reason}")
 
 
-def read_sheet(body: Body, limits: Limits, checkpoint: Checkpoint = lambda: None) -> Sheet:
+def read_sheet(body: Body, limits: Limits, checkpoint: Checkpoint = lambda: None, mark: Mark | None = None) -> Sheet:
+    """`mark` settles the numbers that could have either decimal mark."""
     text = _as_utf8(body)
     layout = layout_of(text)
     if (tight := _without_spaces_before_quotes(text, layout.separator)) is not text:
         text, layout = tight, layout_of(tight)
+    layout = layout._replace(marks={mark}) if mark else layout
     if layout.width > limits.max_dimension:
         raise too_large(f"The file has {layout.width:,} columns", limits.max_dimension, "max_dimension")
     columns = _split(text, layout, limits, checkpoint)

@@ -1,10 +1,8 @@
 """`POST /v1/table`: a file's columns, as a table that any route takes."""
 
-import numpy as np
-
 from gaussnode.batching.watch import Watch
 from gaussnode.engines.protocol import Device
-from gaussnode.files.columns import values_of
+from gaussnode.files.columns import cells_of, values_of
 from gaussnode.files.sheet import read_sheet
 from gaussnode.operations.estimate import Estimate
 from gaussnode.operations.route import Job
@@ -47,5 +45,5 @@ def _columns(body: Body, limits: Limits, watch: Watch) -> Document:
                 raise too_large(
                     "The file has too many different texts", limits.max_structure_bytes, "max_structure_bytes"
                 )
-            columns[name] = np.array([*values.levels, None], object)[values.codes]
+            columns[name] = cells_of(values)
     return columns

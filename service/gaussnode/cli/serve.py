@@ -1,4 +1,4 @@
-"""The `gaussnode` command."""
+"""`gaussnode serve`."""
 
 import argparse
 import gc
@@ -7,7 +7,6 @@ import os
 import sys
 import tempfile
 from contextlib import ExitStack
-from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -20,28 +19,15 @@ from gaussnode.settings import Settings
 if TYPE_CHECKING:
     from gaussnode.api.gateway import Gateway
 
-_FLAGS = [name for name in Settings.model_fields if name != "api_keys"]  # Any user can read a command line.
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="gaussnode", description="Gaussian inference over HTTP.")
-    parser.add_argument("--version", action="version", version=version("gaussnode"))
-    serve = parser.add_subparsers(required=True, dest="command").add_parser(
-        "serve",
-        help="run the service",
-        epilog="Each option is also a GAUSSNODE_* variable. GAUSSNODE_API_KEYS (comma-separated) turns on keys.",
-    )
-    for name in _FLAGS:
-        field = Settings.model_fields[name]
-        default = "" if field.default is None else f" Default: {field.default}."
-        serve.add_argument("--" + name.replace("_", "-"), metavar="VALUE", help=f"{field.description}{default}")
-    options = vars(parser.parse_args())
+def run(options: argparse.Namespace) -> None:
+    given = {name: value for name, value in vars(options).items() if name in Settings.model_fields}
     # Workers are new processes, and the environment is what they inherit.
-    os.environ.update({f"GAUSSNODE_{name.upper()}": options[name] for name in _FLAGS if options[name] is not None})
+    os.environ.update({f"GAUSSNODE_{name.upper()}": value for name, value in given.items() if value is not None})
     try:
         settings = Settings()
     except ValidationError as error:
-        serve.error("; ".join(f"{each['loc'][0]}: {each['msg']}" for each in error.errors()))
+        options.parser.error("; ".join(f"{each['loc'][0]}: {each['msg']}" for each in error.errors()))
     _serve(settings)
 
 
@@ -51,7 +37,7 @@ def _serve(settings: Settings) -> None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gaussnode-metrics-"))
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
         uvicorn.run(
-            "gaussnode.cli:worker_app",
+            "gaussnode.cli.serve:worker_app",
             factory=True,
             host=settings.host,
             port=settings.port,

@@ -16,8 +16,13 @@ def playwright():
         yield started
 
 
+@pytest.fixture(scope="session")
+def downloads(tmp_path_factory):
+    return tmp_path_factory.mktemp("downloads")
+
+
 @pytest.fixture(scope="session", params=["chromium", "firefox"])
-def browser(playwright, request):
+def browser(playwright, downloads, request):
     names = [request.param, f"{request.param}-esr"]
     program = os.environ.get(request.param.upper()) or next(filter(None, map(shutil.which, names)), None)
     assert program, f"Install {request.param}."
@@ -25,7 +30,7 @@ def browser(playwright, request):
     options = (
         {"channel": "moz-firefox"} if request.param == "firefox" else {"args": ["--disable-gpu", "--disable-quic"]}
     )
-    with playwright[request.param].launch(executable_path=program, **options) as launched:
+    with playwright[request.param].launch(executable_path=program, downloads_path=downloads, **options) as launched:
         yield launched
 
 
@@ -42,5 +47,11 @@ def page(browser):
 
 
 @pytest.fixture
-def user(page, url, tmp_path):
-    return User(page, tmp_path).visit(url)
+def user(page, url, tmp_path, downloads):
+    return User(page, tmp_path, downloads).visit(url)
+
+
+@pytest.fixture
+def finger(browser):
+    if browser.browser_type.name == "firefox":
+        pytest.skip("Playwright can touch only in Chromium.")

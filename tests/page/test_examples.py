@@ -41,16 +41,14 @@ def test_the_mouse_adds_drags_and_removes(user):
     assert user.click(5, 5) == "3 clusters and 0 outliers in 181 rows."
 
 
-def test_a_tap_adds_and_removes(user):
+def test_a_tap_adds_and_removes(finger, user):
     assert user.summary().startswith("3 of 243")
     for expected in ("4 of 244", "3 of 243"):
         user.page.touchscreen.tap(*user.at(95, 1))
         assert user.summary().startswith(expected)
 
 
-def test_a_swipe_scrolls_and_edits_nothing(user, browser):
-    if browser.browser_type.name == "firefox":
-        pytest.skip("Playwright can swipe only in Chromium.")
+def test_a_swipe_scrolls_and_edits_nothing(finger, user):
     user.page.set_viewport_size({"width": 360, "height": 720})
     before, session = user.download(), user.page.context.new_cdp_session(user.page)
     # From an empty place, and from a point.

@@ -37,8 +37,8 @@ def test_a_failed_request_moves_nothing_and_can_be_tried_again(user):
     assert user.summary().startswith("4 of 244")
 
 
-def test_with_keys_on(page, guarded, tmp_path):
-    user = User(page, tmp_path).visit(guarded)
+def test_with_keys_on(page, guarded, tmp_path, downloads):
+    user = User(page, tmp_path, downloads).visit(guarded)
     assert "needs an API key" in user.message()
     user.choose("a,b\n" + "".join(f"{row % 5},{row % 7}\n" for row in range(30)))
     for key, says in (("wrong", "does not know"), ("kéy…", "stray character"), (KEY, "")):

@@ -115,7 +115,7 @@ def test_names_and_cells_stay_text(user, random):
     assert not user.page.locator("main img, main b").count()
 
     header, *rows = user.download()
-    assert header[:11] == [*names[:6], "'=1+1", *names[7:], "note", "score_result"]
+    assert header[:11] == [*names[:6], "'=1+1", *names[7:], "note", "score_2"]
     assert np.array([row[:9] for row in rows], float).tolist() == x.tolist()
     assert [row[9] for row in rows[:8]] == ["'=SUM(A1)", "'+1+1", "'-a", "'@b", "a;'=1", *notes[5:8]]
     assert rows[5][-1] == "'=1+1"

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from tests.support.server import eventually
+
 VIEWS = ["anomaly", "mixture", "regression", "volatility"]
 # The limits of each example's axes, before the margin that the plot adds.
 LIMITS = {"anomaly": [(40, 100), (0, 8)], "mixture": [(0, 100), (0, 64)], "regression": [(0, 100), (0, 64)]}
@@ -28,6 +30,7 @@ _RECORD_LABELS = """
 class User:
     page: Any
     folder: Path
+    downloads: Path
 
     def visit(self, url):
         self.page.add_init_script(_RECORD_LABELS)
@@ -77,10 +80,15 @@ class User:
     def download(self):
         """The rows of the answers, the header first."""
         self.summary()
-        with self.page.expect_download() as download:
-            self.page.click("#download")
-        with Path(download.value.path()).open(encoding="utf-8-sig", newline="") as file:
+        # Playwright is not told of a download in Firefox, so the folder is watched.
+        before = self._finished_downloads()
+        self.page.click("#download")
+        (path,) = eventually(lambda: self._finished_downloads() - before)
+        with path.open(encoding="utf-8-sig", newline="") as file:
             return list(csv.reader(file))
+
+    def _finished_downloads(self):
+        return {path for path in self.downloads.iterdir() if path.suffix in ("", ".csv") and path.stat().st_size}
 
     def answers(self):
         header, *rows = self.download()
@@ -99,9 +107,9 @@ class User:
 
     def screenshot(self, name):
         """Set SCREENSHOTS to a folder to keep them."""
-        browser = self.page.context.browser.browser_type.name
-        path = Path(os.environ.get("SCREENSHOTS", self.folder)) / f"{name}-{browser}.png"
-        self.page.screenshot(path=path, full_page=True)
+        if folder := os.environ.get("SCREENSHOTS"):
+            path = Path(folder) / f"{name}-{self.page.context.browser.browser_type.name}.png"
+            self.page.screenshot(path=path, full_page=True, caret="initial")
 
 
 def numbers(cells):

@@ -18,6 +18,7 @@ import { regression } from "./views/regression.js";
 import { volatility } from "./views/volatility.js";
 
 const SLOW_MS = 3000;
+const SLOW = "No answer from the service yet. A large table can take a minute.";
 const EXAMPLE_KEYS =
   "Click or tap to add a point, or on a point to remove it. Drag one to move it. By keyboard: arrows move the cursor, " +
   "Enter adds a point, Space picks up or drops the nearest, and Delete removes it.";
@@ -36,7 +37,7 @@ let current = tabs[0].id;
 let own = null;
 let outcome = null;
 let key = "";
-// What to do when the user enters a key or tries again.
+// What to do when the user enters a key or tries again. While it is a file's reading, the notice is that file's.
 let retry = refit;
 let slowTimer;
 
@@ -55,8 +56,8 @@ function showBusy(name, isBusy) {
   busy[isBusy ? "add" : "delete"](name);
   element("view").ariaBusy = String(busy.size > 0);
   clearTimeout(slowTimer);
-  const slow = () => notify("No answer from the service yet. A large table can take a minute.", { code: "unanswered" });
-  if (busy.size) slowTimer = setTimeout(slow, SLOW_MS);
+  if (busy.size) slowTimer = setTimeout(() => notify(SLOW, { code: "unanswered" }), SLOW_MS);
+  else if (element("message").textContent === SLOW) notify();
 }
 
 function report(error, opening) {
@@ -101,7 +102,7 @@ async function fit(signal) {
   } catch (error) {
     if (!isWanted()) return;
     show(null);
-    if (retry === refit) report(error, error.code === "unauthorized" ? "" : "No fit.");
+    if (retry === refit) report(error, "No fit.");
   }
 }
 
@@ -111,14 +112,17 @@ function refit() {
 }
 
 function read(blob, file) {
-  retry = () => read(blob, file);
+  const again = () => read(blob, file);
+  retry = again;
   reading.run(async (signal) => {
     try {
       const table = parseTable(await post("table", blob, "text/csv", key, signal), file);
       own = { table, choices: {} };
       select(current);
     } catch (error) {
-      if (!signal.aborted) report(error, `${file ?? "The pasted text"} was not read.`);
+      if (signal.aborted) return;
+      retry = again;
+      report(error, `${file ?? "The pasted text"} was not read.`);
     }
   });
 }

@@ -11,7 +11,7 @@ const SHOWN_CHARACTERS = 300;
 let shown = null;
 
 const answerColumns = ({ table, answers }) =>
-  Object.entries(answers).map(([name, cells]) => ({ name: table.unusedName(name, "result"), cells, isAnswer: true }));
+  Object.entries(answers).map(([name, cells]) => ({ name: table.unusedName(name), cells, isAnswer: true }));
 
 function answersTable(outcome) {
   const { table, answers } = outcome;

@@ -31,17 +31,18 @@ export class Table {
   constructor(columns, file) {
     Object.assign(this, { columns, file, length: columns[0]?.cells.length ?? 0 });
     const numbers = range(this.length).map((row) => row + 1);
-    this.rowNumber = new Column(this.unusedName("row", "number"), numbers, `[range(1; ${this.length + 1})]`);
+    this.rowNumber = new Column(this.unusedName("row"), numbers, `[range(1; ${this.length + 1})]`);
   }
 
   ofKind(...kinds) {
     return this.columns.filter(({ kind }) => kinds.includes(kind));
   }
 
-  // A spreadsheet, like the service, takes names that differ only in case or outer spaces to be the same.
-  unusedName(name, suffix) {
-    const isTaken = this.columns.some((column) => column.name.trim().toLowerCase() === name);
-    return isTaken ? this.unusedName(`${name}_${suffix}`, suffix) : name;
+  // A name that a column has, in any case, gets a number after it, as it does on the command line.
+  unusedName(name, number = 1) {
+    const spelling = number > 1 ? `${name}_${number}` : name;
+    const isTaken = this.columns.some((column) => column.name.trim().toLowerCase() === spelling);
+    return isTaken ? this.unusedName(name, number + 1) : spelling;
   }
 }
 

@@ -106,10 +106,9 @@ class User:
         return json.loads(done.stdout)
 
     def screenshot(self, name):
-        """Set SCREENSHOTS to a folder to keep them."""
-        if folder := os.environ.get("SCREENSHOTS"):
-            path = Path(folder) / f"{name}-{self.page.context.browser.browser_type.name}.png"
-            self.page.screenshot(path=path, full_page=True, caret="initial")
+        """Set SCREENSHOTS to a folder to keep them. In Firefox, Playwright adds a style that the page forbids."""
+        if (folder := os.environ.get("SCREENSHOTS")) and self.page.context.browser.browser_type.name == "chromium":
+            self.page.screenshot(path=Path(folder) / f"{name}.png", full_page=True)
 
 
 def numbers(cells):

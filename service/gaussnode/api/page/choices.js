@@ -5,14 +5,21 @@ import { make } from "./dom.js";
 import { clamp } from "./numbers.js";
 
 function ticks(field, changed) {
-  const boxes = field.options.map((option) => make("input", { type: "checkbox", checked: field.value.includes(option) }));
+  const boxes = field.options.map((option) =>
+    make("input", { type: "checkbox", checked: field.value.includes(option) }),
+  );
   const onchange = () => changed(field.options.filter((_, index) => boxes[index].checked));
   const tickAll = (checked) => () => {
     for (const box of boxes) box.checked = checked;
     onchange();
   };
-  const button = (name, checked) => make("button", { type: "button", className: "link", onclick: tickAll(checked) }, name);
-  const list = make("div", { className: "box", onchange }, ...boxes.map((box, index) => make("label", {}, box, field.options[index].name)));
+  const button = (name, checked) =>
+    make("button", { type: "button", className: "link", onclick: tickAll(checked) }, name);
+  const list = make(
+    "div",
+    { className: "box", onchange },
+    ...boxes.map((box, index) => make("label", {}, box, field.options[index].name)),
+  );
   return make("fieldset", {}, make("legend", {}, field.label, button("All", true), button("None", false)), list);
 }
 
@@ -24,9 +31,17 @@ function control(field, changed) {
     return make("label", {}, make("input", { type: "checkbox", checked: value, onchange }), label);
   }
   const onchange = ({ target }) =>
-    changed(options ? options[target.selectedIndex] : (target.value = clamp(Math.round(target.valueAsNumber) || value, [min, max])));
+    changed(
+      options
+        ? options[target.selectedIndex]
+        : (target.value = clamp(Math.round(target.valueAsNumber) || value, [min, max])),
+    );
   const input = options
-    ? make("select", { onchange }, ...options.map((option) => make("option", { selected: option === value }, option.name)))
+    ? make(
+        "select",
+        { onchange },
+        ...options.map((option) => make("option", { selected: option === value }, option.name)),
+      )
     : make("input", { type: "number", value, min, max, onchange });
   return make("label", { className: "field" }, label, Object.assign(input, { ariaLabel: label }));
 }
@@ -53,7 +68,8 @@ export class Choices {
   }
 
   get values() {
-    const valueOf = ({ value, except }) => (except ? value.filter((each) => each !== this.#fields[except].value) : value);
+    const valueOf = ({ value, except }) =>
+      except ? value.filter((each) => each !== this.#fields[except].value) : value;
     return Object.fromEntries(Object.entries(this.#fields).map(([key, field]) => [key, valueOf(field)]));
   }
 

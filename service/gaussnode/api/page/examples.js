@@ -4,35 +4,62 @@ import { clamp, range } from "./numbers.js";
 import { Column, Table } from "./table.js";
 
 const cloud = (normal, count, [x, y], width, height, tilt) =>
-  range(count).map(normal).map((u) => [x + width * u, y + tilt * u + height * normal()]);
+  range(count)
+    .map(normal)
+    .map((u) => [x + width * u, y + tilt * u + height * normal()]);
 
 // `choice` is what the view would otherwise ask the user for, given the two columns.
 const RECIPES = {
   anomaly: {
-    axes: [["temperature", [40, 100]], ["pressure", [0, 8]]],
+    axes: [
+      ["temperature", [40, 100]],
+      ["pressure", [0, 8]],
+    ],
     slider: "Noise",
-    points: (normal, amount) => [...cloud(normal, 240, [70, 4], 8, 0.1 + 0.3 * amount, 0.9), [58, 6.2], [84, 2.4], [72, 7.3]],
+    points: (normal, amount) => [
+      ...cloud(normal, 240, [70, 4], 8, 0.1 + 0.3 * amount, 0.9),
+      [58, 6.2],
+      [84, 2.4],
+      [72, 7.3],
+    ],
     choice: (x, y) => ({ columns: [x, y], across: x, up: y, rate: { value: 0.001 }, rows: Infinity }),
   },
   mixture: {
-    axes: [["length", [0, 100]], ["width", [0, 64]]],
+    axes: [
+      ["length", [0, 100]],
+      ["width", [0, 64]],
+    ],
     slider: "Spread",
     points(normal, amount) {
       const spread = 1.5 + 4 * amount;
-      const cluster = ([x, y, stretch, tilt]) => cloud(normal, 60, [x, y], spread * stretch, spread * 0.8, spread * tilt);
-      return [...[[24, 42, 1.4, 0.7], [52, 18, 1.8, -0.3], [76, 42, 1, 0]].flatMap(cluster), [92, 8]];
+      const cluster = ([x, y, stretch, tilt]) =>
+        cloud(normal, 60, [x, y], spread * stretch, spread * 0.8, spread * tilt);
+      return [
+        ...[
+          [24, 42, 1.4, 0.7],
+          [52, 18, 1.8, -0.3],
+          [76, 42, 1, 0],
+        ].flatMap(cluster),
+        [92, 8],
+      ];
     },
     choice: (x, y) => ({ columns: [x, y], across: x, up: y, components: 8 }),
   },
   regression: {
-    axes: [["distance", [0, 100]], ["signal", [0, 64]]],
+    axes: [
+      ["distance", [0, 100]],
+      ["signal", [0, 64]],
+    ],
     slider: "Noise growth",
     points: (normal, amount) =>
       range(140).map((i) => [1 + 0.7 * i, 32 + 10 * Math.sin(i / 22) + 0.9 * Math.exp((amount * i) / 45) * normal()]),
     choice: (x, y) => ({ y, columns: [x], curve: true }),
   },
   volatility: {
-    axes: [["day", [0, 330]], ["return", [-10, 10]]],
+    axes: [
+      ["day", [0, 330]],
+      ["return", [-10, 10]],
+    ],
     slider: "Swings",
     points(normal, amount) {
       const loudness = (i) => Math.exp(amount * (1.1 * Math.sin(i / 21) + 0.6 * Math.sin(i / 47 + 1)));
@@ -81,7 +108,15 @@ export class Example {
   }
 
   table() {
-    return new Table(this.recipe.axes.map(([name], axis) => new Column(name, this.points.map(({ at }) => at[axis]))));
+    return new Table(
+      this.recipe.axes.map(
+        ([name], axis) =>
+          new Column(
+            name,
+            this.points.map(({ at }) => at[axis]),
+          ),
+      ),
+    );
   }
 
   #draws() {

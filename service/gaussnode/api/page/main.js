@@ -22,7 +22,8 @@ const SLOW = "No answer from the service yet. A large table can take a minute.";
 const EXAMPLE_KEYS =
   "Click or tap to add a point, or on a point to remove it. Drag one to move it. By keyboard: arrows move the cursor, " +
   "Enter adds a point, Space picks up or drops the nearest, and Delete removes it.";
-const TABLE_KEYS = "Point at the plot, or use the arrow keys on it, to read a row. A value far beyond the rest is drawn on the edge.";
+const TABLE_KEYS =
+  "Point at the plot, or use the arrow keys on it, to read a row. A value far beyond the rest is drawn on the edge.";
 
 const views = { anomaly, mixture, regression, volatility };
 const tabs = [...document.querySelectorAll("[role=tab]")];
@@ -133,7 +134,10 @@ function edited() {
 }
 
 function showRow(row) {
-  const axes = row === undefined ? [] : [plot.scene.across, plot.scene.up];
+  const axes =
+    row === undefined
+      ? []
+      : [plot.scene.across, plot.scene.up].filter(({ name }) => name !== own?.table.rowNumber.name);
   const cell = ({ name, cells, values }) => `${name} ${cells?.[row] ?? rounded(values[row], 5)}`;
   element("readout").textContent = axes.length ? `Row ${row + 1}: ${axes.map(cell).join(", ")}` : "";
 }

@@ -1,7 +1,9 @@
 // Points, bands and lines on a canvas. What would land on the same pixel is drawn once, so a large table draws quickly.
 
-import { clamp, range } from "./numbers.js";
+import { clamp } from "./numbers.js";
 
+// Squares are quicker to draw, and look the same when they are small.
+const MOST_ROUND_POINTS = 10_000;
 const GROUP_COLOURS = 8;
 const groupColour = (group) => `group-${group % GROUP_COLOURS}`;
 
@@ -25,44 +27,57 @@ function corners(pen, { kind, x, y, lower = y, upper = y }) {
 }
 
 // A "line" or an "outline" has x and y. A "band" has x, lower and upper.
-export function drawShape(pen, shape) {
+function drawShape(pen, shape) {
   const { context } = pen;
   const path = new Path2D();
   for (const corner of corners(pen, shape)) path.lineTo(...corner);
   context.strokeStyle = context.fillStyle = pen.colour(groupColour(shape.group ?? 0));
   context.setLineDash(shape.isDashed ? [4, 3] : []);
-  context.lineJoin = "round";
   if (shape.kind !== "line") {
     path.closePath();
     context.globalAlpha = shape.isDashed || shape.kind === "outline" ? 0.06 : 0.13;
     context.fill(path);
   }
-  [context.globalAlpha, context.lineWidth] = shape.kind === "line" ? [1, 2] : [0.8, 1.2];
+  Object.assign(context, { globalAlpha: 0.9, lineJoin: "round", lineWidth: shape.kind === "line" ? 2 : 1.2 });
   context.stroke(path);
 }
 
-function circles(context, points, radius, paint) {
-  const taken = new Set();
-  for (const { at } of points) {
-    const cell = Math.round(at[0] / (radius / 2)) * 2 ** 14 + Math.round(at[1] / (radius / 2));
-    if (taken.has(cell)) continue;
-    taken.add(cell);
-    context.beginPath();
-    context.arc(...at, radius, 0, 2 * Math.PI);
-    context[paint]();
-  }
+// The positions of the points, with one for each square of this side.
+function thinned(points, side) {
+  const squares = new Map();
+  for (const { at } of points) squares.set(Math.round(at[0] / side) * 2 ** 14 + Math.round(at[1] / side), at);
+  return squares.values();
 }
 
-export function drawPoints({ context, colour }, points, groups, flagged) {
+function circle(context, at, radius) {
+  context.beginPath();
+  context.arc(...at, radius, 0, 2 * Math.PI);
+}
+
+// Each point has its `row`, and its position `at`. Shapes go over the points, which may be too dense to see through.
+export function drawMarks(pen, points, { shapes = [], groups, flagged }) {
+  const { context, colour } = pen;
   const radius = clamp(4 - Math.log10(points.length) / 1.5, [1.3, 3]);
-  const colourOf = ({ row }) => (flagged?.[row] ? "alarm" : groups ? groupColour(groups[row]) : "ink");
-  context.setLineDash([]);
+  const byColour = Map.groupBy(points, ({ row }) =>
+    flagged?.[row] ? "alarm" : groups ? groupColour(groups[row]) : "ink",
+  );
   context.globalAlpha = clamp(30 / Math.sqrt(points.length), [0.25, 0.75]);
-  const byColour = Map.groupBy(points, colourOf);
-  for (const name of ["ink", ...range(GROUP_COLOURS).map(groupColour), "alarm"]) {
+  for (const [name, members] of byColour) {
     context.fillStyle = colour(name);
-    circles(context, byColour.get(name) ?? [], radius, "fill");
+    for (const at of thinned(members, 1)) {
+      if (points.length > MOST_ROUND_POINTS) {
+        context.fillRect(at[0] - 1, at[1] - 1, 2, 2);
+      } else {
+        circle(context, at, radius);
+        context.fill();
+      }
+    }
   }
-  Object.assign(context, { globalAlpha: 0.9, lineWidth: radius / 1.7, strokeStyle: colour("alarm") });
-  circles(context, byColour.get("alarm") ?? [], 2.6 * radius, "stroke");
+  for (const shape of shapes) drawShape(pen, shape);
+  context.setLineDash([]);
+  Object.assign(context, { globalAlpha: 0.9, lineWidth: Math.max(radius / 1.7, 1), strokeStyle: colour("alarm") });
+  for (const at of thinned(byColour.get("alarm") ?? [], radius)) {
+    circle(context, at, 2.6 * radius);
+    context.stroke();
+  }
 }

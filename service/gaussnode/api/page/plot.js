@@ -5,7 +5,7 @@
 // or `isLogarithmic`. It may have `shapes`, each row's cluster in `groups`, and whether it is `flagged`.
 
 import { make } from "./dom.js";
-import { drawPoints, drawShape } from "./marks.js";
+import { drawMarks } from "./marks.js";
 import { clamp, extent, range, rounded, sorted } from "./numbers.js";
 
 const FONT = "12px system-ui, sans-serif";
@@ -33,7 +33,7 @@ function limitsOf({ values, limits, isLogarithmic }) {
 export class Plot {
   scene = null;
   #chart = null;
-  #axes = "";
+  #layout = "";
   #pixels = [];
   #cursor = make("div", { className: "cursor", hidden: true });
 
@@ -47,10 +47,14 @@ export class Plot {
     this.scene = scene;
     this.#cursor.hidden ||= !scene;
     this.host.ariaLabel = scene ? `Plot of ${scene.up.name} against ${scene.across.name}` : "Empty plot";
-    const axes = scene && [scene.across, scene.up].map((axis) => ({ ...axis, values: null, cells: null, limits: limitsOf(axis) }));
-    const layout = JSON.stringify([axes?.map(({ name, limits }) => [name, limits]), this.host.clientWidth, this.host.clientHeight]);
-    if (layout === this.#axes) return this.#chart?.redraw(false, true);
-    this.#axes = layout;
+    const axes = scene && [scene.across, scene.up].map((axis) => ({ ...axis, limits: limitsOf(axis) }));
+    const layout = JSON.stringify([
+      axes?.map(({ name, limits }) => [name, limits]),
+      this.host.clientWidth,
+      this.host.clientHeight,
+    ]);
+    if (layout === this.#layout) return this.#chart?.redraw(false, true);
+    this.#layout = layout;
     this.#chart?.destroy();
     this.#pixels = [];
     this.#chart = axes && this.#newChart(...axes);
@@ -95,7 +99,11 @@ export class Plot {
   }
 
   #newChart(across, up) {
-    const scale = ({ limits, kind, isLogarithmic }) => ({ time: kind === "time", range: () => limits, ...(isLogarithmic && { distr: ARCSINH }) });
+    const scale = ({ limits, kind, isLogarithmic }) => ({
+      time: kind === "time",
+      range: () => limits,
+      ...(isLogarithmic && { distr: ARCSINH }),
+    });
     const lines = { stroke: () => this.#colour("grid"), width: 1 };
     const axis = ({ name, kind, isLogarithmic }) => ({
       label: name,
@@ -106,7 +114,10 @@ export class Plot {
       grid: lines,
       ticks: { ...lines, size: 4 },
       values: kind === "time" ? TIME_LABELS : (_, ticks) => ticks.map((tick) => rounded(tick, 14)),
-      ...(isLogarithmic && { splits: () => [0, ...range(7).map((power) => 10 ** power)].filter((tick) => tick <= up.limits[1]), filter: (_, ticks) => ticks }),
+      ...(isLogarithmic && {
+        splits: () => [0, ...range(7).map((power) => 10 ** power)].filter((tick) => tick <= up.limits[1]),
+        filter: (_, ticks) => ticks,
+      }),
     });
     const longest = (labels) => Math.max(2, ...(labels ?? []).map(({ length }) => length));
     const options = {
@@ -117,7 +128,10 @@ export class Plot {
       cursor: { show: false },
       tzDate: (seconds) => uPlot.tzDate(new Date(1000 * seconds), "Etc/UTC"),
       scales: { x: scale(across), y: scale(up) },
-      axes: [{ ...axis(across), size: across.kind === "time" ? 42 : 28, space: 80 }, { ...axis(up), size: (_, labels) => 14 + 7.5 * longest(labels) }],
+      axes: [
+        { ...axis(across), size: across.kind === "time" ? 42 : 28, space: 80 },
+        { ...axis(up), size: (_, labels) => 14 + 7.5 * longest(labels) },
+      ],
       series: [{}, { paths: () => null, points: { show: false } }],
       hooks: { draw: [(chart) => chart === this.#chart && this.#draw(chart)] },
     };
@@ -125,7 +139,7 @@ export class Plot {
   }
 
   #draw(chart) {
-    const { across, up, shapes = [], groups, flagged } = this.scene;
+    const { across, up } = this.scene;
     const { ctx: context, bbox: box, scales } = chart;
     const ratio = uPlot.pxRatio;
     // A value beyond the axes is drawn on their edge.
@@ -136,8 +150,7 @@ export class Plot {
       .map((row) => ({ row, at: [pen.left(across.values[row]), pen.top(up.values[row])] }));
     context.save();
     context.setTransform(ratio, 0, 0, ratio, box.left, box.top);
-    for (const shape of shapes) drawShape(pen, shape);
-    drawPoints(pen, this.#pixels, groups, flagged);
+    drawMarks(pen, this.#pixels, this.scene);
     context.restore();
   }
 }

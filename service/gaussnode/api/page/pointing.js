@@ -42,7 +42,10 @@ export function listen(plot, { example, edited, read }) {
     const at = plot.positionOf(event);
     if (!example()) return hover(event);
     // A second finger is a pinch, and edits nothing.
-    press = at && event.isPrimary && !event.button ? { at, row: plot.nearest(at, REACH[event.pointerType] ?? REACH.mouse)?.row } : null;
+    press =
+      at && event.isPrimary && !event.button
+        ? { at, row: plot.nearest(at, REACH[event.pointerType] ?? REACH.mouse)?.row }
+        : null;
     if (press) host.setPointerCapture(event.pointerId);
   });
   host.addEventListener("pointermove", (event) => {
@@ -50,7 +53,8 @@ export function listen(plot, { example, edited, read }) {
     const at = plot.positionOf(event, true);
     const [across, up] = at.map((value, axis) => Math.abs(value - press.at[axis]));
     // A finger that starts up or down is scrolling the page.
-    if (Math.hypot(across, up) > SLOP) press.motion ??= event.pointerType === "touch" && up > across ? "scroll" : "drag";
+    if (Math.hypot(across, up) > SLOP)
+      press.motion ??= event.pointerType === "touch" && up > across ? "scroll" : "drag";
     if (press.motion === "drag" && press.row !== undefined) place(press.row, at);
   });
   host.addEventListener("pointerup", () => {

@@ -13,7 +13,9 @@ function written(value, cellsOf) {
 
 export function jsonOf(fields) {
   const cellsOf = ({ cells }) => JSON.stringify(cells);
-  return `{${Object.entries(fields).map(([name, value]) => `"${name}": ${written(value, cellsOf)}`).join(", ")}}`;
+  return `{${Object.entries(fields)
+    .map(([name, value]) => `"${name}": ${written(value, cellsOf)}`)
+    .join(", ")}}`;
 }
 
 function jqOf(fields) {
@@ -27,9 +29,13 @@ const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 export function commandsOf(table, calls, needsKey) {
   const key = needsKey ? ' -H "Authorization: Bearer ${GAUSSNODE_API_KEY:?export your API key under this name}"' : "";
   const curl = (route, type) => `curl -fsS ${quoted(address(route))} -H 'Content-Type: ${type}'${key} --data-binary @-`;
-  const read = table.file ? `$(${curl("table", "text/csv")} < ${quoted(table.file)})` : quoted(jsonOf({ columns: table.columns }));
+  const read = table.file
+    ? `$(${curl("table", "text/csv")} < ${quoted(table.file)})`
+    : quoted(jsonOf({ columns: table.columns }));
   const posts = calls.map(({ route, fields }, index) => {
-    const [inputs, jq] = index ? ['"$table" "$fit"', `-cs ${quoted(`add | ${jqOf(fields)}`)}`] : ['"$table"', `-c ${quoted(jqOf(fields))}`];
+    const [inputs, jq] = index
+      ? ['"$table" "$fit"', `-cs ${quoted(`add | ${jqOf(fields)}`)}`]
+      : ['"$table"', `-c ${quoted(jqOf(fields))}`];
     const post = `printf %s ${inputs} |\n  jq ${jq} |\n  ${curl(route, "application/json")}`;
     return index < calls.length - 1 ? `fit=$(${post})` : post;
   });

@@ -16,23 +16,35 @@ const answerColumns = ({ table, answers }) =>
 function answersTable(outcome) {
   const { table, answers } = outcome;
   const columns = [table.rowNumber, ...answerColumns(outcome), ...table.columns.slice(0, SHOWN_COLUMNS)];
-  const rows = [true, false].flatMap((flag) => range(table.length).filter((row) => answers.outlier[row] === flag)).slice(0, SHOWN_ROWS);
+  const rows = [true, false]
+    .flatMap((flag) => range(table.length).filter((row) => answers.outlier[row] === flag))
+    .slice(0, SHOWN_ROWS);
   const text = (cell, isAnswer) => (isAnswer && typeof cell === "number" ? rounded(cell, 5) : String(cell ?? ""));
-  const line = (row) => columns.map(({ cells, isAnswer }) => make("td", { className: isAnswer ? "answer" : "" }, text(cells[row], isAnswer)));
-  const note = rows.length < table.length ? `${rows.length} of ${plural(table.length, "row")}. The download has them all, in order.` : "";
+  const line = (row) =>
+    columns.map(({ cells, isAnswer }) =>
+      make("td", { className: isAnswer ? "answer" : "" }, text(cells[row], isAnswer)),
+    );
+  const total = rows.length < table.length ? ` of ${table.length.toLocaleString("en")}` : "";
   return make(
     "table",
     {},
-    make("caption", {}, `Flagged rows first. ${note}`),
+    make("caption", {}, `${rows.length}${total} rows, flagged ones first.`),
     make("thead", {}, make("tr", {}, ...columns.map(({ name }) => make("th", { scope: "col" }, name)))),
-    make("tbody", {}, ...rows.map((row) => make("tr", { className: answers.outlier[row] ? "flagged" : "" }, ...line(row)))),
+    make(
+      "tbody",
+      {},
+      ...rows.map((row) => make("tr", { className: answers.outlier[row] ? "flagged" : "" }, ...line(row))),
+    ),
   );
 }
 
 function showTrace(fit) {
   const costs = fit?.cost_trace ?? [];
   const fall = costs[0] - costs.at(-1) || 1;
-  const points = costs.map((cost, i) => [3 + (94 * i) / (costs.length - 1 || 1), 27 - (24 * (cost - costs.at(-1))) / fall]);
+  const points = costs.map((cost, i) => [
+    3 + (94 * i) / (costs.length - 1 || 1),
+    27 - (24 * (cost - costs.at(-1))) / fall,
+  ]);
   element("trace").firstChild.setAttribute("points", points.join(" "));
   element("trace-text").textContent = fit
     ? `${fit.converged ? "Converged" : "Not converged"} at ${fit.cost.toFixed(1)} nats, after ${plural(fit.iterations, "sweep")}. Lower is better.`
@@ -43,7 +55,10 @@ const commands = () => commandsOf(shown.table, shown.calls, shown.needsKey);
 
 function showCommands() {
   const [read, ...posts] = shown ? commands() : [""];
-  const abridged = shown?.table.file || read.length <= SHOWN_CHARACTERS ? read : `${read.slice(0, SHOWN_CHARACTERS / 4)} … (Copy takes it all)`;
+  const abridged =
+    shown?.table.file || read.length <= SHOWN_CHARACTERS
+      ? read
+      : `${read.slice(0, SHOWN_CHARACTERS / 4)} … (Copy takes it all)`;
   element("commands").textContent = [abridged, ...posts].join("\n");
   element("file-hint").hidden = !shown?.table.file;
   element("key-hint").hidden = !shown?.needsKey;
@@ -61,7 +76,9 @@ export function showResults(outcome) {
 }
 
 element("download").addEventListener("click", () => {
-  const href = URL.createObjectURL(new Blob([csvOf([...shown.table.columns, ...answerColumns(shown)])], { type: "text/csv" }));
+  const href = URL.createObjectURL(
+    new Blob([csvOf([...shown.table.columns, ...answerColumns(shown)])], { type: "text/csv" }),
+  );
   const stem = shown.table.file?.replace(/\.[^.]*$/, "") ?? "table";
   make("a", { href, download: `${stem}-${shown.name}.csv` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);

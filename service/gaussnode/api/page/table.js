@@ -53,7 +53,10 @@ export function parseTable(json, file) {
   for (const [, key, colon] of json.slice(json.indexOf(":")).matchAll(/("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?/g)) {
     if (colon && Object.hasOwn(columns, JSON.parse(key))) names.add(JSON.parse(key));
   }
-  return new Table([...names].map((name) => new Column(name, columns[name])), file);
+  return new Table(
+    [...names].map((name) => new Column(name, columns[name])),
+    file,
+  );
 }
 
 // A spreadsheet runs text that starts with one of these signs, and may start a new cell at a semicolon or a tab.

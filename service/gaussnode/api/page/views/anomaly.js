@@ -20,7 +20,12 @@ export const anomaly = {
 
   fields: (table) => ({
     columns: { label: "Columns to watch", options: table.ofKind("number"), value: measurements(table) },
-    rows: { label: "Learn from the first rows", value: table.length, min: Math.min(FEWEST_ROWS, table.length), max: table.length },
+    rows: {
+      label: "Learn from the first rows",
+      value: table.length,
+      min: Math.min(FEWEST_ROWS, table.length),
+      max: table.length,
+    },
     rate: { label: "False alarms", options: RATES, value: RATES[1] },
     across: { label: "Plot across", options: axesOf(table) },
     up: { label: "Plot up", options: [SCORE, ...table.ofKind("number")] },
@@ -34,7 +39,8 @@ export const anomaly = {
     const scores = await call("anomaly/score", { model: fit.model, x: columns, false_alarm_rate: rate.value });
     const worst = scores.worst.map((index) => fit.model.names[index]);
     const blamed = worst.filter((_, row) => scores.outlier[row]);
-    const blame = blamed.length && columns.length > 1 ? ` The column most often at fault is “${commonest(blamed)}”.` : "";
+    const blame =
+      blamed.length && columns.length > 1 ? ` The column most often at fault is “${commonest(blamed)}”.` : "";
     return {
       fit,
       answers: { ...scores, worst },

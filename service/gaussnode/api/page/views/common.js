@@ -27,7 +27,8 @@ export function measurements(table) {
 }
 
 // A table often ends with what it is about, or else with flags of 0 and 1.
-export const likelyResponse = (table) => measurements(table).findLast(({ distinct }) => distinct > 2) ?? measurements(table).at(-1);
+export const likelyResponse = (table) =>
+  measurements(table).findLast(({ distinct }) => distinct > 2) ?? measurements(table).at(-1);
 
 // An axis whose limits hold a band as well as its own values.
 export function withRoomFor(axis, lower, upper) {

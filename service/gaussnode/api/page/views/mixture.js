@@ -15,7 +15,8 @@ function ellipse(mean, covariance, i, j) {
 }
 
 export const mixture = {
-  about: "Finds its own number of clusters. Each ellipse holds 95% of one, and red rings mark rows that belong to none.",
+  about:
+    "Finds its own number of clusters. Each ellipse holds 95% of one, and red rings mark rows that belong to none.",
 
   fields(table) {
     const [first, second] = measurements(table);
@@ -41,7 +42,10 @@ export const mixture = {
       across,
       up,
       groups: scores.component,
-      shapes: i < 0 || j < 0 ? [] : mean.map((_, group) => ({ kind: "outline", group, ...ellipse(mean[group], covariance[group], i, j) })),
+      shapes:
+        i < 0 || j < 0
+          ? []
+          : mean.map((_, group) => ({ kind: "outline", group, ...ellipse(mean[group], covariance[group], i, j) })),
       summary: `${plural(mean.length, "cluster")} and ${plural(countOf(fit.outlier), "outlier")} in ${plural(table.length, "row")}.`,
     };
   },

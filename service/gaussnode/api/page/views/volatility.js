@@ -5,8 +5,10 @@ import { axesOf, likelyResponse, requireColumns, requireRows, withRoomFor } from
 const FEWEST_ROWS = 10;
 const FORECAST_SHARE = 0.1;
 
-const differences = (values) => values.map((value, i) => (i && value !== null && values[i - 1] !== null ? value - values[i - 1] : null));
-const DIFFERENCES_JQ = "[null] + [range(1; length) as $i | if .[$i] and .[$i - 1] then .[$i] - .[$i - 1] else null end]";
+const differences = (values) =>
+  values.map((value, i) => (i && value !== null && values[i - 1] !== null ? value - values[i - 1] : null));
+const DIFFERENCES_JQ =
+  "[null] + [range(1; length) as $i | if .[$i] and .[$i - 1] then .[$i] - .[$i - 1] else null end]";
 
 // A price or a temperature moves in steps that are small beside its spread. For noise, the two are about equal.
 function wanders({ values }) {
@@ -16,7 +18,8 @@ function wanders({ values }) {
 }
 
 export const volatility = {
-  about: "Tracks how the noise of a series comes and goes. The band is two sds either side, its dashed part is a forecast, and red rings mark glitches.",
+  about:
+    "Tracks how the noise of a series comes and goes. The band is two sds either side, its dashed part is a forecast, and red rings mark glitches.",
 
   fields(table) {
     const y = likelyResponse(table);
@@ -29,13 +32,16 @@ export const volatility = {
 
   async run(table, { y, across, changes }, call) {
     requireColumns(table, y ? [y] : []);
-    const rows = range(table.length).sort((a, b) => (across.cells[a] > across.cells[b]) - (across.cells[a] < across.cells[b]));
+    const rows = range(table.length).sort(
+      (a, b) => (across.cells[a] > across.cells[b]) - (across.cells[a] < across.cells[b]),
+    );
     const inTime = (values) => rows.map((row) => values[row]);
     const steps = [];
     rows.forEach((row, step) => (steps[row] = step));
     const byRow = (values) => rows.map((_, row) => values[steps[row]]);
 
-    const ordered = across === table.rowNumber ? y.jq : `[${across.jq}, ${y.jq}] | transpose | sort_by(.[0]) | map(.[1])`;
+    const ordered =
+      across === table.rowNumber ? y.jq : `[${across.jq}, ${y.jq}] | transpose | sort_by(.[0]) | map(.[1])`;
     const series = changes
       ? new Column(`change in ${y.name}`, differences(inTime(y.values)), `(${ordered} | ${DIFFERENCES_JQ})`)
       : new Column(y.name, inTime(y.values), `(${ordered})`);
@@ -46,11 +52,21 @@ export const volatility = {
     const times = inTime(across.values);
     const [first, last] = extent(times);
     const ahead = range(horizon).map((step) => last + ((step + 1) * (last - first)) / (table.length - 1));
-    const band = (x, sds) => ({ kind: "band", x, lower: sds.map((sd) => fit.mean - 2 * sd), upper: sds.map((sd) => fit.mean + 2 * sd) });
+    const band = (x, sds) => ({
+      kind: "band",
+      x,
+      lower: sds.map((sd) => fit.mean - 2 * sd),
+      upper: sds.map((sd) => fit.mean + 2 * sd),
+    });
     const [past, sds] = [band(times, fit.std), sorted(fit.std)];
     return {
       fit,
-      answers: { ...(changes && { change: byRow(series.cells) }), std: byRow(fit.std), ignored: byRow(fit.ignored), outlier: byRow(fit.outlier) },
+      answers: {
+        ...(changes && { change: byRow(series.cells) }),
+        std: byRow(fit.std),
+        ignored: byRow(fit.ignored),
+        outlier: byRow(fit.outlier),
+      },
       across: { ...across, limits: [first, ahead.at(-1)] },
       up: withRoomFor({ name: series.name, values: byRow(series.values) }, past.lower, past.upper),
       shapes: [past, { ...band(ahead, fit.forecast_std), isDashed: true }],

@@ -4,11 +4,15 @@ UV := .tools/bin/uv
 # --inexact keeps what another target installed, such as CuPy.
 RUN := $(UV) run --locked --inexact $(if $(EXTRA),--extra $(EXTRA))
 
-.PHONY: serve example test lint format openapi test-kernels test-processors test-oldest test-gpu test-load test-page test-clients test-deploy benchmark survey
+.PHONY: install serve example test lint format openapi test-kernels test-processors test-oldest test-gpu test-load test-page test-clients test-deploy benchmark survey
 
 $(UV):
 	$(PYTHON) -m venv .tools
 	.tools/bin/pip install --quiet uv==0.14.0
+
+# The `gaussnode` command, in .venv/bin. Making the app compiles the kernels, so that the first fit does not wait.
+install: $(UV)
+	$(RUN) --no-dev --extra plot --compile-bytecode python -c "from gaussnode.api.app import create_app; create_app()"
 
 serve: $(UV)
 	$(RUN) --no-dev gaussnode serve $(ARGS)

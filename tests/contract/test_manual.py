@@ -4,10 +4,14 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import sys
+from pathlib import Path
 
+import pandas as pd
 import pytest
 
+from gaussnode.cli import main
 from gaussnode.errors import Code
 from gaussnode.operations.catalogue import OPERATIONS
 from gaussnode.settings import Settings
@@ -19,7 +23,19 @@ from tests.support.spec import ROOT
 def test_a_curl_call_gives_the_answer_shown(http, text):
     command, shown = session(text)
     words = shlex.split(command)
-    assert holds(http.post(words[1].removeprefix(DOCUMENTED_URL), content=words[-1]).json(), shown)
+    headers = dict([words[words.index("-H") + 1].split(": ")])
+    assert holds(http.post(words[1].removeprefix(DOCUMENTED_URL), content=words[-1], headers=headers).json(), shown)
+
+
+def test_the_readmes_two_commands_draw_a_band_that_holds(monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    for line, target in re.findall(r"^gaussnode (.*) > (\S+)", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE):
+        main(shlex.split(line))
+        Path(target).write_text(capsys.readouterr().out)
+    answers = pd.read_csv("answers.csv")
+    assert 0.92 < answers["food"].between(answers["lower"], answers["upper"]).mean() < 0.98
+    assert Path("band.png").stat().st_size
 
 
 @pytest.mark.parametrize("text", blocks("python"))
@@ -34,7 +50,6 @@ def test_python_prints_what_its_comments_say(url, capsys, text):
         ("anomaly_scoring", r"benign: \d% flagged.*\nmalignant: [789]\d% flagged"),
         ("sensor_fusion", r"second 5: position within 1\.0 mm"),
         ("message_passing", r"sweep 10: cost 313\.22.*\n97% of the flowers"),
-        ("csv_to_band", r"9\d% of 133 points"),
     ],
 )
 def test_an_example_script(url, monkeypatch, tmp_path, capsys, name, says):

@@ -134,7 +134,7 @@ def _flat(answers: Document, columns: inputs.Columns, y: Array | None) -> dict[s
     for name, value in answers.items():
         if name == "worst":
             is_empty = np.all([np.isnan(each) for each in columns.values() if isinstance(each, np.ndarray)], axis=0)
-            flat[name] = np.where(is_empty, None, np.array(list(columns), object)[value])
+            flat[name] = np.array([*columns, None], object)[np.where(is_empty, -1, value)]
         elif name == "log_density" and y is not None:
             flat[name] = np.where(np.isnan(y), np.nan, value)
         elif value.ndim > 1:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from importlib import import_module
 
 from gaussnode.cli.messages import Failure
 from gaussnode.errors import Refusal
@@ -43,10 +44,15 @@ def _in_process(route: str, fields: Document, progress: Progress | None) -> Docu
     from joblib import cpu_count
 
     from gaussnode.batching.watch import Watch
-    from gaussnode.engines.cpu import NumpyEngine
-    from gaussnode.operations.catalogue import OPERATIONS
+    from gaussnode.compiling import compiling_at_first_call
 
-    operation = OPERATIONS[route]
+    with compiling_at_first_call():
+        from gaussnode.engines.cpu import NumpyEngine
+        from gaussnode.operations.operation import Operation
+
+        # The catalogue would load every route, which takes longer than a small fit.
+        module = import_module(f"gaussnode.operations.{route.partition('/')[0]}")
+    operation = Operation(next(each for each in vars(module).values() if getattr(each, "path", None) == route))
     try:
         return operation.run(operation.plan(dict(fields), OWN_LIMITS), NumpyEngine(cpu_count()), Watch(report=progress))
     except Refusal as refused:

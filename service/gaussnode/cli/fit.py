@@ -18,12 +18,11 @@ from gaussnode.wire.documents import Array, Document
 
 # Returns are nearly unrelated to the one before, and a random walk of 50 steps has a correlation of about 0.9.
 PRICE_CORRELATION, FEWEST_PRICES = 0.8, 20
-BAR_AFTER_SECONDS = 1
 
 
 def run(options: argparse.Namespace) -> None:
     kind = options.kind
-    fields = {"components": DEFAULT_COMPONENTS} if kind == "mixture" else Document()
+    fields: Document = {"components": DEFAULT_COMPONENTS} if kind == "mixture" else {}
     fields |= route_options(options, kind) | {"outputs": ["model", "outlier", "converged"]}
     sheet = inputs.sheet_from(options)
     y_name = _y_name(sheet, options)
@@ -77,7 +76,7 @@ def _series(sheet: Sheet, name: str, returns: bool | None) -> Array:
 
 def _fit_with_bar(url: str | None, kind: str, fields: Document) -> Document:
     # With `disable=None` there is a bar only on a terminal.
-    with tqdm(desc="Fitting", unit=" sweeps", delay=BAR_AFTER_SECONDS, disable=None, leave=False) as bar:
+    with tqdm(desc="Fitting", unit=" sweeps", disable=None, leave=False) as bar:
 
         def show(iteration: int, cost: float) -> None:
             bar.set_postfix_str(f"cost {cost:.9g}", refresh=False)

@@ -1,6 +1,7 @@
 """From the user's file to the columns that a model takes."""
 
 import argparse
+import calendar
 import re
 import sys
 from collections import defaultdict
@@ -23,9 +24,11 @@ Columns = dict[str, Array | Text]
 
 # Each value of a category is a column of the fit, whose time grows with their square.
 MOST_LEVELS = 500
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_MONTH = f"({'|'.join([*calendar.month_name[1:], *calendar.month_abbr[1:]])})"
 _TIME = re.compile(
-    rf"\d+[-/.]\d\d?[-/.]\d\d|\d:\d\d|^\d{{4}}[-/ ]?(q\d|w\d\d)$|^\d{{4}}[-/][01]\d$|\d[- ]?{_MONTH}\b|\b{_MONTH}[- ]\d",
+    r"\d[-/.]\d\d?[-/.]\d\d|\d:\d\d"  # 2024-01-31, 1/31/24, 9:30
+    r"|^\d{4}([-/ ]?(q\d|w\d\d)|[-/][01]\d)$"  # 2024Q1, 2024-W05, 2024-01
+    rf"|\d[- ]?{_MONTH}\b|\b{_MONTH}[- ]\d",  # 31 Jan 2024, Jan-24
     re.IGNORECASE,
 )
 _IDENTIFIER_NAME = re.compile(

@@ -67,18 +67,20 @@ def _scores(axes: "Axes", data: Data, answers: Document) -> None:
     if score.max() > 100:
         axes.set_yscale("symlog", linthresh=10)
         axes.set_ylim(bottom=0)
+        axes.yaxis.set_major_formatter("{x:g}")
 
 
 def _clusters(axes: "Axes", data: Data, answers: Document) -> None:
     """On the two columns that part them best."""
     component = answers["component"]
-    columns = {name: _near(each) for name, each in data.columns.items() if isinstance(each, np.ndarray)}
+    whole = {name: each for name, each in data.columns.items() if isinstance(each, np.ndarray)}
+    columns = {name: _near(each) for name, each in whole.items()}
     best = sorted(columns, key=lambda name: -_share_between(columns[name], component))[:2]
     shown = {name: each for name, each in columns.items() if name in best}
     if len(shown) == 1:
         shown = {"row" if "row" not in shown else "line": np.arange(1.0, len(component) + 1)} | shown
     (x_name, x), (y_name, y) = shown.items()
-    _note_hidden(*((data.columns[name], each) for name, each in shown.items() if name in columns))
+    _note_hidden(*((whole[name], each) for name, each in shown.items() if name in columns))
     for index in np.unique(component):
         _points(axes, x[component == index], y[component == index], f"component {index}", f"C{index % 10}")
     axes.set(xlabel=x_name, ylabel=y_name)
@@ -111,7 +113,7 @@ def _band(axes: "Axes", along: Array, data: Data, answers: Document, is_smooth: 
     order = x.argsort()[: np.count_nonzero(~np.isnan(x))]
     order = order[np.linspace(0, len(order) - 1, min(len(order), MANY_POINTS)).astype(int)]
     edges = x[order], answers["lower"][order], answers["upper"][order]
-    if is_smooth and np.ptp(x[order]) if len(order) else False:
+    if is_smooth and len(np.unique(x[order])) > 1:
         axes.fill_between(*edges, alpha=0.25, linewidth=0, label=label)
     else:
         axes.vlines(*edges, alpha=0.25, label=label)

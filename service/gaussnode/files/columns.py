@@ -1,7 +1,5 @@
 """Whether a column of a sheet is numbers or text, and its values."""
 
-from contextlib import suppress
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,6 +14,10 @@ CODES_SHARE, CODES_COUNT = 0.1, 10
 # Digits that a double would not give back: 007, or more than it holds.
 _IDENTIFIER = "0[0-9]{2,}|[0-9]{17,}|9[0-9]{15}"
 _HEAD = 256
+_EITHER_MARK = (
+    "could have a decimal mark or a thousands separator. "
+    "Save the file with decimal points and no thousands separators, or give the command line --decimal."
+)
 
 
 def values_of(sheet: Sheet, name: str) -> Array | Text:
@@ -45,6 +47,7 @@ def numbers_of(sheet: Sheet, name: str) -> Array:
         return plain
     cells = _with_nulls(sheet.columns[name], GAPS_AMONG_NUMBERS)
     digits = with_point(cells, decimal_mark(sheet, name))
+    sheet.checkpoint()
     percent = pc.ends_with(cells, "%")
     if pc.any(percent).as_py() and not pc.all(percent).as_py():
         rarer = 2 * pc.sum(percent).as_py() < pc.count(cells).as_py()
@@ -73,8 +76,16 @@ def decimal_mark(sheet: Sheet, name: str) -> Mark:
         if any(fit[row].as_py() for fit in fits.values()):
             raise sheet.fault(name, row, f"does not have the column's decimal mark, {usual!r}. Write it as the others.")
         raise sheet.fault(name, row, "is not a number, in a column of numbers. Mend it, or leave the cell empty.")
+    sheet.checkpoint()
+    if len(marks) == 1:
+        # One 1,5 among the 1.234 of a file with decimal points is a slip, and does not make the others thousands.
+        other: Mark = "." if marks == [","] else ","
+        grouped = pc.and_(fits[other], pc.match_substring(cells, other))
+        if other in layout.marks and pc.any(grouped).as_py():
+            raise sheet.fault(name, _first(grouped, True), _EITHER_MARK)
+        return marks[0]
     marked = pc.match_substring_regex(cells, "[.,]")
-    if len(marks) == 1 or not pc.any(marked).as_py():
+    if not pc.any(marked).as_py():
         return marks[0]
     if len(layout.marks) == 1:
         return next(iter(layout.marks))
@@ -84,40 +95,56 @@ def decimal_mark(sheet: Sheet, name: str) -> Mark:
         return ","
     if not has_comma and (not has_semicolons or pc.all(marked).as_py()):
         return "."
-    reason = (
-        "could have a decimal mark or a thousands separator. Save the file with decimal points and no thousands "
-        "separators, or give the command line --decimal."
-    )
-    raise sheet.fault(name, _first(marked, True), reason)
+    raise sheet.fault(name, _first(marked, True), _EITHER_MARK)
 
 
 def _plain_numbers(sheet: Sheet, cells: Strings) -> Array | None:
     """The quick way, for a column that has only the decimal mark of its file, and no other notation."""
     if len(sheet.layout.marks) != 1 and sheet.layout.separator == ";":
         return None
-    if sheet.layout.marks == {","}:
-        if pc.any(pc.match_substring(cells, ".")).as_py():
+    parts: list[Array] = []
+    # Arrow is slow to fail on a long piece of text, so the first is short.
+    for piece in filter(len, (*cells[:_HEAD].chunks, *cells[_HEAD:].chunks)):
+        piece = _with_nulls(piece, GAPS_AMONG_NUMBERS) if _may_have_gaps(piece) else piece
+        try:
+            pointed = _with_marks_swapped(piece) if sheet.layout.marks == {","} else piece
+            parts.append(pointed.cast(pa.float64()).to_numpy(zero_copy_only=False))
+        except pa.ArrowInvalid:
             return None
-        cells = pc.replace_substring(cells, ",", ".")
-    for gaps in ((), GAPS_AMONG_NUMBERS):
-        with suppress(pa.ArrowInvalid):
-            numbers: Array = (_with_nulls(cells, gaps) if gaps else cells).cast(pa.float64()).to_numpy()
-            return None if np.isinf(numbers).any() else numbers
-    return None
+    numbers = np.concatenate(parts)
+    return None if np.isinf(numbers).any() else numbers
+
+
+def _may_have_gaps(piece: Strings) -> bool:
+    """No gap ends with a digit."""
+    _, offsets, characters = piece.buffers()
+    ends = np.frombuffer(offsets, np.int32)[piece.offset :][: len(piece) + 1]
+    if (ends[1:] == ends[:-1]).any():
+        return True
+    return bool((np.frombuffer(characters, np.uint8)[ends[1:] - 1] - np.uint8(ord("0")) > 9).any())
+
+
+def _with_marks_swapped(piece: Strings) -> Strings:
+    """Each byte keeps its place, which is much faster than replacing text cell by cell."""
+    known, offsets, characters = piece.buffers()
+    swapped = pa.py_buffer(characters.to_pybytes().translate(bytes.maketrans(b",.", b".,")))
+    return pa.Array.from_buffers(pa.string(), len(piece), [known, offsets, swapped], offset=piece.offset)
 
 
 def _are_identifiers(cells: Strings) -> bool:
-    if not all(pc.all(pc.ascii_is_decimal(_with_nulls(part, GAPS))).as_py() for part in (cells[:_HEAD], cells)):
-        return False
+    for part in (cells[:_HEAD], cells):
+        if not pc.all(pc.ascii_is_decimal(_with_nulls(part, GAPS)), min_count=0).as_py():
+            return False
     return bool(pc.any(matching(cells, _IDENTIFIER)).as_py())
 
 
 def _is_meant_as_numbers(cells: Strings) -> bool:
+    if not pc.any(matching(cells, "|".join(NUMBER.values()))).as_py():
+        return False
     cells = _with_nulls(cells, GAPS_AMONG_NUMBERS).drop_null()
     words = cells.filter(pc.invert(matching(cells, NUMBER_LIKE)))
-    if 2 * len(words) > len(cells) or not pc.any(matching(cells, "|".join(NUMBER.values()))).as_py():
-        return False
-    return len(words) <= CODES_SHARE * len(cells) or len(words.unique()) < CODES_COUNT
+    are_codes = len(words) > CODES_SHARE * len(cells) and len(words.unique()) >= CODES_COUNT
+    return 2 * len(words) <= len(cells) and not are_codes
 
 
 def _with_nulls(cells: Strings, gaps: tuple[str, ...]) -> Strings:

@@ -4,20 +4,23 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import NamedTuple
 
 from gaussnode.errors import Refusal, refusal
 from gaussnode.files.notation import GAPS_AMONG_NUMBERS, Mark, is_word, marks_of, marks_shown
+from gaussnode.wire.documents import too_large
 
 # On a tie the first wins, since the cells of a file hold commas more often than semicolons or tabs.
 SEPARATORS = ("\t", ";", "|", ",", " ")
 # For a file of one column: ASCII's own separator, which no cell holds.
 NO_SEPARATOR = "\x1f"
-SAMPLE_BYTES, SAMPLE_ROWS = 2**18, 200
+SAMPLE_BYTES, SAMPLE_ROWS, SAMPLE_CELLS, FEWEST_ROWS = 2**20, 200, 20_000, 8
 _YEARS = range(1800, 2200)
+
+
+Checkpoint = Callable[[], None]
 
 
 class Row(NamedTuple):
@@ -38,16 +41,23 @@ class Layout(NamedTuple):
     """The decimal marks that the first rows show beyond doubt."""
 
     @property
+    def names(self) -> list[str]:
+        """As they are written, so some may be empty."""
+        return self.header.cells if self.header else [""] * self.width
+
+    @property
     def lines_above(self) -> int:
         return self.header.last_line if self.header else 0
 
 
-def rows_in(text: bytes, separator: str, strict: bool = False) -> Iterator[Row]:
+def rows_in(text: bytes, separator: str, checkpoint: Checkpoint, strict: bool = False) -> Iterator[Row]:
     """Each row that is not an empty line, with its place. It is slow, so it is for samples and for finding faults."""
     lines = io.TextIOWrapper(io.BytesIO(text), "utf-8", "replace", newline="")
     reader, line = csv.reader(lines, delimiter=separator, strict=strict), 1
     try:
-        for cells in reader:
+        for count, cells in enumerate(reader):
+            if not count % 256:
+                checkpoint()
             if cells:
                 yield Row(line, reader.line_num, [cell.strip() for cell in cells], cells == [""])
             line = reader.line_num + 1
@@ -56,13 +66,15 @@ def rows_in(text: bytes, separator: str, strict: bool = False) -> Iterator[Row]:
         raise refusal("malformed_body", reason) from None
 
 
-def layout_of(text: bytes) -> Layout:
+def layout_of(text: bytes, most_columns: int) -> Layout:
     samples = {separator: _sample(text, separator) for separator in (*SEPARATORS, NO_SEPARATOR)}
     if not any(samples.values()):
         raise refusal("invalid_request", "The file is empty. It needs a line of column names, and then rows.")
     separator = _separator(samples)
     rows = samples[separator]
     width = _usual_width(rows)
+    if width > most_columns:
+        raise too_large(f"The file has at least {width:,} columns", most_columns, "max_dimension", "Drop some.")
     numeric = _numeric_columns(rows, width)
     header = _header(rows, width, numeric)
     data = [row.cells for row in rows if len(row.cells) == width and (not header or row.line > header.line)]
@@ -70,11 +82,17 @@ def layout_of(text: bytes) -> Layout:
 
 
 def _sample(text: bytes, separator: str) -> list[Row]:
-    start = text[:SAMPLE_BYTES]
     rows: list[Row] = []
+    cells = 0
     # A quote that does not close is reported when the whole file is read.
     with suppress(Refusal):
-        rows.extend(islice((row for row in rows_in(start, separator) if any(row.cells)), SAMPLE_ROWS))
+        for row in rows_in(text[:SAMPLE_BYTES], separator, lambda: None):
+            rows += [row] * any(row.cells)
+            if len(rows) == SAMPLE_ROWS or (
+                (cells := cells + len(row.cells)) > SAMPLE_CELLS and len(rows) >= FEWEST_ROWS
+            ):
+                break
+    # The last may be cut short.
     return rows[:-1] if len(text) > SAMPLE_BYTES and len(rows) > 1 else rows
 
 
@@ -93,7 +111,7 @@ def _separator(samples: dict[str, list[Row]]) -> str:
 
     def merit(separator: str) -> tuple[int, float]:
         rows, width = samples[separator], _usual_width(samples[separator])
-        numbers = (cell for row in rows for cell in row.cells if marks_of(cell))
+        numbers = (cell for row in rows for cell in row.cells[:100] if marks_of(cell))
         return sum(map(len, numbers)), sum(len(row.cells) == width for row in rows) / len(rows)
 
     def splits(separator: str) -> bool:
@@ -124,7 +142,8 @@ def _header(rows: list[Row], width: int, numeric: list[int]) -> Row | None:
 
     def is_data(row: Row) -> bool:
         numbers = sum(bool(marks_of(row.cells[column])) for column in numeric if column < len(row.cells))
-        return 2 * numbers >= len(numeric) > 0 and (2 * fullness(row) > width or _has_fraction(row))
+        is_full = len(row.cells) >= width and 2 * fullness(row) > width
+        return 2 * numbers >= len(numeric) > 0 and (is_full or _has_fraction(row))
 
     first = next((index for index, row in enumerate(rows) if is_data(row)), len(rows))
     candidates = rows[:first] if numeric else rows[: len(rows) // 2 + 1]
@@ -134,12 +153,14 @@ def _header(rows: list[Row], width: int, numeric: list[int]) -> Row | None:
             reason = f"Line {rows[0].line} has numbers where the names of the columns belong. Add a line of names."
             raise refusal("invalid_request", reason)
         return None
-    ends = {row.last_line for row in rows}
+    lines = {line for row in rows for line in (row.line, row.last_line)}
 
     def merit(row: Row) -> tuple[bool, int, int]:
-        # An empty line parts a title from its table.
-        opens_table = bool(numeric) and row.line - 1 not in ends and all(map(is_word, filter(None, row.cells)))
-        return not row.cells[0].startswith("# "), fullness(row), row.line if opens_table else -row.line
+        # A title, or `Author,Ann`, is as full as the header of a narrow table. Then an empty line parts them.
+        is_parted = width <= 2 and bool(numeric) and row.line - 1 not in lines and row.last_line + 1 in lines
+        opens_table = is_parted and all(map(is_word, filter(None, row.cells)))
+        is_remark = row.cells[0].startswith(("# ", "sep="))
+        return not is_remark, fullness(row), row.line if opens_table else -row.line
 
     return max(candidates, key=merit)
 

@@ -36,7 +36,8 @@ GROUP = "[ \u00a0\u202f'’]"
 def _number(mark: str, other: str) -> str:
     whole = f"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:(?:[{other}]|{GROUP})[0-9]{{3}})+)"
     digits = f"(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)"
-    return f"[-+−]?(?:{CURRENCY}{SPACE}?[-−]?)?{digits}(?:[eE][-+]?[0-9]+|{SPACE}?(?:%|{CURRENCY}))?"
+    start = f"(?:[-+−]?(?:{CURRENCY}{SPACE}?)?|{CURRENCY}{SPACE}?[-−])"
+    return f"{start}{digits}(?:[eE][-+]?[0-9]+|{SPACE}?(?:%|{CURRENCY}))?"
 
 
 NUMBER: dict[Mark, str] = {".": _number(".", ","), ",": _number(",", ".")}

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeAlias
@@ -13,14 +14,13 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from gaussnode.errors import Refusal, quoted, refusal
-from gaussnode.files.layout import SAMPLE_BYTES, Layout, Row, layout_of, rows_in
+from gaussnode.files.layout import SAMPLE_BYTES, Checkpoint, Layout, Row, layout_of, rows_in
 from gaussnode.files.notation import Mark
 from gaussnode.settings import Limits
 from gaussnode.wire.documents import Body, too_large
 
 Strings: TypeAlias = Any
 """An Arrow array of text."""
-Checkpoint = Callable[[], None]
 
 BLOCK_BYTES = 2**22
 # Spreadsheets, archives and Parquet start so, and no text has a zero byte.
@@ -52,14 +52,12 @@ class Sheet:
 def read_sheet(body: Body, limits: Limits, checkpoint: Checkpoint = lambda: None, mark: Mark | None = None) -> Sheet:
     """`mark` settles the numbers that could have either decimal mark."""
     text = _as_utf8(body)
-    layout = layout_of(text)
+    layout = layout_of(text, limits.max_dimension)
     if (tight := _without_spaces_before_quotes(text, layout.separator)) is not text:
-        text, layout = tight, layout_of(tight)
+        text, layout = tight, layout_of(tight, limits.max_dimension)
     layout = layout._replace(marks={mark}) if mark else layout
-    if layout.width > limits.max_dimension:
-        raise too_large(f"The file has {layout.width:,} columns", limits.max_dimension, "max_dimension")
     columns = _split(text, layout, limits, checkpoint)
-    given = layout.header.cells if layout.header else [""] * layout.width
+    given = layout.names
     if any(given[layout.width :]) or any(_has_text(cells) for cells in columns[len(given) :]):
         raise _ragged(text, layout, checkpoint)
     given = (given + [""] * layout.width)[: layout.width]
@@ -78,7 +76,8 @@ def _as_utf8(body: Body) -> bytes:
     found = charset_normalizer.from_bytes(
         body, 1, 1, threshold=1e9, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False
     ).best()
-    if found is None or body.startswith(_NOT_TEXT) or b"\0" in (text := str(found).encode()):
+    # Files that were joined have a byte order mark at the start of each part.
+    if found is None or body.startswith(_NOT_TEXT) or b"\0" in (text := str(found).replace("\ufeff", "").encode()):
         raise refusal(
             "malformed_body", "The file is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV, in UTF-8."
         )
@@ -97,7 +96,7 @@ def _split(text: bytes, layout: Layout, limits: Limits, checkpoint: Checkpoint) 
     pieces: list[list[Strings]] = [[pa.array([], pa.string())] for _ in range(layout.width)]
     has_quotes, spans_lines, count = text.find(b'"', start.end()) >= 0, False, 0
     try:
-        for batch in _batches(memoryview(text)[start.end() :], layout):
+        for batch in _batches(memoryview(text)[start.end() :], layout, checkpoint):
             checkpoint()
             if (count := count + batch.num_rows * layout.width) > limits.max_result_numbers:
                 raise too_large("The file has too many cells", limits.max_result_numbers, "max_result_numbers")
@@ -112,8 +111,16 @@ def _split(text: bytes, layout: Layout, limits: Limits, checkpoint: Checkpoint) 
     return [pa.chunked_array(piece) for piece in pieces]
 
 
-def _batches(data: memoryview, layout: Layout) -> Iterator[Any]:
-    names, blank = list(map(str, range(layout.width))), f' \t"\u00a0{layout.separator}'
+def _batches(data: memoryview, layout: Layout, checkpoint: Checkpoint) -> Iterator[Any]:
+    names = list(map(str, range(layout.width)))
+
+    def skip_if_blank(row: Any) -> str:
+        # Arrow drops what is raised here. The search for the faulty line then raises it again.
+        with suppress(Exception):
+            checkpoint()
+            return "error" if row.text.replace(layout.separator, "").replace('"', "").strip() else "skip"
+        return "error"
+
     if not re.search(rb"[^\r\n]", data):
         return
     yield from pyarrow.csv.open_csv(
@@ -122,7 +129,7 @@ def _batches(data: memoryview, layout: Layout) -> Iterator[Any]:
         pyarrow.csv.ParseOptions(
             delimiter=layout.separator,
             newlines_in_values=True,
-            invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
+            invalid_row_handler=skip_if_blank,
         ),
         pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
     )
@@ -148,42 +155,33 @@ def _has_line_end(cells: Strings) -> bool:
 
 
 def _data_rows(text: bytes, layout: Layout, checkpoint: Checkpoint, strict: bool = False) -> Iterator[Row]:
-    for count, row in enumerate(rows_in(text, layout.separator, strict)):
-        if not count % 1024:
-            checkpoint()
+    for row in rows_in(text, layout.separator, checkpoint, strict):
         if row.line > layout.lines_above and (any(row.cells) or (layout.width == 1 and row.is_empty_cell)):
             yield row
 
 
 def _ragged(text: bytes, layout: Layout, checkpoint: Checkpoint) -> Refusal:
-    named = layout.header.cells if layout.header else [""] * layout.width
+    """For a file that Arrow could not split, since Arrow does not say on which line."""
+    names = layout.names
     for row in _data_rows(text, layout, checkpoint, strict=True):
-        count = len(row.cells)
-        if any(row.cells[len(named) :]) or any(named[count:]):
-            expected, source = (
-                len(named),
-                f"the header, on line {layout.lines_above}, has" if layout.header else "most have",
+        count, source, expected = len(row.cells), "most rows have", layout.width
+        if layout.header and (any(row.cells[len(names) :]) or any(names[count:])):
+            source, expected = f"the header on line {layout.header.line} has", len(names)
+        if count != expected:
+            reason = f"Line {row.line} has {count} cell{'s' * (count > 1)}, but {source} {expected}."
+            remedy = (
+                "is missing. Add it, or delete the line" if count < expected else "is extra. Quote it, or delete it"
             )
-        elif count != layout.width:
-            expected, source = layout.width, "most have"
-        else:
-            continue
-        cause = (
-            "is missing. Give every row all its cells"
-            if count < expected
-            else "is extra. Quote a cell that holds a separator"
-        )
-        reason = f"Line {row.line} has {count} cell{'s' * (count > 1)}, and {source} {expected}: column {min(count, expected) + 1} {cause}."
-        return refusal("shape_mismatch", reason)
-    return refusal("too_large", f"A row of the file is longer than {BLOCK_BYTES:,} bytes. Split it into lines.")
+            return refusal("shape_mismatch", f"{reason} Column {min(count, expected) + 1} {remedy}.")
+    return refusal("too_large", f"A row of the file is longer than {BLOCK_BYTES:,} bytes. Shorten it.")
 
 
 def _require_distinct(names: list[str], layout: Layout) -> None:
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         first, second, *_ = (number for number, each in enumerate(names, 1) if each == name)
-        reason = f"Line {layout.lines_above}, column {second}: {quoted(name)} is also the name of column {first}. Rename one."
-        raise refusal("invalid_request", reason)
+        reason = f"{quoted(name)} is also the name of column {first}. Rename one."
+        raise refusal("invalid_request", f"Line {layout.lines_above}, column {second}: {reason}")
 
 
 def _refuse_totals(sheet: Sheet) -> None:

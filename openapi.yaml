@@ -1713,7 +1713,7 @@ components:
           description: '(N): the rows that were left out of the model, whole or in part.'
           type: array
           items: {type: boolean}
-        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
+        cost: {description: 'What the fit lowers, in nats. The manual defines it for each model.', type: number, format: double}
         cost_trace:
           description: The cost after each sweep. It never rises.
           type: array
@@ -3795,7 +3795,7 @@ components:
           description: '(N): the rows given to the background, and those with a fill value.'
           type: array
           items: {type: boolean}
-        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
+        cost: {description: 'What the fit lowers, in nats. The manual defines it for each model.', type: number, format: double}
         cost_trace:
           description: The cost after each sweep. It never rises.
           type: array
@@ -4358,7 +4358,7 @@ components:
           description: '(N): the rows that were left out of the model, whole or in part.'
           type: array
           items: {type: boolean}
-        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
+        cost: {description: 'What the fit lowers, in nats. The manual defines it for each model.', type: number, format: double}
         cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
         iterations: {description: The sweeps that were run., type: integer, format: int64}
         converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
@@ -5893,7 +5893,7 @@ components:
           description: '(N): the rows given to the background, and those with a fill value.'
           type: array
           items: {type: boolean}
-        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
+        cost: {description: 'What the fit lowers, in nats. The manual defines it for each model.', type: number, format: double}
         cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
         iterations: {description: The sweeps that were run., type: integer, format: int64}
         converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
@@ -6778,7 +6778,7 @@ components:
           description: '(N): whether y was left out, as a fill value or a gross error.'
           type: array
           items: {type: boolean}
-        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
+        cost: {description: 'What the fit lowers, in nats. The manual defines it for each model.', type: number, format: double}
         cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
         iterations: {description: The sweeps that were run., type: integer, format: int64}
         converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
@@ -9076,7 +9076,7 @@ components:
           description: '(N): whether y was left out, as a fill value or a gross error.'
           type: array
           items: {type: boolean}
-        cost: {description: 'Minus the evidence lower bound, in nats, with every constant kept.', type: number, format: double}
+        cost: {description: 'What the fit lowers, in nats. The manual defines it for each model.', type: number, format: double}
         cost_trace:
           description: The cost after each sweep. It never rises.
           type: array

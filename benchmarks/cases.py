@@ -301,12 +301,11 @@ class Cases:
         return Case("regression/fit", "to convergence", {"x": x, "y": y}, None, peers, None, whole_call=True)
 
     def regression_predict(self, batch, size):
-        x, ridge = self.normal(*(batch or (1,)), size), BayesianRidge().fit(*self._regression_data(4 * size + 50, size))
-        beliefs = {name: _sent(self.gaussians((), size + 1)) for name in ("weights", "noise_weights")}
-        model = {
-            name: {"mean": 0.2 * each["mean"], "covariance": 1e-3 * each["covariance"]}
-            for name, each in beliefs.items()
-        }
+        x, seen = self.normal(*(batch or (1,)), size), self._regression_data(2 * size + 200, size)
+        ridge, model = (
+            BayesianRidge().fit(*seen),
+            post("regression/fit", x=seen[0], y=seen[1], max_iterations=3)["model"],
+        )
         peers = {"BayesianRidge (constant noise)": lambda: ridge.predict(x, return_std=True)}
         return Case("regression/predict", "", {"model": model, "x": x}, None, peers, None)
 

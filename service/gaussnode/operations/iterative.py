@@ -75,7 +75,7 @@ class FitRequest(Route):
 
 
 PROGRESS = {
-    "cost": Result("Minus the evidence lower bound, in nats, with every constant kept.", unbounded=True),
+    "cost": Result("What the fit lowers, in nats. The manual defines it for each model.", unbounded=True),
     "cost_trace": Result("The cost after each sweep. It never rises.", "I", unbounded=True),
     "iterations": Result("The sweeps that were run.", item="Integer"),
     "converged": Result("False if the fit ran out of sweeps or time first.", item="Boolean"),

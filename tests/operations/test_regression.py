@@ -211,6 +211,22 @@ def test_a_far_fifth_of_the_rows_is_data(random):
     assert not fit(x, y)["outlier"].any()
 
 
+@pytest.mark.parametrize("rows", [1, 4, 30])
+@pytest.mark.parametrize("effect", [40, 3000])
+@pytest.mark.parametrize("coding", ["text", "own column", "no column"])
+def test_a_rare_group_with_a_large_effect_is_data_and_an_error_beside_it_is_not(post, random, rows, effect, coding):
+    group, dose = np.where(np.arange(300) < rows, 2, np.arange(300) % 2), random.normal(size=300)
+    y = dose + np.array([0, 1, effect])[group] + random.normal(size=300)
+    y[-1] = 1e7
+    indicators = np.eye(3)[group, 1:] if coding == "own column" else np.eye(3)[group, :2]
+    x = {"dose": dose, "group": ["abc"[at] for at in group]} if coding == "text" else np.c_[dose, indicators]
+    fit = post("regression/fit", x=x, y=y)
+    assert np.flatnonzero(fit["outlier"]).tolist() == [299]
+    errors = (post("regression/predict", model=fit["model"], x=x)["mean"] - y)[:-1]
+    assert np.abs(errors[:rows]).max() < 5
+    assert errors.std() < 1.2
+
+
 def test_wild_noise_on_both_sides_does_not_bend_the_line(random):
     x = random.normal(size=(1000, 2))
     close(slopes(fit(x, 1 + x @ [2, -1] + random.standard_cauchy(1000))), [1, 2, -1], atol=0.2)

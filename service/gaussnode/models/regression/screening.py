@@ -3,11 +3,13 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from gaussnode.batching.blocks import Runner
 from gaussnode.engines.arrays import any_true
 from gaussnode.engines.protocol import Array, Engine
 from gaussnode.models.columns import tally
-from gaussnode.models.regression.line import ridge
+from gaussnode.models.regression.line import Ridge, ridge
 from gaussnode.models.regression.reading import MOST_FILL_SHARE, REMOTE_WIDTHS, Columns, is_sparse
 from gaussnode.models.regression.rows import lower_root, moments
 
@@ -27,6 +29,8 @@ MOST_ROUNDS = 5
 HARMFUL_SDS = 3.0
 # It accounts for a far y if trusting it leaves less than this share of the error.
 VOUCHING = 0.9
+# In widths. Less than this may be rounding.
+LEAST_DEPARTURE = 1e-3
 
 
 class Verdict(NamedTuple):
@@ -78,6 +82,10 @@ def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
             fitted = xp.where(harmful, fitted, trusting)
         # Noise may grow with the mean, so a row that the line puts far out may miss it by as much.
         errors = xp.where(errors > xp.abs(fitted), errors, xp.clip(errors, max=sd))
+        if count > plain.shape[0] and not fit.seen.all():
+            # The line has no say on a group that it has not seen, such as a category whose rows are all in doubt.
+            is_new = _departs(runner, fit, plain[:-1, :].mT) & ~copied & (xp.abs(target) < ABSURD_WIDTHS)
+            errors, harmful = xp.where(is_new, 0.0, errors), harmful & ~is_new
         beyond = _beyond_a_gap(engine, errors, weights, sd, most, TRIAL_GAP) | (far_y & (errors > sd))
         if not any_true(engine, beyond != doubted):
             break
@@ -91,6 +99,15 @@ def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
     repeated = whole.values[is_common & ((whole.values < low) | (whole.values > high))]
     outlier = outlier | (beyond & xp.any(y.cells.mT == repeated, axis=1))
     return Verdict(harmful, outlier)
+
+
+def _departs(runner: Runner, fit: Ridge, x: Array) -> Array:
+    """The rows that lie off the fitted ones, in a direction along which those do not vary."""
+    directions = fit.line.root[:, ~fit.seen]
+    directions /= np.linalg.norm(directions, axis=0)
+    offsets, directions = runner.device.upload([fit.line.centre @ directions, directions])
+    result: Array = runner.device.xp.any(runner.device.xp.abs(x @ directions - offsets) > LEAST_DEPARTURE, axis=1)
+    return result
 
 
 def _beyond_a_gap(engine: Engine, errors: Array, weights: Array, sd: float, most: float, gap: float) -> Array:

@@ -114,6 +114,14 @@ def test_a_category_stays_one_in_a_file_of_digits_and_y_is_scored_where_it_is(ru
     assert table(run("apply model.json new.csv"))["log_density"].isna().tolist() == [False, True]
 
 
+def test_a_category_is_known_however_its_accents_are_stored_and_a_new_one_is_named(run, frame):
+    frame.replace("7", "Île").to_csv("data.csv", index=False)
+    run("fit regression data.csv --y y --columns site,a > model.json")
+    Path("new.csv").write_text("site,a\nI\u0302le,0\nwest,0\n", encoding="utf-8")
+    assert table(run("apply model.json new.csv"))["mean"][0] == pytest.approx(5, abs=0.2)
+    assert run.said.endswith("wider: 'west'.\n")
+
+
 def test_numbers_may_be_categories(run, frame):
     frame.assign(site=pd.factorize(frame["site"])[0]).to_csv("coded.csv", index=False)
     model = json.loads(run("fit regression coded.csv --y y --categories site"))

@@ -13,10 +13,12 @@ from gaussnode.cli.arguments import KINDS, route_options
 from gaussnode.cli.calls import Refused, call
 from gaussnode.cli.messages import Failure, listed, note
 from gaussnode.cli.output import write_answers
+from gaussnode.errors import quoted
 from gaussnode.files.columns import text_of
 from gaussnode.files.sheet import Sheet
 from gaussnode.wire.documents import Array, Document
-from gaussnode.wire.names import is_text, positions, wanted_names
+from gaussnode.wire.names import is_text, loosely, positions, wanted_names
+from gaussnode.wire.tables import Text
 
 # A model of version 1 has no `kind`, but it has one of these.
 _TELLTALES = {"noise_weights": "regression", "gaussians": "mixture"}
@@ -114,7 +116,17 @@ def _named(sheet: Sheet, names: list[str], categories: Any) -> inputs.Columns:
     """Under the file's names, in the model's order. A category is text even if this file has only digits in it."""
     labels = categories if isinstance(categories, dict) else {}
     pairs = zip(names, inputs.found(sheet, names), strict=True)
-    return {own: (text_of if name in labels else inputs.numbers)(sheet, own) for name, own in pairs}
+    return {
+        own: _category(sheet, own, labels[name]) if name in labels else inputs.numbers(sheet, own)
+        for name, own in pairs
+    }
+
+
+def _category(sheet: Sheet, name: str, levels: Any) -> Text:
+    column, known = text_of(sheet, name), set(map(loosely, levels if is_text(levels) else ()))
+    if unseen := [level for level in column.levels if loosely(level) not in known]:
+        note(f"The fit did not see these values of {quoted(name)}, so their intervals are wider: {listed(unseen)}.")
+    return column
 
 
 def _answers(url: str | None, kind: str, fields: Document) -> Document:

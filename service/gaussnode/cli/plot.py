@@ -121,13 +121,18 @@ def _band(axes: "Axes", along: Array, data: Data, answers: Document, is_smooth: 
         axes.plot(x[order], answers["mean"][order], label="mean")
     if data.y is None:
         return _note_hidden((along, x))
-    _points(axes, x, y := _near(data.y), "observed", "black")
+    _points(axes, x, y := _near(data.y), "observed", "0.25")
     return _note_hidden((along, x), (data.y, y))
 
 
 def _points(axes: "Axes", x: Array, y: Array, label: str, colour: str, marker: str = ".") -> None:
-    many = len(x) > MANY_POINTS
-    axes.plot(x, y, marker, color=colour, markersize=1.5 if many else 4, rasterized=many, label=label)
+    # Many points would hide a band, so they go faintly behind it.
+    style: Document = (
+        {"markersize": 1.5, "alpha": 0.3, "zorder": 0, "rasterized": True}
+        if len(x) > MANY_POINTS and marker == "."
+        else {"markersize": 4}
+    )
+    axes.plot(x, y, marker, color=colour, label=label, **style)
 
 
 def _near(values: Array) -> Array:

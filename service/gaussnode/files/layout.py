@@ -62,8 +62,8 @@ def rows_in(text: bytes, separator: str, checkpoint: Checkpoint, strict: bool = 
                 yield Row(line, reader.line_num, [cell.strip() for cell in cells], cells == [""])
             line = reader.line_num + 1
     except csv.Error:
-        reason = f'Line {line} opens a quote that does not close at the end of its cell. Write a quote in a cell as "".'
-        raise refusal("malformed_body", reason) from None
+        fault = f"opens a quote that does not close its cell, or has a cell of over {csv.field_size_limit():,} letters"
+        raise refusal("malformed_body", f'Line {line} {fault}. Write a quote inside a cell as "".') from None
 
 
 def layout_of(text: bytes, most_columns: int) -> Layout:

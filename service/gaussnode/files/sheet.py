@@ -1,9 +1,10 @@
 """A file's bytes as named columns of cells, still as they were written. Arrow splits them, and guesses nothing."""
 
+import csv
+import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeAlias
@@ -22,7 +23,8 @@ from gaussnode.wire.documents import Body, too_large
 Strings: TypeAlias = Any
 """An Arrow array of text."""
 
-BLOCK_BYTES = 2**22
+# Arrow needs a row to fit in a block, and a letter may take four bytes.
+BLOCK_BYTES, LONGEST_ROW = 2**22, 2**19
 # Spreadsheets, archives and Parquet start so, and no text has a zero byte.
 _NOT_TEXT = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")
 _TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
@@ -56,10 +58,11 @@ def read_sheet(body: Body, limits: Limits, checkpoint: Checkpoint = lambda: None
     if (tight := _without_spaces_before_quotes(text, layout.separator)) is not text:
         text, layout = tight, layout_of(tight, limits.max_dimension)
     layout = layout._replace(marks={mark}) if mark else layout
-    columns = _split(text, layout, limits, checkpoint)
+    columns = _columns(text, layout, limits, checkpoint)
     given = layout.names
     if any(given[layout.width :]) or any(_has_text(cells) for cells in columns[len(given) :]):
-        raise _ragged(text, layout, checkpoint)
+        # The header is not as wide as the rows, so this refuses one of them.
+        all(_even_rows(text, layout, checkpoint))
     given = (given + [""] * layout.width)[: layout.width]
     names = [name or f"column_{number}" for number, name in enumerate(given, 1)]
     _require_distinct(names, layout)
@@ -90,47 +93,43 @@ def _without_spaces_before_quotes(text: bytes, separator: str) -> bytes:
     return opening.sub(separator.encode() + b'"', text) if opening.search(text, 0, SAMPLE_BYTES) else text
 
 
-def _split(text: bytes, layout: Layout, limits: Limits, checkpoint: Checkpoint) -> list[Strings]:
+def _columns(text: bytes, layout: Layout, limits: Limits, checkpoint: Checkpoint) -> list[Strings]:
     start = re.compile(rb"(?:[^\r\n]*+(?:\r\n?|\n|$)){%d}+" % layout.lines_above).match(text)
     assert start is not None
-    pieces: list[list[Strings]] = [[pa.array([], pa.string())] for _ in range(layout.width)]
-    has_quotes, spans_lines, count = text.find(b'"', start.end()) >= 0, False, 0
     try:
-        for batch in _batches(memoryview(text)[start.end() :], layout, checkpoint):
-            checkpoint()
-            if (count := count + batch.num_rows * layout.width) > limits.max_result_numbers:
-                raise too_large("The file has too many cells", limits.max_result_numbers, "max_result_numbers")
-            spans_lines = spans_lines or (has_quotes and any(map(_has_line_end, batch.columns)))
-            for piece, cells in zip(pieces, _tidied(batch.columns), strict=True):
-                piece.append(cells)
+        columns = _split(memoryview(text)[start.end() :], layout, limits, checkpoint)
     except pa.ArrowInvalid:
-        raise _ragged(text, layout, checkpoint) from None
-    if spans_lines:
-        # Arrow would let a stray quote swallow the rows below it.
-        all(_data_rows(text, layout, checkpoint, strict=True))
-    return [pa.chunked_array(piece) for piece in pieces]
+        # A row has another length. It may be only blank.
+        even = io.StringIO()
+        csv.writer(even, delimiter=layout.separator).writerows(_even_rows(text, layout, checkpoint))
+        columns = _split(memoryview(even.getvalue().encode()), layout, limits, checkpoint)
+    if b'"' in text and any(_has_line_end(piece) for cells in columns for piece in cells.chunks):
+        _require_closed_quotes(text, layout, checkpoint)
+    return columns
 
 
-def _batches(data: memoryview, layout: Layout, checkpoint: Checkpoint) -> Iterator[Any]:
-    names = list(map(str, range(layout.width)))
+def _split(data: memoryview, layout: Layout, limits: Limits, checkpoint: Checkpoint) -> list[Strings]:
+    pieces: list[list[Strings]] = [[] for _ in range(layout.width)]
+    count = 0
+    for batch in _batches(data, layout):
+        checkpoint()
+        if (count := count + batch.num_rows * layout.width) > limits.max_result_numbers:
+            raise too_large("The file has too many cells", limits.max_result_numbers, "max_result_numbers")
+        for piece, cells in zip(pieces, _tidied(batch.columns), strict=True):
+            piece.append(cells)
+    return [pa.chunked_array(piece, pa.string()) for piece in pieces]
 
-    def skip_if_blank(row: Any) -> str:
-        # Arrow drops what is raised here. The search for the faulty line then raises it again.
-        with suppress(Exception):
-            checkpoint()
-            return "error" if row.text.replace(layout.separator, "").replace('"', "").strip() else "skip"
-        return "error"
 
+def _batches(data: memoryview, layout: Layout) -> Iterator[Any]:
     if not re.search(rb"[^\r\n]", data):
         return
+    # Arrow's threads get no Python object, since letting go of one as Python exits aborts the process.
+    own, names = pa.allocate_buffer(len(data)), list(map(str, range(layout.width)))
+    memoryview(own).cast("B")[:] = data
     yield from pyarrow.csv.open_csv(
-        pa.BufferReader(data),
+        pa.BufferReader(own),
         pyarrow.csv.ReadOptions(use_threads=False, block_size=BLOCK_BYTES, column_names=names),
-        pyarrow.csv.ParseOptions(
-            delimiter=layout.separator,
-            newlines_in_values=True,
-            invalid_row_handler=skip_if_blank,
-        ),
+        pyarrow.csv.ParseOptions(delimiter=layout.separator, newlines_in_values=True),
         pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
     )
 
@@ -154,26 +153,36 @@ def _has_line_end(cells: Strings) -> bool:
     return bool(cells.buffers()[2] and re.search(rb"[\r\n]", cells.buffers()[2]))
 
 
-def _data_rows(text: bytes, layout: Layout, checkpoint: Checkpoint, strict: bool = False) -> Iterator[Row]:
-    for row in rows_in(text, layout.separator, checkpoint, strict):
+def _data_rows(text: bytes, layout: Layout, checkpoint: Checkpoint) -> Iterator[Row]:
+    for row in rows_in(text, layout.separator, checkpoint):
         if row.line > layout.lines_above and (any(row.cells) or (layout.width == 1 and row.is_empty_cell)):
             yield row
 
 
-def _ragged(text: bytes, layout: Layout, checkpoint: Checkpoint) -> Refusal:
-    """For a file that Arrow could not split, since Arrow does not say on which line."""
+def _require_closed_quotes(text: bytes, layout: Layout, checkpoint: Checkpoint) -> None:
+    """A stray quote would swallow the rows below it."""
+    for _ in rows_in(text, layout.separator, checkpoint, strict=True):
+        pass
+
+
+def _even_rows(text: bytes, layout: Layout, checkpoint: Checkpoint) -> Iterator[list[str]]:
+    """The slow way, which refuses a ragged row by its line. Arrow does not say which it is."""
     names = layout.names
-    for row in _data_rows(text, layout, checkpoint, strict=True):
+    for row in _data_rows(text, layout, checkpoint):
         count, source, expected = len(row.cells), "most rows have", layout.width
         if layout.header and (any(row.cells[len(names) :]) or any(names[count:])):
             source, expected = f"the header on line {layout.header.line} has", len(names)
         if count != expected:
+            if row.last_line > row.line:
+                _require_closed_quotes(text, layout, checkpoint)
             reason = f"Line {row.line} has {count} cell{'s' * (count > 1)}, but {source} {expected}."
             remedy = (
                 "is missing. Add it, or delete the line" if count < expected else "is extra. Quote it, or delete it"
             )
-            return refusal("shape_mismatch", f"{reason} Column {min(count, expected) + 1} {remedy}.")
-    return refusal("too_large", f"A row of the file is longer than {BLOCK_BYTES:,} bytes. Shorten it.")
+            raise refusal("shape_mismatch", f"{reason} Column {min(count, expected) + 1} {remedy}.")
+        if sum(map(len, row.cells)) + count > LONGEST_ROW:
+            raise refusal("too_large", f"Line {row.line} has over {LONGEST_ROW:,} letters. Shorten it.")
+        yield row.cells
 
 
 def _require_distinct(names: list[str], layout: Layout) -> None:

@@ -1,5 +1,6 @@
 """Finding the names in a request, and matching one list of names to another. The server and the client share it."""
 
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +27,8 @@ def is_text(value: Any) -> bool:
 
 
 def loosely(name: str) -> str:
-    return name.strip().casefold()
+    # macOS writes é as two characters, and other systems as one.
+    return unicodedata.normalize("NFC", name.strip().casefold())
 
 
 def positions(wanted: Sequence[str], offered: Sequence[str]) -> list[int | None]:

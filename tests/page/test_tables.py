@@ -75,8 +75,8 @@ def test_picking_columns(user, plant, api):
     page.get_by_role("button", name="None").click()
     assert user.message() == "Tick at least one column."
     page.get_by_role("button", name="All").click()
-    page.get_by_label("Learn from the first rows").fill("25")
-    page.keyboard.press("Enter")
+    for key in ("Control+a", "2", "5", "Enter"):
+        page.get_by_label("Learn from the first rows").press(key)
     user.pick("Plot up", "débit")
     assert {"débit", "500"} <= set(user.labels())
     x = plant[["débit", "heat"]]

@@ -12,7 +12,7 @@ $(UV):
 
 # The `gaussnode` command, in .venv/bin. Making the app compiles the kernels, so that the first fit does not wait.
 install: $(UV)
-	$(RUN) --no-dev --extra plot --compile-bytecode python -c "from gaussnode.api.app import create_app; create_app()"
+	$(RUN) --no-dev --extra plot python -c "from gaussnode.api.app import create_app; create_app()"
 
 serve: $(UV)
 	$(RUN) --no-dev gaussnode serve $(ARGS)

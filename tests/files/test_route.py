@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from gaussnode.api import openapi
+from gaussnode.cli.calls import Refused, call
 from gaussnode.wire import packing
 from tests.support.server import eventually, logged, serving
 
@@ -46,7 +47,7 @@ def test_only_this_route_takes_a_file(http):
     assert http.get("/v1/table").headers["allow"] == "POST"
 
 
-def test_keys_limits_logs_and_metrics():
+def test_keys_limits_logs_and_metrics(monkeypatch):
     with (
         serving(api_keys="secret", max_body_bytes=100, max_fit_seconds=1e-9) as server,
         httpx.Client(base_url=server.url, headers=CSV, trust_env=False) as http,
@@ -58,3 +59,8 @@ def test_keys_limits_logs_and_metrics():
         assert "MAX_FIT_SECONDS" in late.json()["detail"]
         assert eventually(lambda: logged(server, "late"))[0]["route"] == "/v1/table"
         assert 'route="/v1/table"' in http.get("/metrics").text
+        # The commands send the key, and so get as far as the limit.
+        for key, says in (("wrong", "GAUSSNODE_API_KEY"), ("secret", "MAX_BODY_BYTES")):
+            monkeypatch.setenv("GAUSSNODE_API_KEY", key)
+            with pytest.raises(Refused, match=says):
+                call(server.url, "volatility/fit", {"y": np.zeros(100)})

@@ -59,11 +59,11 @@ test-gpu: $(UV)
 test-load: $(UV)
 	$(RUN) pytest -q -m load
 
-# Needs Chromium.
+# Needs Chromium, Firefox, curl and jq.
 test-page: $(UV)
 	$(RUN) --group browser pytest -q -m page
 
-# Needs Node.js, Go, Java and curl.
+# Needs Node.js, Go, Java, R and curl.
 test-clients: $(UV)
 	cd tests/clients/typescript && npm ci --no-audit --no-fund
 	$(RUN) pytest -q -m clients

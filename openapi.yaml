@@ -1466,6 +1466,45 @@ paths:
         '422': {$ref: '#/components/responses/Error422'}
         '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
+  /v1/table:
+    post:
+      operationId: table
+      summary: Read a CSV file as a table
+      tags: [table]
+      parameters:
+      - {$ref: '#/components/parameters/engine'}
+      requestBody:
+        required: true
+        content:
+          text/csv:
+            schema: {type: string}
+            example: 'site;flow;temperature
+
+              north;1,25;19,5
+
+              south;NA;21
+
+              '
+      responses:
+        '200':
+          description: Read a CSV file as a table.
+          headers:
+            Gaussnode-Engine: {$ref: '#/components/headers/Gaussnode-Engine'}
+            Server-Timing: {$ref: '#/components/headers/Server-Timing'}
+          content:
+            application/json:
+              schema: {$ref: '#/components/schemas/TableResult'}
+            application/vnd.msgpack:
+              schema: {$ref: '#/components/schemas/PackedTableResult'}
+        '400': {$ref: '#/components/responses/Error400'}
+        '401': {$ref: '#/components/responses/Error401'}
+        '406': {$ref: '#/components/responses/Error406'}
+        '408': {$ref: '#/components/responses/Error408'}
+        '413': {$ref: '#/components/responses/Error413'}
+        '415': {$ref: '#/components/responses/Error415'}
+        '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
+        '503': {$ref: '#/components/responses/Error503'}
   /v1/info:
     get:
       operationId: info
@@ -1539,7 +1578,7 @@ components:
       schema: {type: string}
   responses:
     Error400:
-      description: The body is not JSON or MessagePack.
+      description: The body is not JSON or MessagePack, or a file is not CSV.
       content:
         application/problem+json:
           schema: {$ref: '#/components/schemas/Problem'}
@@ -1564,7 +1603,7 @@ components:
         application/problem+json:
           schema: {$ref: '#/components/schemas/Problem'}
     Error415:
-      description: The body's type is not JSON or MessagePack.
+      description: The body's type is not one that the route reads.
       content:
         application/problem+json:
           schema: {$ref: '#/components/schemas/Problem'}
@@ -7464,6 +7503,19 @@ components:
           $ref: '#/components/schemas/PackedArray'}
       required: [count, mean, scatter]
       additionalProperties: false
+    PackedTableResult:
+      type: object
+      properties:
+        columns:
+          type: object
+          description: By name, in the file's order. Each is numbers or text, with null for a gap. Valid as `x`.
+          additionalProperties:
+            anyOf:
+            - {$ref: '#/components/schemas/PackedArray'}
+            - type: array
+              items:
+                type: [string, 'null']
+      required: [columns]
     PackedUpdateLogPrecisionRequest:
       type: object
       properties:
@@ -9978,6 +10030,22 @@ components:
             format: double
       required: [count, mean, scatter]
       additionalProperties: false
+    TableResult:
+      type: object
+      properties:
+        columns:
+          type: object
+          description: By name, in the file's order. Each is numbers or text, with null for a gap. Valid as `x`.
+          additionalProperties:
+            anyOf:
+            - type: array
+              items:
+                type: [number, 'null']
+                format: double
+            - type: array
+              items:
+                type: [string, 'null']
+      required: [columns]
     UpdateLogPrecisionRequest:
       type: object
       properties:

@@ -13,7 +13,9 @@ from gaussnode.wire import packing
 from tests.support import spec
 
 DOCUMENT = yaml.safe_load(spec.FILE.read_text(encoding="utf-8"))
-POSTS = {path: item["post"] for path, item in DOCUMENT["paths"].items() if "post" in item}
+# /v1/table takes a file, and tests/files holds it to the document.
+PATHS = {path: item for path, item in DOCUMENT["paths"].items() if path != "/v1/table"}
+POSTS = {path: item["post"] for path, item in PATHS.items() if "post" in item}
 JSON, PACKED = "application/json", "application/vnd.msgpack"
 # What a schema cannot express: shapes, definiteness, one form at a time, and sizes.
 BEYOND_A_SCHEMA = {
@@ -85,7 +87,7 @@ def json_only():
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
-@pytest.mark.parametrize("path", DOCUMENT["paths"])
+@pytest.mark.parametrize("path", PATHS)
 def test_schemathesis(url, path, mode):
     (operation,) = json_only()[path].values()
     if path not in POSTS and mode is schemathesis.GenerationMode.NEGATIVE:

@@ -288,7 +288,7 @@ BAD = [
         "/form",
         "add noise",
     ),
-    ("gaussian/fit", {"x": [{"a": 1}]}, "invalid_request", "/x", "no column names"),
+    ("gaussian/fit", {"weights": [{"a": 1}]}, "invalid_request", "/weights", "only rows of data"),
     ("regression/predict", {"x": [[1], [1e4]]}, "out_of_range", "/x/1", "outside the data"),
     ("regression/fit", {"y": [1, 2]}, "shape_mismatch", "/y", "N = 8"),
     ("regression/predict", {"z": [1]}, "invalid_request", "/z", "ignored"),

@@ -32,13 +32,16 @@ def _log_student_tail(xp: Namespace, distance_squared: Array, seen: Array, dof: 
     """Under a Student t, d²/p over p coordinates is F(p, ν). This is the saddlepoint approximation to its tail.
 
     With the deviance r² and the standardised distance u from the middle, the nearer tail is exp(−r²/2)/(u√2π) far
-    out (Lugannani and Rice 1980), and ½ at the middle. That is near enough for a score that is calibrated
-    afterwards, and the exact tail would take most of a call.
+    out (Lugannani and Rice 1980), and ½ at the middle, with a Gaussian's slope there. That is near enough for a score
+    that is calibrated afterwards, and the exact tail would take most of a call.
     """
     growth = (dof + distance_squared) / (dof + seen)
     log_bound = 0.5 * (seen * xp.log(distance_squared / seen) - (dof + seen) * xp.log(growth))
     u_squared = ((distance_squared - seen) / growth) ** 2 * (0.5 * dof / (seen * (dof + seen)))
-    log_nearer = log_bound - xp.log(1 + xp.sqrt(1 + 2 * math.pi * u_squared))
+    slope = math.sqrt(8 / math.pi)
+    log_nearer = log_bound - xp.log(
+        slope * xp.sqrt(u_squared) + xp.sqrt(4 + (math.sqrt(2 * math.pi) - slope) ** 2 * u_squared)
+    )
     return xp.where(distance_squared > seen, log_nearer, xp.log1p(-xp.exp(log_nearer)))
 
 

@@ -19,6 +19,9 @@ class Limits(BaseSettings):
     )
     max_nesting: int = Field(16, ge=8, le=32, description="Depth of lists and objects in a body.")
     max_dimension: PositiveInt = Field(4096, description="Dimension of a Gaussian.")
+    max_low_rank_dimension: PositiveInt = Field(
+        2**22, description="Dimension of a Gaussian with a `covariance_factor`, where no full matrix is formed."
+    )
     max_input_numbers: PositiveInt = Field(2**26, description="Numbers in a request.")
     max_result_numbers: PositiveInt = Field(2**25, description="Numbers in a result.")
     max_work: PositiveFloat = Field(

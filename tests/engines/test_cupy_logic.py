@@ -39,7 +39,7 @@ def engine_over_numpy(request, monkeypatch):
 
     special = SimpleNamespace(**vars(scipy.special))
     special.betainc = lambda a, b, x: scipy.special.betainc(a, b, x) * (1 + 7e-16 * np.maximum(a, b))
-    linalg = SimpleNamespace(cholesky=silent_cholesky, qr=np.linalg.qr, eigh=eigh)
+    linalg = SimpleNamespace(cholesky=silent_cholesky, qr=np.linalg.qr, eigh=eigh, svd=np.linalg.svd)
     changes = {
         "empty": lambda *shape: np.empty(*shape).view(Settable),
         "linalg": linalg,

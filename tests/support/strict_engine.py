@@ -122,6 +122,7 @@ class StrictEngine:
     solve_lower = on_host(solve_lower)
     triangularise = on_host(triangularise)
     eigh = on_host(lambda matrices: tuple(np.linalg.eigh(matrices)))
+    svd = on_host(lambda matrices: tuple(np.linalg.svd(matrices, matrices.shape[1] < matrices.shape[2])))
     quadratic_features = on_host(quadratic_features)
     sum_by_index = on_host(np.bincount)
 

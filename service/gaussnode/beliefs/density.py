@@ -57,7 +57,7 @@ class Score:
         return self.x - self.gaussian.mean
 
     def precision_scales(self) -> Array:
-        return self.covariance.inverse.scales()
+        return self.covariance.inverse_scales()
 
 
 class MaskedScore(Score):
@@ -96,7 +96,7 @@ class MaskedScore(Score):
 
     def expected_deviations(self) -> Array:
         """Right wherever a coordinate is missing."""
-        return self.gaussian.precision.solve(self.covariance.solve(self.deviations()))
+        return self.gaussian.covariance.multiply(self.covariance.solve(self.deviations()))
 
 
 class CompletedScore(MaskedScore):

@@ -1,6 +1,7 @@
 """KL(p‖q) = (tr(Λ_q Σ_p) − D − ln|Λ_q Σ_p| + dᵀΛ_q d)/2, without the cancellation in that form."""
 
 from gaussnode.batching.items import redone
+from gaussnode.beliefs.covariance import low_rank
 from gaussnode.beliefs.covariance.base import Definite
 from gaussnode.beliefs.covariance.dense import Dense, Inverse
 from gaussnode.beliefs.covariance.diagonal import Diagonal
@@ -26,6 +27,8 @@ def spread_divergence(p: Definite, q: Definite) -> Array:
     engine, xp, excess = p.engine, p.engine.xp, p.engine.fuse(ratio_excess)
     if isinstance(p, Diagonal) and isinstance(q, Diagonal):
         return xp.sum(excess(p.entries, q.entries), axis=-1)
+    if isinstance(p, low_rank.LowRank) and isinstance(q, low_rank.LowRank):
+        return low_rank.spread_divergence(p, q)
     if isinstance(p, Inverse) and isinstance(q, Inverse):
         return spread_divergence(q.inverse, p.inverse)
     lower_p, lower_q = p.cholesky(), q.cholesky()

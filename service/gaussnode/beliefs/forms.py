@@ -3,24 +3,51 @@
 from typing import Literal
 
 from gaussnode.batching.status import OK, Status, failing, overflowing
-from gaussnode.beliefs.covariance import checks
-from gaussnode.beliefs.covariance.dense import Accepted
+from gaussnode.beliefs.covariance import checks, semidefinite
+from gaussnode.beliefs.covariance.dense import Accepted, Spanned
 from gaussnode.beliefs.covariance.diagonal import Diagonal
+from gaussnode.beliefs.covariance.low_rank import low_rank
 from gaussnode.beliefs.gaussian import Gaussian, second_moment
-from gaussnode.engines.arrays import EPSILON
+from gaussnode.engines.arrays import EPSILON, all_true, count_true
 from gaussnode.engines.linear import matvec, outer
 from gaussnode.engines.protocol import Array, Engine
 
 Form = Literal["covariance", "precision", "natural", "second_moment", "covariance_cholesky", "precision_cholesky"]
-InputForm = Form | Literal["variance"]
+InputForm = Form | Literal["variance", "covariance_factor"]
+
+ROUNDED_AWAY = (
+    "Rounding in second_moment has lost the variance of coordinate {coordinate} beside its squared mean. Use the "
+    "covariance or a Cholesky form, or move the origin nearer to the mean."
+)
+SINGULAR_FACTOR = (
+    "The covariance is singular: some coordinate has no spread left once the others are known. Send a `variance` "
+    "above 0 beside the factor."
+)
 
 
-def from_form(engine: Engine, form: InputForm, vector: Array, spread: Array) -> tuple[Gaussian, Status]:
-    """The status is that of the `spread`. A mean from natural parameters may also have overflowed."""
+def from_form(
+    engine: Engine,
+    form: InputForm,
+    vector: Array,
+    spread: Array,
+    variance: Array | None = None,
+    any_order: bool = False,
+) -> tuple[Gaussian, Status]:
+    """The status is that of the `spread`. A mean from natural parameters may also have overflowed.
+
+    `variance` is the one beside a `covariance_factor`. `any_order` is that of `checks.definite`, for a covariance.
+    """
     if form == "variance":
-        return Gaussian(vector, Diagonal(engine, spread)), OK
+        reason = "The variance of coordinate {coordinate} is 0. It must be above 0."
+        return Gaussian(vector, Diagonal(engine, spread)), failing(engine, spread == 0, "not_positive", reason)
+    if form == "covariance_factor":
+        spanned, status = _from_factor(engine, spread, variance)
+        return Gaussian(vector, spanned), status
     if form not in ("natural", "second_moment"):
-        factored, status = (checks.cholesky_factor if form.endswith("cholesky") else checks.definite)(engine, spread)
+        if form.endswith("cholesky"):
+            factored, status = checks.cholesky_factor(engine, spread)
+        else:
+            factored, status = checks.definite(engine, spread, any_order and form == "covariance")
         return Gaussian(vector, factored.inverse if form.startswith("precision") else factored), status
     spread, lopsided = checks.symmetric(engine, spread)
     if form == "natural":
@@ -41,12 +68,27 @@ def _less_squared_mean(engine: Engine, mean: Array, moment: Array) -> tuple[Acce
     covariance = Accepted(engine, moment - outer(mean, mean))
     # An sd moves by half the share by which its variance does, and rounding is at most half a unit.
     shift = 0.25 * EPSILON * mean * mean * covariance.inverse.diagonal()
-    reason = (
-        "Rounding in second_moment has lost the variance of coordinate {coordinate} beside its squared mean. Use the "
-        "covariance or a Cholesky form, or move the origin nearer to the mean."
-    )
     lost = checks.weak_pivots(covariance) | (shift > checks.TOLERABLE_SHIFT)
-    return covariance, failing(engine, lost, "ill_conditioned", reason)
+    return covariance, failing(engine, lost, "ill_conditioned", ROUNDED_AWAY)
+
+
+def _from_factor(engine: Engine, factor: Array, variance: Array | None) -> tuple[Spanned, Status]:
+    """As a full matrix."""
+    xp, variance = engine.xp, engine.xp.zeros((1, factor.shape[1])) if variance is None else variance
+    spanned = Spanned(engine, factor, semidefinite.from_variances(engine, variance))
+    if all_true(engine, variance > 0):
+        return spanned, OK
+    dependent = ~(engine.diagonal(spanned.root()) > semidefinite.ROOT_ROUNDING * spanned.scales())
+    singular = xp.any(dependent, axis=-1) | (count_true(engine, variance == 0) > factor.shape[2])
+    return spanned, failing(engine, singular & xp.any(variance == 0, axis=-1), "not_positive_definite", SINGULAR_FACTOR)
+
+
+def from_low_rank(engine: Engine, mean: Array, factor: Array, variance: Array | None) -> tuple[Gaussian, Status]:
+    """The `covariance_factor` form, with no full matrix."""
+    covariance = low_rank(engine, factor, engine.xp.zeros((1, factor.shape[1])) if variance is None else variance)
+    return Gaussian(mean, covariance), failing(
+        engine, covariance.is_singular(), "not_positive_definite", SINGULAR_FACTOR
+    )
 
 
 def to_form(engine: Engine, gaussian: Gaussian, form: Form) -> tuple[Array, Array, Status]:

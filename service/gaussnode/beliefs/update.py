@@ -115,8 +115,14 @@ Evidence = Factor | Readings
 class Posterior(NamedTuple):
     gaussian: Gaussian
     status: Status
-    cost: Callable[[], Array]
-    """(misfit + ln|Λ'|)/2, where the misfit is twice the penalty that is left at the mean."""
+    misfit: Callable[[], Array]
+    """Twice the penalty that is left at the mean. For readings, their squared distance from what the prior predicts."""
+    half_log_det: Callable[[], Array]
+    """ln|Λ'|/2."""
+
+    def cost(self) -> Array:
+        result: Array = self.misfit() / 2 + self.half_log_det()
+        return result
 
 
 def total(terms: Iterable[Array]) -> Array:
@@ -138,12 +144,12 @@ def update(engine: Engine, evidence: Sequence[Evidence], origin: Array) -> Poste
     is_short = xp.abs(step) * engine.diagonal(precision.root()) < LONGEST_STEP
     if all_true(engine, accurate := is_short & (precision.inflation() < MOST_INFLATION if some_suit else sound)):
         posterior = Gaussian(origin + step, precision.inverse)
-        return Posterior(posterior, OK, lambda: misfit() / 2 + precision.half_log_det())
+        return Posterior(posterior, OK, misfit, precision.half_log_det)
     inexact, quick = ~xp.all(accurate, axis=-1), (origin + step, precision.root(), xp.zeros(1))
     mean, lower, qr_misfit = redone(engine, inexact, quick, partial(_by_qr, engine), *evidence)
     safe = Dense(engine, precision.entries, lower)
-    cost = (qr_misfit if all_true(engine, inexact) else xp.where(inexact, qr_misfit, misfit())) / 2
-    return Posterior(Gaussian(mean, safe.inverse), checks.full_rank(safe), lambda: cost + safe.half_log_det())
+    left = qr_misfit if all_true(engine, inexact) else xp.where(inexact, qr_misfit, misfit())
+    return Posterior(Gaussian(mean, safe.inverse), checks.full_rank(safe), lambda: left, safe.half_log_det)
 
 
 def update_entries(engine: Engine, evidence: Sequence[Evidence], origin: Array) -> Posterior:
@@ -165,18 +171,23 @@ def update_entries(engine: Engine, evidence: Sequence[Evidence], origin: Array) 
     misfit = engine.dot(whitened, whitened)
     kept = engine.diagonal(entries) * MOST_NARROWING > prior.diagonal() + LEAST_VARIANCE
 
-    def cost() -> Array:
-        result: Array = misfit / 2 + (predicted.half_log_det() - prior.half_log_det())
+    def half_log_det() -> Array:
+        result: Array = predicted.half_log_det() - prior.half_log_det()
         return result
 
     if all_true(engine, trusted := trusted & xp.all(kept, axis=-1) & (misfit < LONGEST_STEP**2)):
-        return Posterior(Gaussian(mean, Accepted(engine, entries)), OK, cost)
+        return Posterior(Gaussian(mean, Accepted(engine, entries)), OK, lambda: misfit, half_log_det)
     plain = update(engine, evidence, origin)
     matrix, status = checks.writable_matrix(plain.gaussian.covariance, "covariance")
     mean = xp.where(trusted[:, None], mean, plain.gaussian.mean)
     entries = xp.where(trusted[:, None, None], entries, matrix)
     status = only_among(engine, plain.status + status, ~trusted)
-    return Posterior(Gaussian(mean, Accepted(engine, entries)), status, lambda: xp.where(trusted, cost(), plain.cost()))
+    return Posterior(
+        Gaussian(mean, Accepted(engine, entries)),
+        status,
+        lambda: xp.where(trusted, misfit, plain.misfit()),
+        lambda: xp.where(trusted, half_log_det(), plain.half_log_det()),
+    )
 
 
 def sharpest_mean(engine: Engine, factors: Sequence[Factor], dimension: int) -> Array:

@@ -18,9 +18,14 @@ def count_true(engine: Engine, mask: Array) -> Array:
     return engine.xp.astype(engine.xp.count_nonzero(mask, axis=-1), engine.xp.float64)
 
 
+def nonzero_or_one(engine: Engine, sizes: Array) -> Array:
+    """To divide by, where a size of 0 has only zeros to divide."""
+    return engine.xp.where(sizes > 0, sizes, 1.0)
+
+
 def share_of(engine: Engine, part: Array, whole: Array) -> Array:
     """part/whole, where a whole of 0 has parts of 0."""
-    return part / engine.xp.where(whole > 0, whole, 1.0)
+    return part / nonzero_or_one(engine, whole)
 
 
 def with_batch(engine: Engine, array: Array, count: int) -> Array:

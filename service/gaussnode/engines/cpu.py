@@ -110,6 +110,9 @@ class NumpyEngine:
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         return np.linalg.eigh(matrices)
 
+    def svd(self, matrices: Array) -> tuple[Array, Array, Array]:
+        return np.linalg.svd(matrices, full_matrices=matrices.shape[1] < matrices.shape[2])
+
     def quadratic_features(self, columns: Array) -> Array:
         size, count = columns.shape
         features = np.empty(((size + 1) * (size + 2) // 2, count))

@@ -20,7 +20,7 @@ T = TypeVar("T")
 BLOCK_NUMBERS = 2**26
 # CuPy's batched QR is a loop over the batch, so a batch larger than this takes Gram-Schmidt in step.
 QR_LOOP_LIMIT = 4
-# CuPy's batched `eigh` is Jacobi's method, which suits only small matrices. A vast batch overflows its workspace.
+# CuPy's batched `eigh` and `svd` are Jacobi's method, for small matrices only. A vast batch overflows its workspace.
 LARGEST_JACOBI, JACOBI_BATCH = 32, 2**18
 # CuPy gives each sum of a reduction one block of threads, so a few sums longer than this go by a matrix product.
 LONG_SUM = 2**14
@@ -166,6 +166,16 @@ class CupyEngine:
         for part in batches if size <= LARGEST_JACOBI else range(count):
             values[part], vectors[part] = cupy.linalg.eigh(matrices[part])
         return values, vectors
+
+    def svd(self, matrices: Array) -> tuple[Array, Array, Array]:
+        count, rows, columns = matrices.shape
+        size = min(rows, columns)
+        left, values = cupy.empty((count, rows, size)), cupy.empty((count, size))
+        right = cupy.empty((count, columns, columns))
+        batches = [slice(start, start + JACOBI_BATCH) for start in range(0, count, JACOBI_BATCH)]
+        for part in batches if max(rows, columns) <= LARGEST_JACOBI else range(count):
+            left[part], values[part], right[part] = cupy.linalg.svd(matrices[part], full_matrices=rows < columns)
+        return left, values, right
 
     def quadratic_features(self, columns: Array) -> Array:
         products = [columns[row] * columns[: row + 1] for row in range(len(columns))]

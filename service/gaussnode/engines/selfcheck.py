@@ -51,6 +51,11 @@ def _rebuilt(engine: Device, matrices: Array) -> Array:
     return engine.matmul(vectors * values[:, None, :], vectors.mT)
 
 
+def _decomposed(engine: Device, matrices: Array) -> tuple[Array, ...]:
+    left, values, right = engine.svd(matrices)
+    return engine.matmul(left * values[:, None, :], right[:, : values.shape[1], :]), values, engine.gram(right)
+
+
 def _sorted(engine: Device, values: Array) -> tuple[Array, ...]:
     xp = engine.xp
     return xp.sort(values), xp.take(values, xp.argsort(values)), xp.sort(xp.unique_values(values)), xp.argmax(values)
@@ -97,6 +102,7 @@ def _cases() -> Iterator[Case]:
             yield "solve_lower", lambda engine, a, b: (engine.solve_lower(a, b), engine.solve_lower(a, b, True)), pair
         if count:
             yield "eigh", _rebuilt, [matrices]
+            yield from (("svd", _decomposed, [each]) for each in (root, root.mT))
     a, b, c, d = random.uniform(0.1, 9.0, size=(4, 50))
     gappy = np.where(random.uniform(size=(700, 5)) < 0.2, np.nan, random.normal(size=(700, 5)))
     yield "sorting", _sorted, [random.normal(size=3000).round(2)]

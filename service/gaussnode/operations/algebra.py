@@ -48,6 +48,8 @@ Indices = Annotated[
 Observed = Annotated[Tensor, Numbers("M")]
 Design = Annotated[Tensor, Numbers("MD")]
 NoiseCovariance = Annotated[Tensor, Numbers("MM")]
+_NOISE_FIELDS = ("noise_covariance", "noise_variance")
+_NOISES = tuple((name,) for name in _NOISE_FIELDS)
 
 POSTERIOR_RESULT = Fields(
     "PosteriorResult",
@@ -101,9 +103,14 @@ class MarginalRequest(BatchRoute):
     def prepare(self) -> Job:
         shapes = Shapes(self)
         given, indices = self.gaussian.given(), _coordinates(self.indices, shapes["D"])
-        worked = len(indices) if given.form == "variance" else shapes["D"]
+        has_factor = given.form == "covariance_factor"
+        worked = len(indices) if given.form == "variance" or has_factor else shapes["D"]
         estimate = gaussian_estimate(shapes, worked, len(indices), 1 if given.shared else shapes.items)
-        estimate = estimate._replace(dimension=shapes["D"])
+        if has_factor:
+            work = estimate.work + given.matrices * 4 * worked**2 * given.spread.shape[2]
+            estimate = estimate._replace(low_rank_dimension=shapes["D"], work=work)
+        else:
+            estimate = estimate._replace(dimension=shapes["D"])
         arguments = (given, indices, self.form)
         return Job(estimate, algebra.marginal, arguments, shapes)
 
@@ -137,7 +144,8 @@ class ConditionRequest(BatchRoute):
         order = np.concatenate([known, np.setdiff1d(np.arange(dimension), known)])
         returned = (dimension - len(known)) * ("gaussian" in self.outputs)
         estimate = gaussian_estimate(shapes, dimension, returned, 1 if given.shared else shapes.items)
-        return Job(estimate, algebra.condition, (given, order, self.values.values, self.form, self.outputs), shapes)
+        arguments = (given, order, self.values.values, self.form, self.outputs, self.values.place)
+        return Job(estimate, algebra.condition, arguments, shapes)
 
 
 class AffineRequest(BatchRoute):
@@ -151,16 +159,24 @@ class AffineRequest(BatchRoute):
     offset: Observed | None = None
     """(M): b."""
     noise_covariance: NoiseCovariance | None = None
-    """(M, M): it may be semidefinite."""
+    """(M, M): it may be singular."""
+    noise_variance: Annotated[Tensor, Numbers("M", sign="not_negative")] | None = None
+    """(M): independent noise, in place of `noise_covariance`."""
     form: Form = "covariance"
 
     result = GAUSSIAN_RESULT
+
+    @model_validator(mode="after")
+    def _has_at_most_one_noise(self) -> Self:
+        if self.noise_covariance and self.noise_variance:
+            self.one_of(*_NOISES, among=_NOISE_FIELDS)
+        return self
 
     def meet(self) -> Labels:
         return NO_LABELS  # Its coordinates are new ones.
 
     def prepare(self) -> Job:
-        shapes, noise = Shapes(self), self.noise_covariance
+        shapes, noise = Shapes(self), self.noise_covariance or self.noise_variance
         estimate = gaussian_estimate(shapes, max(shapes["D"], shapes["M"]), shapes["M"], shapes.items)
         given_noise = noise and GivenSemidefinite(noise.values, noise.place)
         arguments = (self.gaussian.given(), self.matrix.values, values_of(self.offset), given_noise, self.form)
@@ -168,26 +184,35 @@ class AffineRequest(BatchRoute):
 
 
 class ObserveRequest(BatchRoute):
-    path, summary = "gaussian/observe", "The posterior given y = Ax + noise"
+    path, summary = "gaussian/observe", "The posterior given y = Ax + b + noise"
     example = {"gaussian": EXAMPLE, "matrix": [[1.0, 0.0]], "y": [1.4], "noise_variance": [0.25]}
 
     gaussian: Gaussian
     """The prior on x."""
     matrix: Design
-    """(M, D): A in y = Ax + noise."""
+    """(M, D): A in y = Ax + b + noise."""
     y: Annotated[Tensor, Numbers("M", missing=True)]
     """(M): the readings. A null is one that is missing."""
-    noise_covariance: NoiseCovariance | None = None
-    """(M, M), positive definite. Send this or `noise_variance`."""
-    noise_variance: Annotated[Tensor, Numbers("M", sign="positive")] | None = None
-    """(M): independent noise, for which the cost is linear in M."""
+    offset: Observed | None = None
+    """(M): b."""
+    noise_covariance: Annotated[Tensor, Numbers("MM", missing=True)] | None = None
+    """(M, M): it may be singular, and null in the row and column of a null reading. Send this or `noise_variance`."""
+    noise_variance: Annotated[Tensor, Numbers("M", missing=True, sign="not_negative")] | None = None
+    """(M): independent noise, for which the cost is linear in M. 0 is an exact reading. A null reading's may be null."""
     form: Form = "covariance"
 
-    result = POSTERIOR_RESULT
+    result = Fields(
+        "ObserveResult",
+        **POSTERIOR_RESULT.fields,
+        innovation=Result(
+            "(M): `y` less what the prior predicts; null where it is missing.", "M", item="MaybeNumber", default=False
+        ),
+        mahalanobis_squared=Result("The squared size of the innovation, in sds.", unbounded=True, default=False),
+    )
 
     @model_validator(mode="after")
     def _has_one_noise(self) -> Self:
-        self.one_of(("noise_covariance",), ("noise_variance",), among=("noise_covariance", "noise_variance"))
+        self.one_of(*_NOISES, among=_NOISE_FIELDS)
         return self
 
     def prepare(self) -> Job:
@@ -198,14 +223,17 @@ class ObserveRequest(BatchRoute):
         estimate = gaussian_estimate(shapes, dimension, dimension * ("gaussian" in self.outputs), shapes.items)
         work = shapes.items * readings * dimension * (4 * dimension + 8 * PASS + correlated)
         work += (shapes.items if y.has_missing else len(noise.values)) * matrix_work(correlated)
+        # With its nulls filled, each item may have a noise of its own.
+        filled = noise.has_missing * 2 * shapes.items * (correlated**2 or readings)
         estimate = estimate._replace(
             dimension=max(dimension, correlated),
+            results=estimate.results + shapes.items * readings * ("innovation" in self.outputs),
             work=estimate.work + work,
-            scratch=estimate.scratch + 4 * readings * (dimension + 1) + matrix_scratch(correlated),
+            scratch=estimate.scratch + 4 * readings * (dimension + 1) + matrix_scratch(correlated) + filled,
         )
         given_noise = GivenNoise(noise.values, noise.place)
-        arguments = (self.matrix.values, y.values, given_noise, self.form, self.outputs)
-        return Job(estimate, algebra.observe, (self.gaussian.given(), *arguments), shapes)
+        arguments = (self.matrix.values, y.values, given_noise, self.form, self.outputs, values_of(self.offset))
+        return Job(estimate, algebra.observe, (self.gaussian.given(), *arguments, y.place, noise.has_missing), shapes)
 
 
 class ProductRequest(BatchRoute):
@@ -244,7 +272,7 @@ class SampleRequest(BatchRoute):
     count: Annotated[int, Field(ge=0), WHOLE]
     """The draws from each Gaussian."""
     seed: Seed | None = None
-    """One seed gives the same draws on both engines and from every form. By default it is random."""
+    """One seed gives the same draws on both engines and from every form but `covariance_factor`. By default it is random."""
 
     result = Fields(
         "SampleResult",
@@ -259,7 +287,11 @@ class SampleRequest(BatchRoute):
         self.seed = seed = secrets.randbits(53) if self.seed is None else self.seed
         kept = next((tensor.kept for _, tensor in tensors_in(self) if tensor.kept is not None), None)
         numbers = shapes.items * min(self.count, 2**64) * dimension
-        work = 2 * reading_work(given) + numbers * (8 * PASS + dimension * (given.form != "variance"))
-
-        estimate = Estimate(dimension, shapes.numbers, numbers, work, numbers + reading_scratch(given))
+        if given.form == "covariance_factor":
+            normals = numbers // dimension * algebra.normals_per_draw(given)
+            work = 8 * PASS * normals + numbers * (2 * PASS + 2 * given.spread.shape[2])
+            estimate = Estimate(1, shapes.numbers, numbers, work, normals, low_rank_dimension=dimension)
+        else:
+            work = 2 * reading_work(given) + numbers * (8 * PASS + dimension * (given.form != "variance"))
+            estimate = Estimate(dimension, shapes.numbers, numbers, work, numbers + reading_scratch(given))
         return Job(estimate, algebra.sample, (given, self.count, seed, kept), shapes)

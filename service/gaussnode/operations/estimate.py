@@ -26,6 +26,8 @@ class Estimate(NamedTuple):
     """Numbers held at once beside the inputs and results, apart from cache-sized blocks."""
     launches: int = LAUNCHES
     """About how many kernels a GPU would run. Each costs microseconds, however little it does."""
+    low_rank_dimension: int = 0
+    """Of a Gaussian that never becomes a full matrix. `dimension` is then that of the largest matrix that is made."""
 
     def memory(self, bytes_per_result: int) -> int:
         return 8 * self.scratch + bytes_per_result * self.results
@@ -34,6 +36,9 @@ class Estimate(NamedTuple):
         if self.dimension > limits.max_dimension:
             what = f"The dimension is {self.dimension:,}"
             raise too_large(what, limits.max_dimension, "max_dimension", "If this is a batch, add its axis.")
+        if self.low_rank_dimension > limits.max_low_rank_dimension:
+            what = f"The dimension is {self.low_rank_dimension:,}"
+            raise too_large(what, limits.max_low_rank_dimension, "max_low_rank_dimension", "Take a marginal.")
         if self.inputs > limits.max_input_numbers:
             raise too_large(f"The request has {self.inputs:,} numbers", limits.max_input_numbers, "max_input_numbers")
         if self.results > limits.max_result_numbers:
@@ -54,7 +59,24 @@ def matrix_work(dimension: int) -> int:
 def reading_work(given: GivenGaussian) -> int:
     if given.form == "variance":
         return PASS * given.spread.size
-    return max(len(given.spread), 1 if given.shared else len(given.vector)) * matrix_work(given.vector.shape[1])
+    return given.matrices * covariance_work(given)
+
+
+def covariance_work(given: GivenGaussian) -> int:
+    """Reading one covariance that is not diagonal."""
+    dimension, columns = given.spread.shape[1:]
+    if given.is_linear:
+        return int(given.matrix_size * (4 * columns + 4 * PASS))
+    return matrix_work(dimension) + int(4 * dimension**2 * (dimension + columns) * (given.form == "covariance_factor"))
+
+
+def sized_for(estimate: Estimate, *given: GivenGaussian) -> Estimate:
+    """With the limit on the dimension that suits these Gaussians, which are all low-rank or all not."""
+    if not given[0].is_linear:
+        return estimate
+    return estimate._replace(
+        dimension=max(each.spread.shape[2] for each in given), low_rank_dimension=given[0].dimension
+    )
 
 
 def matrix_scratch(dimension: int) -> int:
@@ -65,11 +87,10 @@ def matrix_scratch(dimension: int) -> int:
 def reading_scratch(given: GivenGaussian, whole: bool = False) -> int:
     """`whole` if every item's factors are held at once."""
     # Even one row, met with each of them, has a vector for each.
-    vectors = 4 * max(len(given.vector), len(given.spread)) * int(given.vector.shape[1]) * whole
+    vectors = 4 * max(len(given.vector), given.matrices) * int(given.vector.shape[1]) * whole
     if given.form == "variance":
         return vectors
-    held = max(len(given.spread), 1 if given.shared else len(given.vector)) if whole else 1
-    return vectors + held * matrix_scratch(given.vector.shape[1])
+    return vectors + (given.matrices if whole else 1) * 6 * given.matrix_size
 
 
 def list_work(entries: int, items: int, dimension: int) -> int:

@@ -11,13 +11,15 @@ from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.jobs.inputs import GivenFitted, GivenGaussian
 from gaussnode.operations.jobs.results import FIELDS
 from gaussnode.operations.names import NAMES, Named
-from gaussnode.operations.schema import Input, Matrix, NotNegative, Positive, PositiveVector, Vector, values_of
+from gaussnode.operations.schema import Input, Matrix, NotNegative, Positive, Variances, Vector, values_of
+from gaussnode.operations.shapes import RANK_AXIS
 from gaussnode.wire.fields import Numbers, Tensor
 
 Fraction = Annotated[Tensor, Numbers(sign="fraction")]
 Form = Annotated[forms.Form, Field(description="The form in which the Gaussian is returned.")]
 _FORM_FIELDS = tuple(dict.fromkeys(name for pair in FIELDS.values() for name in pair))
 _FORMS = {pair[1]: form for form, pair in FIELDS.items()}
+_CHOICES = (*FIELDS.values(), ("mean", "covariance_factor", "variance"))
 
 EXAMPLE = {"mean": [1.0, -2.0], "covariance": [[2.0, 0.6], [0.6, 1.0]]}
 
@@ -51,7 +53,7 @@ class Gaussian(Named):
     mean: Vector | None = None
     """(D)."""
     covariance: Matrix | None = None
-    """(D, D), symmetric and positive definite."""
+    """(D, D), symmetric. It may be singular wherever the answer exists."""
     precision: Matrix | None = None
     """(D, D): the inverse of the covariance."""
     phi1: Vector | None = None
@@ -64,14 +66,16 @@ class Gaussian(Named):
     """(D, D): lower L with L Lᵀ the covariance."""
     precision_cholesky: Matrix | None = None
     """(D, D): lower L with L Lᵀ the precision."""
-    variance: PositiveVector | None = None
-    """(D): a diagonal covariance."""
+    covariance_factor: Annotated[Tensor, Numbers("D" + RANK_AXIS)] | None = None
+    """(D, R): W, where the covariance is W Wᵀ, plus any `variance` on its diagonal."""
+    variance: Variances | None = None
+    """(D): a diagonal covariance, or what is added to that of `covariance_factor`."""
     fitted: Fitted | None = None
     """As `fit` returned it."""
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
-        self.one_of(*FIELDS.values(), among=_FORM_FIELDS)
+        self.one_of(*_CHOICES, among=_FORM_FIELDS)
         return self
 
     def reorder(self, order: list[int]) -> None:
@@ -82,14 +86,22 @@ class Gaussian(Named):
 
     def given(self) -> GivenGaussian:
         """Call it after `Shapes` has seen the request."""
-        (name,) = self.__pydantic_fields_set__ & _FORMS.keys()
+        has_factor = self.covariance_factor is not None
+        (name,) = ["covariance_factor"] if has_factor else self.__pydantic_fields_set__ & _FORMS.keys()
         form = _FORMS[name]
         vector, spread = getattr(self, FIELDS[form][0]), getattr(self, name)
         values, fitted = vector.values, self.fitted.given() if self.fitted else None
         if fitted and len(values) == 1:
             # `fitted` may be all that has the batch.
             values = np.broadcast_to(values, (batch_length(fitted), values.shape[1]))
-        return GivenGaussian(form, values, spread.values, spread.place, fitted, spread.order)
+        variance = values_of(self.variance) if has_factor else None
+        return GivenGaussian(form, values, spread.values, spread.place, fitted, spread.order, variance)
+
+
+def linear_if_low_rank(given: GivenGaussian) -> GivenGaussian:
+    """For a route that needs no full matrix from a `covariance_factor`, if that has fewer columns than rows."""
+    is_low_rank = given.form == "covariance_factor" and given.spread.shape[2] < given.dimension
+    return given._replace(is_linear=True) if is_low_rank else given
 
 
 FITTED = Fields(

@@ -51,6 +51,7 @@ Positive = Annotated[Tensor, Numbers(sign="positive")]
 NotNegative = Annotated[Tensor, Numbers(sign="not_negative")]
 Vector = Annotated[Tensor, Numbers("D")]
 PositiveVector = Annotated[Tensor, Numbers("D", sign="positive")]
+Variances = Annotated[Tensor, Numbers("D", sign="not_negative")]
 Matrix = Annotated[Tensor, Numbers("DD")]
 
 

@@ -9,6 +9,8 @@ from gaussnode.errors import Place, refusal
 from gaussnode.wire.fields import ROW_AXES, Tensor
 
 _PLAIN = frozenset((type(None), str, tuple, bool, int, float))
+# The columns of a factor. Each array may have its own number of them.
+RANK_AXIS = "R"
 
 
 class Batch:
@@ -87,6 +89,8 @@ class Shapes:
                 if shape[0] == 0 or (shape[1] == 0 and tensor.axes[0] in ROW_AXES):
                     continue
                 raise refusal("shape_mismatch", f"Axis {axis} is empty. Send at least one number along it.", pointer)
+            if axis == RANK_AXIS:
+                continue
             expected = self.lengths.setdefault(axis, length)
             source = self._sources.setdefault(axis, pointer)
             if length != expected:

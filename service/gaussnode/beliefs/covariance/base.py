@@ -77,6 +77,12 @@ class Definite(ABC):
     def solve(self, vectors: Array) -> Array:
         return self.inverse.colour(self.whiten(vectors))
 
+    def multiply(self, vectors: Array) -> Array:
+        return self.inverse.solve(vectors)
+
+    def inverse_scales(self) -> Array:
+        return self.inverse.scales()
+
     def times_root(self, matrices: Array) -> Array:
         """matrices·root."""
         return self.engine.matmul(self.root().mT, matrices.mT, "upper" if self.root_triangle == "lower" else "lower").mT
@@ -103,8 +109,7 @@ class Definite(ABC):
         engine = self.engine
 
         def rescaled(definite: Definite) -> tuple[Array]:
-            sizes = _row_sizes(engine, definite.root())
-            return (sizes[..., 0] * engine.xp.sqrt(engine.dot(definite.root() / sizes, definite.root() / sizes)),)
+            return (row_norms(engine, definite.root()),)
 
         roots = engine.xp.sqrt(self.diagonal())
         return redone(engine, _too_extreme_to_square(engine, roots), (roots,), rescaled, self)[0]
@@ -130,6 +135,16 @@ def triangularised(engine: Engine, span: Array) -> Array:
 
     lower = engine.triangularise(span)
     return redone(engine, _too_extreme_to_square(engine, engine.diagonal(lower)), (lower,), rescaled, span)[0]
+
+
+def row_norms(engine: Engine, rows: Array) -> Array:
+    """Along the last axis, also for rows whose squares a double cannot hold."""
+    xp = engine.xp
+    norms = xp.sqrt(engine.dot(rows, rows))
+    if not any_true(engine, extreme := ~((norms > 1e-140) & (norms < 1e140))):
+        return norms
+    sizes = _row_sizes(engine, rows)
+    return xp.where(extreme, sizes[..., 0] * xp.sqrt(engine.dot(rows / sizes, rows / sizes)), norms)
 
 
 def _too_extreme_to_square(engine: Engine, sizes: Array) -> Array:

@@ -2,10 +2,9 @@
 
 import math
 
-from gaussnode.batching.items import redone
 from gaussnode.batching.status import OK, Status, failing, only_among, overflowing
 from gaussnode.beliefs.covariance.base import Definite
-from gaussnode.beliefs.covariance.dense import Accepted, Dense, Factored, Semidefinite
+from gaussnode.beliefs.covariance.dense import Accepted, Factored
 from gaussnode.engines.arrays import EPSILON, all_true
 from gaussnode.engines.linear import diagonal_matrix, outer, symmetrised
 from gaussnode.engines.protocol import Array, Engine
@@ -16,6 +15,8 @@ ROUNDING_ASYMMETRY = 1e-6
 RESULT_MARGIN = 2.0
 # The most, in sds, by which rounding may move a mean or an sd.
 TOLERABLE_SHIFT = 1e-3
+# Rounding in a singular matrix leaves some pivot with less than this share of its variance, in any order.
+CLEAR_PIVOT = 1e-7
 
 NOT_DEFINITE = (
     "The matrix is not positive definite: coordinate {coordinate} has no spread left once the earlier ones "
@@ -68,46 +69,38 @@ def factorised(
     return accepted, overflowing(engine, matrices) + weak if weak else OK
 
 
-def definite(engine: Engine, matrices: Array) -> tuple[Accepted, Status]:
+def definite(engine: Engine, matrices: Array, any_order: bool = False) -> tuple[Accepted, Status]:
+    """With `any_order`, an item also fails if it would with its coordinates in another order."""
     matrices, lopsided = symmetric(engine, matrices)
-    accepted, weak = factorised(engine, matrices)
-    return accepted, lopsided + weak
+    accepted = Accepted(engine, matrices)
+    if all_true(engine, clear := accepted.unexplained() > CLEAR_PIVOT):
+        return accepted, lopsided
+    weak = failing(engine, weak_pivots(accepted), "not_positive_definite", NOT_DEFINITE)
+    if any_order:
+        hidden = (pivot_tolerance(accepted.dimension) * accepted.inflation() > 1) & ~engine.xp.all(clear, axis=-1)[
+            :, None
+        ]
+        weak += failing(engine, hidden, "not_positive_definite", NOT_DEFINITE)
+    return accepted, lopsided + (overflowing(engine, matrices) + weak if weak else OK)
 
 
-def cholesky_factor(engine: Engine, lower: Array) -> tuple[Factored, Status]:
-    xp, pivots = engine.xp, engine.diagonal(lower)
+def triangular(engine: Engine, lower: Array) -> Status:
     reason = (
         "Entry [{row}][{column}] is above the diagonal and not 0. Send the lower factor L, with L Lᵀ the "
         "matrix: transpose an upper factor."
     )
-    above = xp.triu(xp.ones(lower.shape[1:], dtype=xp.bool), k=1)
-    status = failing(engine, (lower != 0) & above, "not_triangular", reason)
+    above = engine.xp.triu(engine.xp.ones(lower.shape[1:], dtype=engine.xp.bool), k=1)
+    return failing(engine, (lower != 0) & above, "not_triangular", reason)
+
+
+def cholesky_factor(engine: Engine, lower: Array) -> tuple[Factored, Status]:
+    pivots, status = engine.diagonal(lower), triangular(engine, lower)
     if not all_true(engine, pivots > 0):
         reason = "The factor is singular: its diagonal is 0 at coordinate {coordinate}. Drop that coordinate."
         status += failing(engine, pivots == 0, "not_positive_definite", reason)
         # QR gives factors with either sign in a column, and L Lᵀ is the same.
-        lower = lower * xp.sign(pivots)[:, None, :]
+        lower = lower * engine.xp.sign(pivots)[:, None, :]
     return Factored(engine, lower), status
-
-
-def semidefinite(engine: Engine, matrices: Array) -> tuple[Semidefinite, Status]:
-    """Matrices that may be singular. Those get their root from the eigenvectors of their correlations."""
-    xp, (matrices, lopsided) = engine.xp, symmetric(engine, matrices)
-
-    def by_eigenvectors(singular: Array) -> tuple[Array, Array]:
-        scales = xp.sqrt(xp.abs(engine.diagonal(singular)))
-        units = xp.where(scales > 0, scales, 1.0)
-        values, vectors = engine.eigh(xp.clip(singular / units[:, :, None] / units[:, None, :], -2.0, 2.0))
-        rounding = pivot_tolerance(singular.shape[-1]) * values[:, -1:]
-        constant_yet_covarying = xp.any((scales[:, :, None] == 0) & (singular != 0), axis=-1)
-        root = scales[:, :, None] * vectors * xp.sqrt(xp.where(values > rounding, values, 0.0))[:, None, :]
-        return root, (values < -rounding) | constant_yet_covarying
-
-    factored = Dense(engine, matrices)
-    weak = weak_pivots(factored)
-    root, negative = redone(engine, xp.any(weak, axis=-1), (factored.root(), weak), by_eigenvectors, matrices)
-    reason = "The matrix has a direction of negative variance. It may be singular, but not indefinite."
-    return Semidefinite(factored, root), lopsided + failing(engine, negative, "not_positive_definite", reason)
 
 
 def definite_within(engine: Engine, matrices: Array, slack: Array) -> Array:

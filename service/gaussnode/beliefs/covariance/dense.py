@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gaussnode.batching.items import redone, take_items
-from gaussnode.beliefs.covariance.base import FAR_FROM_SINGULAR, Definite, triangularised
+from gaussnode.beliefs.covariance.base import FAR_FROM_SINGULAR, Definite, row_norms, triangularised
 from gaussnode.beliefs.lazy import once
 from gaussnode.engines.arrays import all_true, joined
 from gaussnode.engines.linear import take_coordinates, take_submatrices
@@ -159,6 +159,11 @@ class Semidefinite(NamedTuple):
 
     dense: Dense
     root: Array
+    rounding: Array
+    """(B): see `semidefinite.py`."""
+
+    def scales(self) -> Array:
+        return row_norms(self.dense.engine, self.root)
 
 
 class Spanned(Factored):

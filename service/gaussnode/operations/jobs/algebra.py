@@ -1,40 +1,54 @@
 """Making one Gaussian from others, and drawing from one."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import NamedTuple
 
 from gaussnode.batching.blocks import Results, Runner
 from gaussnode.batching.items import batch_length, is_shared
+from gaussnode.batching.parts import with_fallback
 from gaussnode.batching.status import ItemRefusal, failing, require
 from gaussnode.beliefs import gaussian as formulas
 from gaussnode.beliefs import update
-from gaussnode.beliefs.covariance import checks
+from gaussnode.beliefs.covariance import checks, low_rank
 from gaussnode.beliefs.covariance.base import Definite
 from gaussnode.beliefs.covariance.dense import Semidefinite
+from gaussnode.beliefs.covariance.diagonal import Diagonal
 from gaussnode.beliefs.density import Score
 from gaussnode.beliefs.forms import Form
 from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.beliefs.product import Natural, natural_product, product
 from gaussnode.engines.arrays import all_true, any_true
 from gaussnode.engines.kernels.draws import standard_normal
-from gaussnode.engines.linear import take_coordinates, take_submatrices
+from gaussnode.engines.linear import matvec, take_coordinates, take_submatrices
 from gaussnode.engines.protocol import Array, Device
 from gaussnode.errors import Place
+from gaussnode.operations.jobs import singular
 from gaussnode.operations.jobs.inputs import GivenGaussian, GivenNoise, GivenSemidefinite, accepted
-from gaussnode.operations.jobs.results import FORM, with_fitted, written
+from gaussnode.operations.jobs.results import FACTORS, FORM, with_fitted, written
+from gaussnode.operations.jobs.singular import or_singular
 
-FACTORS = Place("/factors")
+VALUES, READINGS = Place("/values"), Place("/y")
 
 
 def marginal(runner: Runner, given: GivenGaussian, indices: Array, form: Form) -> Results:
-    def of_block(joint: Gaussian) -> Results:
-        return written(runner.device, formulas.marginal(joint, indices), form)
+    device, kept = runner.device, None if given.form in ("variance", "covariance_factor") else indices
+    if kept is None:
+        # These forms are taken apart as they stand, so nothing is as large as the whole covariance.
+        parts = {name: getattr(given, name) for name in ("vector", "spread", "variance")}
+        taken = {name: take_coordinates(device, each, indices) for name, each in parts.items() if each is not None}
+        given = given._replace(vector=taken["vector"], spread=taken["spread"], variance=taken.get("variance"))
 
-    results = runner.map(of_block, [given], max(given.width, indices.shape[0] ** 2))
-    return with_fitted(runner.device, results, given.fitted)
+    def of_block(joint: Gaussian) -> Results:
+        return written(device, joint if kept is None else formulas.marginal(joint, kept), form)
+
+    def definite(joint: GivenGaussian) -> Results:
+        return runner.map(of_block, [joint], max(joint.width, indices.shape[0] ** 2))
+
+    results = or_singular(runner, definite, partial(singular.marginal, runner, kept, form), given.in_any_order())
+    return with_fitted(device, results, given.fitted)
 
 
 class _Reordered(NamedTuple):
@@ -63,7 +77,13 @@ class _Reordered(NamedTuple):
 
 
 def condition(
-    runner: Runner, given: GivenGaussian, order: Array, values: Array, form: Form, outputs: Collection[str]
+    runner: Runner,
+    given: GivenGaussian,
+    order: Array,
+    values: Array,
+    form: Form,
+    outputs: Collection[str],
+    place: Place = VALUES,
 ) -> Results:
     """`order` lists the coordinates of `values` (B, M) and then the rest."""
     device, known, dimension = runner.device, values.shape[-1], order.shape[0]
@@ -77,8 +97,12 @@ def condition(
             results["log_evidence"] = Score(device, seen, Gaussian(joint.mean[:, :known], parts.leading)).log_density()
         return results
 
-    width = max(dimension, (dimension - known) ** 2 * ("gaussian" in outputs)) if given.shared else dimension**2
-    return runner.map(of_block, [_Reordered(given, order[None, :]), values], width)
+    def definite(joint: GivenGaussian, seen: Array) -> Results:
+        width = max(joint.width, (dimension - known) ** 2 * ("gaussian" in outputs))
+        return runner.map(of_block, [_Reordered(joint, order[None, :]), seen], width)
+
+    otherwise = partial(singular.condition, runner, order, form, outputs, place)
+    return or_singular(runner, definite, otherwise, given.in_any_order(), values)
 
 
 def affine(
@@ -91,12 +115,21 @@ def affine(
 ) -> Results:
     def of_block(gaussian: Gaussian, linear: Array, shift: Array | None, added: Semidefinite | None) -> Results:
         mean, covariance = formulas.affine(gaussian, linear, shift, added)
-        # With more rows than sources of spread it is singular in every form, which is the better thing to say.
+        # With more rows than sources of spread it is singular, whatever rounding makes of its entries.
         if form not in ("covariance", "second_moment") or (added is None and linear.shape[1] > linear.shape[2]):
             require(runner.device, checks.full_rank(covariance), FORM)
         return written(runner.device, Gaussian(mean, covariance), form)
 
-    return runner.map(of_block, [given, matrix, offset, noise], max(matrix.shape[1:]) ** 2)
+    def definite(*inputs: object) -> Results:
+        return runner.map(of_block, inputs, max(given.width, max(matrix.shape[1:]) ** 2))
+
+    def may_be_singular() -> Array:
+        """Unless the noise is definite, the matrix alone can make the result singular."""
+        xp = runner.device.xp
+        return xp.ones(1, dtype=xp.bool) if noise is None else singular.may_be_singular(runner, [given, noise])
+
+    inputs = (given.in_any_order(), matrix, offset, noise)
+    return with_fallback(runner, definite, partial(singular.affine, runner, form), may_be_singular, inputs)
 
 
 def observe(
@@ -107,22 +140,36 @@ def observe(
     noise: GivenNoise,
     form: Form,
     outputs: Collection[str],
+    offset: Array | None = None,
+    place: Place = READINGS,
+    noise_has_nulls: bool = False,
 ) -> Results:
     device, (count, dimension) = runner.device, matrix.shape[1:]
+    noise = noise.without_nulls(device, y) if noise_has_nulls else noise
 
-    def of_block(prior: Gaussian, linear: Array, values: Array, added: Definite) -> Results:
+    def of_block(prior: Gaussian, linear: Array, values: Array, shift: Array | None, added: Definite) -> Results:
+        values = values if shift is None else values - shift
         readings = update.readings_of(linear, values, added)
         solve = update.update_entries if form == "covariance" else update.update
         posterior = solve(device, [update.Factor(prior), readings], prior.mean)
         require(device, posterior.status, FORM)
         results = written(device, posterior.gaussian, form) if "gaussian" in outputs else {}
+        if "innovation" in outputs:
+            results["innovation"] = values - matvec(device, linear, prior.mean)
+        if "mahalanobis_squared" in outputs:
+            results["mahalanobis_squared"] = posterior.misfit()
         if "log_evidence" in outputs:
             results["log_evidence"] = update.log_evidence(prior, readings, posterior)
         return results
 
     noise_per_row = noise.spread.ndim == 3 and (not is_shared(noise) or any_true(device, device.xp.isnan(y)))
-    width = max(dimension * max(dimension, count), count**2 * noise_per_row)
-    return runner.map(of_block, [given, matrix, y, noise], width)
+    width = max(dimension * max(dimension, count), count**2 * noise_per_row, given.width)
+
+    def definite(*inputs: object) -> Results:
+        return runner.map(of_block, inputs, width)
+
+    otherwise = partial(singular.observe, runner, form, outputs, place, width)
+    return or_singular(runner, definite, otherwise, given.in_any_order(), matrix, y, offset, noise)
 
 
 class _GivenNatural(GivenGaussian):
@@ -159,18 +206,55 @@ def multiply(runner: Runner, given: Sequence[GivenGaussian], powers: Array | Non
         solve = update.update_entries if form == "covariance" else update.update
         return written(device, accepted(device, solve(device, proper, proper[0].gaussian.mean)[:2], FORM), form)
 
-    inputs = [_GivenNatural(*each) if each.form == "natural" else each for each in given]
-    return runner.map(of_block, [powers, *inputs], given[0].vector.shape[-1] ** 2 * -(-len(given) // 2))
+    def definite(*inputs: object) -> Results:
+        return runner.map(of_block, inputs, given[0].dimension ** 2 * -(-len(given) // 2))
+
+    if form == "natural":  # Which a singular factor has not, nor any product of one.
+        return definite(powers, *(_GivenNatural(*each) if each.form == "natural" else each for each in given))
+    factors = (_GivenNatural(*each) if each.form == "natural" else each.in_any_order() for each in given)
+    return or_singular(runner, definite, partial(singular.multiply, runner, form), powers, *factors)
 
 
 def sample(runner: Runner, given: GivenGaussian, count: int, seed: int, kept: Array | None = None) -> Results:
     """Draws (B, count, D), made on the host. If only the items marked in `kept` are here, each keeps its own draws."""
-    shape = (batch_length(given) if kept is None else kept.shape[0], count, given.vector.shape[1])
+    device, shape = (
+        runner.device,
+        (batch_length(given) if kept is None else kept.shape[0], count, normals_per_draw(given)),
+    )
     standard = runner.to_device(standard_normal(seed, math.prod(shape)).reshape(shape))
-    standard, results = standard if kept is None else standard[kept], {"seed": runner.device.xp.asarray(seed)}
+    standard, results = standard if kept is None else standard[kept], {"seed": device.xp.asarray(seed)}
+    if given.form == "covariance_factor":
+        parts = (given.read_mean(device), given.spread, given.variance)
+        return _draws(runner, lambda each, z: low_rank.draws(device, *each, z), parts, standard, given) | results
+    if given.form == "variance":
+        return _draws(runner, formulas.draws, singular.ReadBy(given, _with_constants), standard, given) | results
+
+    def definite(gaussian: GivenGaussian, normals: Array) -> Results:
+        return _draws(runner, formulas.draws, gaussian, normals, gaussian)
+
+    return or_singular(runner, definite, partial(singular.sample, runner), given.in_any_order(), standard) | results
+
+
+def _with_constants(given: GivenGaussian, device: Device) -> Gaussian:
+    """Variances of 0 do no harm to a draw."""
+    return Gaussian(given.read_mean(device), Diagonal(device, given.spread))
+
+
+def normals_per_draw(given: GivenGaussian) -> int:
+    if given.form != "covariance_factor":
+        return given.dimension
+    return int(given.spread.shape[2]) + given.dimension * (given.variance is not None)
+
+
+def _draws(
+    runner: Runner, draw: Callable[..., Array], source: object, standard: Array, given: GivenGaussian
+) -> Results:
+    """`draw(source, normals)`, in blocks of items, or for a lone item in blocks of its draws."""
+    width = max(given.dimension, standard.shape[2])
     if standard.shape[0] != 1:
-        width = max(given.width, count * shape[2])
-        return runner.map(lambda *block: {"x": formulas.draws(*block)}, [given, standard], width) | results
-    draws = partial(formulas.draws, given.read(runner.device))
-    x = runner.map(lambda z: {"x": draws(z[None, ...])[0, ...]}, [standard[0, ...]], shape[2])["x"]
-    return {"x": x[None, ...]} | results
+        inputs, width = [source, standard], max(given.width, standard.shape[1] * width)
+        return runner.map(lambda *block: {"x": draw(*block)}, inputs, width)
+    (read,) = runner.read([source])
+    return {
+        "x": runner.map(lambda z: {"x": draw(read, z[None, ...])[0, ...]}, [standard[0, ...]], width)["x"][None, ...]
+    }

@@ -1,16 +1,19 @@
 """KL divergences, item by item or for all pairs."""
 
+import math
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 
 from gaussnode.batching.blocks import Results, Runner
 from gaussnode.batching.pairs import redo_pairs
+from gaussnode.batching.parts import with_fallback
 from gaussnode.beliefs.covariance.base import Definite
 from gaussnode.beliefs.divergence import NearlyEqual, divergence, spread_divergence, spread_divergences_of_all_pairs
 from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.engines.arrays import any_true
 from gaussnode.engines.protocol import Array, Engine
 from gaussnode.operations.jobs.inputs import GivenGaussian
+from gaussnode.operations.jobs.singular import ReadBy, may_be_singular, or_singular
 
 # A group of nearly equal covariances repays its preparation from this size, and if it is this share of them all.
 SMALLEST_GROUP, SMALLEST_SHARE = 8, 1 / 64
@@ -19,14 +22,42 @@ GROUP_RADIUS = 0.02
 
 
 def kl(runner: Runner, p: GivenGaussian, q: GivenGaussian) -> Results:
-    dimension = p.vector.shape[-1]
-    width = dimension if p.form == q.form == "variance" or (p.shared and q.shared) else dimension**2
-    return runner.map(lambda *pair: {"kl": divergence(*pair)}, [p, q], width)
+    """A singular p is infinitely far from q, which must be definite."""
+
+    def definite(p: GivenGaussian, q: GivenGaussian) -> Results:
+        width = p.dimension if p.shared and q.shared else max(p.matrix_size, q.matrix_size)
+        return runner.map(lambda *pair: {"kl": divergence(*pair)}, [p, q], width)
+
+    def infinite(p: GivenGaussian, q: GivenGaussian) -> Results:
+        inputs, width = [ReadBy(p, GivenGaussian.read_mean), q], max(p.width, q.width)
+        return runner.map(lambda *_: {"kl": runner.device.xp.full(1, math.inf)}, inputs, width)
+
+    return with_fallback(runner, definite, infinite, lambda: may_be_singular(runner, [p]), (p.in_any_order(), q))
 
 
 def kl_of_all_pairs(runner: Runner, p: GivenGaussian, q: GivenGaussian) -> Results:
-    device, xp, dimension = runner.device, runner.device.xp, p.vector.shape[-1]
     others: Gaussian = runner.read_whole(q)
+
+    def infinite(p: GivenGaussian) -> Results:
+        row = runner.device.xp.full((1, others.batch), math.inf)
+        return runner.map(lambda _: {"kl": row}, [ReadBy(p, GivenGaussian.read_mean)], max(p.width, others.batch))
+
+    definite = partial(_of_low_rank_pairs if q.is_linear else _of_pairs, runner, q, others)
+    return or_singular(runner, definite, infinite, p.in_any_order())
+
+
+def _of_low_rank_pairs(runner: Runner, q: GivenGaussian, others: Gaussian, p: GivenGaussian) -> Results:
+    xp, width = runner.device.xp, max(p.matrix_size, q.matrix_size)
+
+    def of_rows(rows: Gaussian) -> Results:
+        every = xp.ones((rows.batch, others.batch), dtype=xp.bool)
+        return {"kl": redo_pairs(runner, xp.zeros(every.shape), every, divergence, rows, others, width)}
+
+    return runner.map(of_rows, [p], max(others.batch, p.width))
+
+
+def _of_pairs(runner: Runner, q: GivenGaussian, others: Gaussian, p: GivenGaussian) -> Results:
+    device, xp, dimension = runner.device, runner.device.xp, p.vector.shape[-1]
     width = dimension if p.form == q.form == "variance" else dimension**2
     groups = cache(lambda: list(_groups(device, others.covariance)) if width > dimension else [])
 

@@ -12,7 +12,8 @@ from gaussnode.beliefs.scalar import LOG_2PI
 from gaussnode.engines.arrays import with_batch
 from gaussnode.engines.linear import outer, symmetrised
 from gaussnode.engines.protocol import Array
-from gaussnode.errors import Place
+from gaussnode.errors import Place, Refusal
+from gaussnode.operations.jobs import singular
 from gaussnode.operations.jobs.inputs import GivenGaussian, accepted
 from gaussnode.operations.jobs.results import with_fitted, written
 
@@ -27,12 +28,33 @@ def moments(runner: Runner, given: GivenGaussian, outputs: Collection[str]) -> R
         "g": log_normaliser,
         "entropy": entropy,
     }
-    width = given.vector.shape[-1] ** 2 if "covariance" in outputs or "second_moment" in outputs else given.width
-    return runner.map(lambda gaussian: {name: formulas[name](gaussian) for name in outputs}, [given], width)
+    has_matrix = "covariance" in outputs or "second_moment" in outputs
+
+    def definite(each: GivenGaussian) -> Results:
+        width = max(given.dimension**2 * has_matrix, each.width)
+        return runner.map(lambda gaussian: {name: formulas[name](gaussian) for name in outputs}, [each], width)
+
+    def mean_alone(each: GivenGaussian) -> Results:
+        return runner.map(lambda mean: {"mean": mean}, [singular.ReadBy(each, GivenGaussian.read_mean)], each.width)
+
+    if "g" in outputs or "entropy" in outputs:
+        try:
+            return definite(given)
+        except Refusal as refused:
+            raise singular.with_remedy(refused, given, "leave `g` and `entropy` out of `outputs`") from None
+    otherwise = partial(singular.moments, runner, outputs) if has_matrix else mean_alone
+    return singular.or_singular(runner, definite, otherwise, given)
 
 
 def convert(runner: Runner, given: GivenGaussian, form: Form) -> Results:
-    results = runner.map(partial(written, runner.device, form=form), [given], given.vector.shape[-1] ** 2)
+    def definite(each: GivenGaussian) -> Results:
+        return runner.map(partial(written, runner.device, form=form), [each], max(each.dimension**2, each.width))
+
+    if form.startswith(("precision", "natural")):
+        results = definite(given)
+    else:
+        otherwise = partial(singular.marginal, runner, None, form)
+        results = singular.or_singular(runner, definite, otherwise, given.in_any_order())
     return with_fitted(runner.device, results, given.fitted)
 
 

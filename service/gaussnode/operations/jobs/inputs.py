@@ -1,19 +1,24 @@
 """Inputs as they were sent. `read` checks one and gives its belief, or refuses at its place in the request."""
 
+import math
 from typing import NamedTuple, TypeVar
 
+from gaussnode.batching.items import batch_length
 from gaussnode.batching.status import Status, failing, overflowing, require
-from gaussnode.beliefs.covariance import checks
+from gaussnode.beliefs import singular
+from gaussnode.beliefs.covariance import checks, semidefinite
 from gaussnode.beliefs.covariance.base import Definite
 from gaussnode.beliefs.covariance.dense import Semidefinite
 from gaussnode.beliefs.covariance.diagonal import Diagonal
-from gaussnode.beliefs.forms import InputForm, from_form
+from gaussnode.beliefs.forms import InputForm, from_form, from_low_rank
 from gaussnode.beliefs.gaussian import Gaussian, marginal
 from gaussnode.beliefs.precision import Gammas, PrecisionMoments, Wishart
 from gaussnode.beliefs.shrunk import Shrunk, compounded
+from gaussnode.beliefs.singular import Singular
 from gaussnode.beliefs.summary import Summary
 from gaussnode.beliefs.tails import Fitted
-from gaussnode.engines.arrays import EPSILON
+from gaussnode.engines.arrays import EPSILON, any_true
+from gaussnode.engines.linear import matvec
 from gaussnode.engines.protocol import Array, Device
 from gaussnode.errors import Place
 
@@ -75,42 +80,127 @@ class GivenGaussian(NamedTuple):
     fitted: GivenFitted | None = None
     order: Array | None = None
     """(1, D): the order in which to take the coordinates, if not as they were sent."""
+    variance: Array | None = None
+    """(B, D), beside a `covariance_factor`."""
+    is_linear: bool = False
+    """Whether a `covariance_factor` is read as `LowRank`. Otherwise it becomes a full matrix."""
+    any_order: bool = False
+    """Whether `read` also refuses a covariance that is singular to rounding only in another order."""
+
+    @property
+    def dimension(self) -> int:
+        return int(self.vector.shape[-1])
+
+    @property
+    def matrices(self) -> int:
+        """How many covariances the batch has."""
+        return batch_length((self.spread, self.vector if self.form == "second_moment" else self.variance))
 
     @property
     def shared(self) -> bool:
         """Whether the whole batch has one covariance."""
-        return bool(self.spread.shape[0] == 1 and (self.form != "second_moment" or self.vector.shape[0] == 1))
+        other = self.vector if self.form == "second_moment" else self.variance
+        return bool(self.spread.shape[0] == 1 and (other is None or other.shape[0] == 1))
+
+    @property
+    def matrix_size(self) -> int:
+        """The numbers that one covariance holds once read."""
+        columns = 1 if self.form == "variance" else self.spread.shape[2]
+        return self.dimension * (columns if self.is_linear or self.form == "variance" else max(columns, self.dimension))
 
     @property
     def width(self) -> int:
         """The numbers that a row holds once read."""
-        dimension = int(self.vector.shape[-1])
-        return dimension if self.shared or self.form == "variance" else dimension**2
+        return self.dimension if self.shared else self.matrix_size
+
+    def in_any_order(self) -> "GivenGaussian":
+        """For a route that has a way for singular ones, which should not go the other way by a chance of rounding."""
+        return GivenGaussian(*self[:-1], True)  # type: ignore[call-arg]
 
     def read(self, device: Device) -> Gaussian:
+        """A singular one is refused."""
         if self.fitted:
             self.fitted.read(device)
-        gaussian = accepted(device, from_form(device, self.form, self.vector, self.spread), self.place)
+        if self.is_linear:
+            return accepted(device, from_low_rank(device, self.vector, self.spread, self.variance), self.place)
+        checked = from_form(device, self.form, self.vector, self.spread, self.variance, self.any_order)
+        gaussian = accepted(device, checked, self.place)
         if self.form == "natural":
             require(device, overflowing(device, gaussian.mean), Place(self.place.pointer.removesuffix("2") + "1"))
         return gaussian if self.order is None else marginal(gaussian, self.order[0, :])
 
+    def read_singular(self, device: Device) -> Singular:
+        """In any form, and of any rank: `covariance` has `dense.entries` (B, D, D) and a `root` (B, D, K ≤ D)."""
+        if self.fitted:
+            self.fitted.read(device)
+        checked = singular.from_form(device, self.form, self.vector, self.spread, self.variance)
+        gaussian = accepted(device, checked, self.place)
+        if self.form == "natural":
+            require(device, overflowing(device, gaussian.mean), Place(self.place.pointer.removesuffix("2") + "1"))
+        return gaussian if self.order is None else singular.marginal(gaussian, self.order[0, :])
+
+    def read_mean(self, device: Device) -> Array:
+        """With the checks of `read_singular`. Variances and factors need none, so they form no matrix."""
+        if self.form not in ("variance", "covariance_factor"):
+            return self.read_singular(device).mean
+        if self.fitted:
+            self.fitted.read(device)
+        return self.vector
+
+    def may_be_singular(self, device: Device) -> Array:
+        """(B). It is false only for an item that is definite, or in a form that must be."""
+        return singular.may_be_singular(device, self.form, self.vector, self.spread, self.variance)
+
 
 class GivenNoise(NamedTuple):
-    """Variances (B, M), or positive definite covariances (B, M, M)."""
+    """Variances (B, M), or covariances (B, M, M)."""
 
     spread: Array
     place: Place
 
+    @property
+    def form(self) -> InputForm:
+        return "variance" if self.spread.ndim == 2 else "covariance"
+
+    @property
+    def width(self) -> int:
+        return 1 if self.spread.shape[0] == 1 else math.prod(self.spread.shape[1:])
+
     def read(self, device: Device) -> Definite | Semidefinite:
-        if self.spread.ndim == 2:
+        """A singular one is refused."""
+        checked = from_form(device, self.form, self.spread, self.spread, any_order=True)
+        return accepted(device, checked, self.place).covariance
+
+    def read_singular(self, device: Device) -> Diagonal | Semidefinite:
+        if self.form == "variance":
             return Diagonal(device, self.spread)
-        return accepted(device, checks.definite(device, self.spread), self.place)
+        return accepted(device, semidefinite.from_entries(device, self.spread), self.place)
+
+    def may_be_singular(self, device: Device) -> Array:
+        return singular.may_be_singular(device, self.form, self.spread, self.spread)
+
+    def without_nulls(self, device: Device, y: Array) -> "GivenNoise":
+        """With unit noise in place of each null, which must belong to a reading in `y` (B, M) that is null too."""
+        xp, nulls, missing = device.xp, device.xp.isnan(self.spread), device.xp.isnan(y)
+        reason = "The noise of reading {coordinate} has a null, but that reading was made. Send a finite number."
+        if self.form == "variance":
+            require(device, failing(device, nulls & ~missing, "not_finite", reason), self.place)
+            return self._replace(spread=xp.where(nulls, 1.0, self.spread))
+        nulls = nulls | nulls.mT
+        needed = matvec(device, xp.astype(nulls, xp.float64), xp.astype(~missing, xp.float64)) > 0
+        require(device, failing(device, needed & ~missing, "not_finite", reason), self.place)
+        unread = missing & xp.any(nulls, axis=-1)
+        if nulls.shape[0] == 1:
+            # A shared noise stays shared, unless a null is there for one reading in one item and another in the next.
+            always = xp.all(unread, axis=0, keepdims=True)
+            unread = unread if any_true(device, nulls & ~always[:, :, None] & ~always[:, None, :]) else always
+        return self._replace(spread=xp.where(unread[:, :, None] | unread[:, None, :], xp.eye(y.shape[1]), self.spread))
 
 
 class GivenSemidefinite(GivenNoise):
     def read(self, device: Device) -> Semidefinite:
-        return accepted(device, checks.semidefinite(device, self.spread), self.place)
+        noise = self.read_singular(device)
+        return semidefinite.from_variances(device, noise.entries) if isinstance(noise, Diagonal) else noise
 
 
 class GivenSummary(NamedTuple):

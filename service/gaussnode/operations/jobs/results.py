@@ -19,9 +19,11 @@ FIELDS: dict[InputForm, tuple[str, str]] = {
     "covariance_cholesky": ("mean", "covariance_cholesky"),
     "precision_cholesky": ("mean", "precision_cholesky"),
     "variance": ("mean", "variance"),
+    "covariance_factor": ("mean", "covariance_factor"),
 }
 # Where a result that its form cannot hold is reported.
 FORM = Place("/form")
+FACTORS = Place("/factors")
 
 
 def written(device: Device, gaussian: Gaussian, form: Form, name: str = "gaussian") -> Results:

@@ -9,6 +9,7 @@ from gaussnode.batching.status import failing, require
 from gaussnode.beliefs import shrunk, tails
 from gaussnode.beliefs.covariance.base import Definite
 from gaussnode.beliefs.covariance.diagonal import Diagonal
+from gaussnode.beliefs.covariance.low_rank import LowRank
 from gaussnode.beliefs.density import CompletedScore, MaskedScore, Score
 from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.beliefs.missing import suits_completion
@@ -50,7 +51,8 @@ def log_density(
         results = _score_with_missing(runner, x, given, wanted)
     else:
         # Under one dense Gaussian, a distance is a primitive's work on the rows as they lie.
-        direct = batch_length(given) == 1 and given.form != "variance" and wanted.isdisjoint(_PER_COORDINATE)
+        is_dense = given.form != "variance" and not given.is_linear
+        direct = batch_length(given) == 1 and is_dense and wanted.isdisjoint(_PER_COORDINATE)
         width = engine.points_width(1, x.shape[1]) if direct else given.width
         results = runner.map(lambda *each: _named(Score(engine, *each), wanted), [x, given], width, SUMMED, not direct)
     if not _FROM_DISTANCES.isdisjoint(outputs):
@@ -63,7 +65,7 @@ def log_density(
             if needs_traces and not has_missing and distances.size:
                 traces = _inverse_traces(runner, given)[None, ...] if all_pairs else _inverse_traces(runner, given)
             seen = xp.astype(seen, xp.float64)
-            results["log_tail_probability"] = _log_tails(runner, distances, seen, traces, given.fitted)
+            results["log_tail_probability"] = log_tails(runner, distances, seen, traces, given.fitted)
     if "z_scores" in outputs:
         lost = xp.isnan(results["z_scores"]) & ~xp.isnan(x[:, None, :] if all_pairs else x)
         reason = "A z-score is beyond the range of a double. Rescale the inputs."
@@ -77,7 +79,7 @@ def _inverse_traces(runner: Runner, given: GivenGaussian) -> Array:
     return runner.map(lambda each: {"traces": shrunk.inverse_traces(each.covariance)}, [alone], given.width)["traces"]
 
 
-def _log_tails(runner: Runner, distances: Array, seen: Array, traces: Array | None, given: GivenFitted | None) -> Array:
+def log_tails(runner: Runner, distances: Array, seen: Array, traces: Array | None, given: GivenFitted | None) -> Array:
     engine, xp, all_pairs = runner.device, runner.device.xp, distances.ndim == 2
     if not distances.size:
         return distances
@@ -106,7 +108,7 @@ def _log_tails(runner: Runner, distances: Array, seen: Array, traces: Array | No
 
 def all_pairs_width(device: Device, gaussians: Gaussian, outputs: Collection[str] = ()) -> int:
     count, dimension = gaussians.batch, gaussians.covariance.dimension
-    per_coordinate = isinstance(gaussians.covariance, Diagonal) or "z_scores" in outputs
+    per_coordinate = isinstance(gaussians.covariance, Diagonal | LowRank) or "z_scores" in outputs
     return count * dimension if per_coordinate else device.points_width(count, dimension)
 
 
@@ -144,15 +146,16 @@ def _score_with_missing(runner: Runner, x: Array, given: GivenGaussian, outputs:
         x = with_batch(engine, x, count)
         groups = group_rows(engine, engine.xp.isnan(x))
         return _score_groups(runner, x, given.read(engine), groups, outputs)
-    width = dimension if given.form == "variance" else dimension**2
-    return runner.map(lambda *block: _named(MaskedScore(engine, *block), outputs), [x, given], width, SUMMED)
+    return runner.map(
+        lambda *block: _named(MaskedScore(engine, *block), outputs), [x, given], given.matrix_size, SUMMED
+    )
 
 
 def _score_groups(
     runner: Runner, x: Array, gaussian: Gaussian, groups: list[Group], outputs: Collection[str]
 ) -> Results:
     engine, xp, covariance, dimension = runner.device, runner.device.xp, gaussian.covariance, x.shape[-1]
-    fast = not isinstance(covariance, Diagonal) and suits_completion(covariance)
+    fast = not isinstance(covariance, Diagonal | LowRank) and suits_completion(covariance)
 
     def of_group(rows: Array, columns: Array) -> Results:
         points = xp.take(x, rows, axis=0)
@@ -176,4 +179,6 @@ def _score_groups(
 
 
 def _masked_width(covariance: Definite) -> int:
+    if isinstance(covariance, LowRank):
+        return covariance.dimension * covariance.rank
     return covariance.dimension if isinstance(covariance, Diagonal) else covariance.dimension**2

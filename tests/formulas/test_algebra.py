@@ -165,9 +165,9 @@ def test_observe_takes_many_readings(observe, random):
     close(results["gaussian/mean"][0], np.linalg.solve(design.T @ design + np.eye(3), design.T @ y))
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_a_singular_image_is_refused_in_every_form(run, random, form):
-    with refused("ill_conditioned"):
+@pytest.mark.parametrize("form", ["precision", "natural", "precision_cholesky"])
+def test_a_singular_image_has_no_precision(run, random, form):
+    with refused("not_positive_definite", "/form"):
         run(algebra.affine, given(*draw(random, 1, 2)), random.normal(size=(1, 3, 2)), None, None, form)
 
 

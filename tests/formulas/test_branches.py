@@ -165,14 +165,13 @@ def test_a_reordered_marginal_needs_its_bound(post, needs):
 
 
 def test_marginal_needs_its_bound_to_refuse_a_result_that_is_singular_to_rounding(post, monkeypatch):
-    lower = chained(3, 6001)
-    request = {"gaussian": gaussian(np.zeros(3), lower @ lower.T), "indices": [2, 1, 0]}
+    request = {"gaussian": {"mean": np.zeros(3), "covariance_cholesky": chained(3, 60001)}, "indices": [2, 1, 0]}
     with refused("ill_conditioned"):
         post("gaussian/marginal", **request)
     monkeypatch.setattr(dense, "FAR_FROM_SINGULAR", math.inf)
     unchecked = post("gaussian/marginal", **request)["gaussian"]
     with refused("not_positive_definite"):
-        post("gaussian/convert", gaussian=unchecked)
+        post("gaussian/convert", gaussian=unchecked, form="precision")
 
 
 def test_affine_needs_its_bound_to_refuse_a_result_that_rounds_to_singular(post, monkeypatch):

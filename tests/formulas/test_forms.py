@@ -84,7 +84,7 @@ def test_cholesky_inputs(run):
     with refused("not_triangular", says="[0][1]"):
         run(family.convert, raw("precision_cholesky", [0, 0], [[2, 1], [0, 3]]), "covariance")
     with refused("not_positive_definite", says="coordinate 1"):
-        run(family.convert, raw("covariance_cholesky", [0, 0], [[2, 0], [1, 0]]), "covariance")
+        run(family.convert, raw("covariance_cholesky", [0, 0], [[2, 0], [1, 0]]), "precision")
 
 
 def test_a_form_that_cannot_hold_the_result_is_refused(run):

@@ -19,6 +19,7 @@ THREE = G | {"mean": [[0, 0], [1, 1], [2, 2]]}
 NODE = {"x": [[1, 2], [3, 4]], "mean": [0, 0], "precision": G["covariance"]}
 MODEL = OPERATIONS["regression/predict"].example["model"]
 UNBATCHED = {"indices", "count", "seed", "components", "horizon", "version", "has_z", "sum", "form", "outputs"}
+UNBATCHED |= {"allow_singular"}
 
 
 def leaves(value, path=()):
@@ -67,15 +68,37 @@ SINGLES = {
         for name in ("moments", "kl", "marginal", "condition", "affine", "observe")
     },
 }
+LINE = {"mean": [1, 2], "covariance": [[1, 2], [2, 4]]}
+FACTOR = {"mean": [1, 2], "covariance_factor": [[1], [2]], "variance": [0, 1]}
+SCORES = {"allow_singular": True, "outputs": SINGLES["gaussian/log-density"]["outputs"]}
+EXACT = {"matrix": [[1, 0], [1, 1]], "offset": [0, 1], "y": [2, None], "outputs": ["gaussian", "innovation"]}
+SINGULARS = [
+    ("gaussian/log-density", {"x": [2, None], "gaussian": LINE | {"fitted": {"count": 9, "ddof": 1}}} | SCORES),
+    ("gaussian/log-density", {"x": [2, 4], "gaussian": {"mean": [2, 2], "variance": [0, 1]}} | SCORES),
+    ("gaussian/log-density", {"x": [2, 4], "gaussian": {"mean": [1, 2], "covariance_factor": [[1], [2]]}} | SCORES),
+    ("gaussian/log-density", {"x": [None, 3], "gaussian": FACTOR, "outputs": SCORES["outputs"]}),
+    ("gaussian/moments", {"gaussian": {"mean": [1, 2], "second_moment": [[2, 4], [4, 8]]}, "outputs": ["covariance"]}),
+    ("gaussian/convert", {"gaussian": LINE, "form": "covariance_cholesky"}),
+    ("gaussian/kl", {"p": LINE, "q": FACTOR}),
+    ("gaussian/kl", {"p": FACTOR, "q": FACTOR}),
+    ("gaussian/marginal", {"gaussian": FACTOR | {"variance": [0, 0]}, "indices": [1, 0]}),
+    ("gaussian/condition", {"gaussian": LINE, "indices": [1], "values": [3]}),
+    ("gaussian/affine", {"gaussian": LINE, "matrix": [[1, 0], [2, -1]], "noise_variance": [1, 0]}),
+    ("gaussian/observe", {"gaussian": FACTOR, "noise_variance": [0, None]} | EXACT),
+    ("gaussian/observe", {"gaussian": LINE, "noise_covariance": LINE["covariance"]} | EXACT | {"y": [2, 7]}),
+    ("gaussian/product", {"factors": [LINE, G, LINE, FACTOR], "powers": [1, 2, 1, -0.1]}),
+    ("gaussian/sample", {"gaussian": FACTOR | {"covariance_factor": [[0], [0]], "variance": [0, 0]}, "count": 2, "seed": 1}),
+    ("gaussian/sample", {"gaussian": LINE | {"covariance": [[0, 0], [0, 0]]}, "count": 2, "seed": 1}),
+]
 
 
-@pytest.mark.parametrize("path", SINGLES)
+@pytest.mark.parametrize(("path", "sent"), [*SINGLES.items(), *SINGULARS])
 @pytest.mark.parametrize("length", [0, 1, 3, 20])
-def test_a_batch_axis_on_any_field_gives_one_on_every_result(post, path, length):
-    request = SINGLES[path]
+def test_a_batch_axis_on_any_field_gives_one_on_every_result(post, path, sent, length):
+    request = sent | ({"outputs": ["x"]} if path == "gaussian/sample" else {})
     single = dict(leaves(post(path, **request)))
     for place, value in leaves(request):
-        if place[-1] in UNBATCHED - {"count"} or (
+        if (place[-1] in UNBATCHED and "fitted" not in place and "summaries" not in place) or (
             not length and path in ("gaussian/fit", "gaussian/statistics") and place[0] in ("x", "weights")
         ):
             continue
@@ -283,10 +306,20 @@ BAD = [
     ),
     (
         "gaussian/affine",
-        {"matrix": [[1, 0], [0, 1], [1, 1]], "noise_covariance": None},
-        "ill_conditioned",
+        {"matrix": [[1, 0], [0, 1], [1, 1]], "noise_covariance": None, "form": "precision"},
+        "not_positive_definite",
         "/form",
         "add noise",
+    ),
+    ("gaussian/affine", {"noise_variance": [1, 1]}, "invalid_request", "", "exactly one"),
+    ("gaussian/observe", {"noise_variance": [-1]}, "not_positive", "/noise_variance", "0 or more"),
+    ("gaussian/convert", {"gaussian": G | {"covariance_factor": [[1], [1]]}}, "invalid_request", "/gaussian", "one of"),
+    (
+        "gaussian/convert",
+        {"gaussian": {"mean": [0, 0], "covariance_factor": [[1, 1]]}},
+        "shape_mismatch",
+        "/gaussian/covariance_factor",
+        "(D, R)",
     ),
     ("gaussian/fit", {"x": [{"a": 1}]}, "invalid_request", "/x", "no column names"),
     ("regression/predict", {"x": [[1], [1e4]]}, "out_of_range", "/x/1", "outside the data"),
@@ -326,7 +359,8 @@ def mutated(random, value):
 def test_any_odd_request_is_answered_without_nan_or_refused(path):
     random, engine, answered = stdlib_random.Random(path), NumpyEngine(), 0
     for _ in range(120 if OPERATIONS[path].streams else 600):
-        request = base = random.choice([OPERATIONS[path].example, SINGLES.get(path, OPERATIONS[path].example)])
+        singulars = [each for route, each in SINGULARS if route == path]
+        request = base = random.choice([OPERATIONS[path].example, SINGLES.get(path, OPERATIONS[path].example), *singulars])
         for place, value in random.choices(list(leaves(base)), k=random.choice([1, 1, 2, 3])):
             request = changed(request, place, mutated(random, value))
         try:
@@ -334,8 +368,8 @@ def test_any_odd_request_is_answered_without_nan_or_refused(path):
         except Refusal:
             continue
         answered += 1
-        exempt = ("kind", "z_scores", "tail_dof", *["log_density"] * (path == "volatility/score"))
+        exempt = ("kind", "z_scores", "innovation", "tail_dof", *["log_density"] * (path == "volatility/score"))
         assert not any(np.isnan(value).any() for place, value in leaves(results) if place[-1] not in exempt)
         if "gaussian" in results and path != "gaussian/product":
-            call(engine, "gaussian/moments", gaussian=results["gaussian"], outputs=["entropy"])
+            call(engine, "gaussian/moments", gaussian=results["gaussian"], outputs=["mean"])
     assert answered > 10

@@ -14,6 +14,7 @@ from gaussnode.operations.jobs.results import FIELDS
 
 FORMS = get_args(Form)
 INPUT_FORMS = (*FORMS, "variance")
+SINGULAR_FORMS = ("covariance", "covariance_cholesky", "second_moment", "covariance_factor")
 mpmath.mp.dps = 80
 
 
@@ -38,6 +39,19 @@ def fields(form, mean, covariance):
         "variance": lambda: covariance.diagonal(0, -2, -1).copy(),
     }[form]()
     return dict(zip(FIELDS[form], (vector, spread), strict=True))
+
+
+def singular_fields(form, mean, root):
+    """For the covariance root·rootᵀ, of any rank."""
+    size = mean.shape[-1]
+    lower = np.linalg.qr(np.concatenate([root, np.zeros((*root.shape[:-1], size))], axis=-1).mT, mode="r").mT
+    spread = {
+        "covariance": root @ root.mT,
+        "covariance_cholesky": lower * np.where(lower.diagonal(0, -2, -1) < 0, -1, 1)[..., None, :],
+        "second_moment": root @ root.mT + mean[..., :, None] * mean[..., None, :],
+        "covariance_factor": root,
+    }
+    return {"mean": mean, form: spread[form]}
 
 
 def raw(form, vector, spread):

@@ -19,7 +19,7 @@ from gaussnode.beliefs.product import Natural, product
 from gaussnode.beliefs.scalar import LOG_2PI
 from gaussnode.beliefs.singular import Lost, Singular
 from gaussnode.beliefs.support import VALUE_ROUNDING
-from gaussnode.engines.arrays import EPSILON, any_true, count_true, joined, nonzero_or_one, share_of
+from gaussnode.engines.arrays import any_true, count_true, joined, nonzero_or_one, share_of
 from gaussnode.engines.linear import matvec
 from gaussnode.engines.protocol import Array, Engine
 
@@ -65,7 +65,11 @@ def observe(
     value_error = VALUE_ROUNDING * (xp.abs(y) + xp.abs(shift) + matvec(engine, xp.abs(matrix), xp.abs(prior.mean)))
     sizes = row_norms(engine, matrix * prior.covariance.scales()[:, None, :])
     sent = Constraints(Rows(matrix, y - shift), sizes, xp.zeros((1, 1)), value_error)
-    split = _Independent(engine, sent, seen, noise) if isinstance(noise, Diagonal) else _Correlated(sent, seen, noise)
+    split: _Independent | _Correlated
+    if isinstance(noise, Diagonal):
+        split = _Independent(engine, sent, seen, noise)
+    else:
+        split = _Correlated(sent, seen, noise, xp.abs(sent.rows.values - matvec(engine, matrix, prior.mean)))
 
     if any_true(engine, split.is_exact):
         fixed, spanned, distance, contradicted = _constrain(prior, split.exact())
@@ -114,8 +118,10 @@ class _Independent:
 class _Correlated:
     """The same for any noise. In its sds, the constraints are the part of the readings outside the span of its root."""
 
-    def __init__(self, sent: Constraints, seen: Array, noise: Semidefinite) -> None:
+    def __init__(self, sent: Constraints, seen: Array, noise: Semidefinite, surprise: Array) -> None:
+        """`surprise` (B, M) is the size of each innovation."""
         self.engine = engine = noise.dense.engine
+        self.surprise = surprise
         found = directions(engine, engine.xp.where(seen[:, :, None], noise.root, 0.0))
         self.is_noisy = found.values > noise.rounding[:, None] + ROOT_ROUNDING
         self.sent, self.noise, self.found = sent, noise, found.keeping(engine, self.is_noisy)
@@ -136,7 +142,8 @@ class _Correlated:
         sizes = matvec(engine, xp.abs(transform), sent.sizes)
         matrix_error = xp.where(is_mixed, self.noise.rounding[:, None] * sizes, 0.0)
         slack = xp.where(is_mixed, _slack(engine, self.noise.rounding, count)[:, None], 0.0)
-        value_error = matvec(engine, xp.abs(transform), sent.value_error) + slack
+        mixed = xp.where(is_mixed, self.noise.rounding[:, None] * matvec(engine, xp.abs(transform), self.surprise), 0.0)
+        value_error = matvec(engine, xp.abs(transform), sent.value_error) + slack + mixed
         return Constraints(self._mapped(transform), sizes, matrix_error, value_error)
 
     def noisy(self) -> Rows:
@@ -176,8 +183,9 @@ def _constrain(prior: Singular, given: Constraints) -> tuple[Singular, Array, Ar
     is_known = row_norms(engine, root) < rounding * xp.minimum(carried, sds) + ROOT_ROUNDING * sds
     root = semidefinite.without_empty_columns(engine, xp.where(is_known[:, :, None], 0.0, root))
     posterior = semidefinite.from_root(engine, root, covariance.rounding)
-    sizes = xp.abs(values) + matvec(engine, xp.abs(matrix), xp.abs(moved) + EPSILON * xp.abs(mean))
-    moved = singular.without_residue(posterior, moved, matvec(engine, xp.abs(gain), sizes))
+    sizes = matvec(engine, xp.abs(gain), xp.abs(values) + matvec(engine, xp.abs(matrix), xp.abs(moved)))
+    first_step = xp.abs(mean) + sds * row_norms(engine, whitened)[:, None]
+    moved = singular.without_residue(posterior, moved, sizes + ROOT_ROUNDING * first_step)
 
     # What the prior cannot explain is itself a combination of the constraints, and is held to that one's rounding.
     is_constant, spanned = given.sizes == 0, found.root()
@@ -186,7 +194,7 @@ def _constrain(prior: Singular, given: Constraints) -> tuple[Singular, Array, Ar
     length = row_norms(engine, miss)
     along = share_of(engine, miss, length[:, None]) / units
     allowed = _slack(engine, covariance.rounding, sds.shape[1]) * row_norms(engine, matvec(engine, terms.mT, along))
-    allowed = allowed + engine.dot(xp.abs(along), given.value_error + DETERMINED * given.matrix_error)
+    allowed = allowed + engine.dot(xp.abs(along), given.value_error)
     allowed = allowed + ROOT_ROUNDING * row_norms(engine, scaled)
     contradicted = (length > allowed) | xp.any(is_constant & (xp.abs(innovation) > given.value_error), axis=-1)
     reason = (
@@ -270,7 +278,7 @@ def _times_naturals(
 ) -> tuple[Singular, Status]:
     """Each is restricted to the support of the prior, where it is a natural factor of z."""
     (mean, covariance), engine = prior, prior.covariance.dense.engine
-    xp, root, status, restricted = engine.xp, covariance.root, OK, []
+    root, status, restricted = covariance.root, OK, []
     for phi1, phi2 in naturals:
         pull = matvec(engine, root.mT, phi1 + 2 * matvec(engine, phi2, mean))
         restricted.append(Natural(pull, engine.matmul(root.mT, engine.matmul(phi2, root))))

@@ -30,7 +30,7 @@ def product(engine: Engine, factors: Sequence[Factor], naturals: Sequence[Natura
     quotient, status = _by_sums(engine, factors, naturals, divides)
     if naturals or divides is None or all_true(engine, divides):
         return quotient, status
-    others, their_status, _ = update(engine, factors, factors[0].gaussian.mean)
+    others, their_status = update(engine, factors, factors[0].gaussian.mean)[:2]
     chosen, pair = divides[:, None, None], (quotient.precision, others.precision)
     entries, root = xp.where(chosen, *(p.matrix() for p in pair)), xp.where(chosen, *(p.root() for p in pair))
     precision = Dense(engine, entries, root)

@@ -123,7 +123,8 @@ def is_lost_from(result: Semidefinite, sds: Array) -> Array:
     terms, error = diagonal_matrix(engine, sds), DETERMINED * result.rounding[:, None] + ROOT_ROUNDING
     underflowed = (result.dense.diagonal() < LEAST_VARIANCE) & xp.any(result.root != 0, axis=-1)
     thin = is_lost(result, lambda found: found.values > error * found.spread_of(engine, terms))
-    return thin | (xp.any(underflowed, axis=-1) & (result.rounding == 0))
+    lost: Array = thin | (xp.any(underflowed, axis=-1) & (result.rounding == 0))
+    return lost
 
 
 def as_sent(gaussian: Singular) -> Lost:
@@ -161,13 +162,13 @@ def affine(
     def is_determined(thin: Directions) -> Array:
         sizes = xp.abs(thin.left.mT) * share_of(engine, found.sizes, thin.sizes)[:, None, :]
         error = DETERMINED * rounding * thin.spread_of(engine, terms) + ROOT_ROUNDING * xp.sum(sizes, axis=-1)
-        determined = thin.spread_of(engine, signal) > error + ROOT_ROUNDING
-        if noise:
-            error = (
-                DETERMINED * noise.rounding[:, None] * thin.spread_of(engine, diagonal_matrix(engine, noise.scales()))
-            )
-            determined = determined | (thin.spread_of(engine, noise.root) > error + 0.5 * thin.values + ROOT_ROUNDING)
-        return determined
+        if noise is None:
+            return thin.spread_of(engine, signal) > error + ROOT_ROUNDING
+        noise_terms = diagonal_matrix(engine, noise.scales())
+        noise_error = DETERMINED * noise.rounding[:, None] * thin.spread_of(engine, noise_terms) + ROOT_ROUNDING
+        # A vague prior must not hide the noise, even where the rounding of its own entries is the larger.
+        from_noise = thin.spread_of(engine, noise.root) > noise_error + 0.5 * thin.values
+        return from_noise | (thin.spread_of(engine, signal) > error + noise_error)
 
     shift = xp.zeros((1, 1)) if offset is None else offset
     sizes = matvec(engine, xp.abs(matrix), xp.abs(mean)) + xp.abs(shift)

@@ -86,7 +86,7 @@ class Engine(Protocol):
     def eigh(self, matrices: Array) -> tuple[Array, Array]: ...
 
     def svd(self, matrices: Array) -> tuple[Array, Array, Array]:
-        """For finite matrices (B, M, K), with k = min(M, K): U (B, M, k), the falling values, and all of Vᵀ (B, K, K)."""
+        """Of finite matrices (B, M, K): U (B, M, min(M, K)), the values from the largest, and all of Vᵀ (B, K, K)."""
 
     def squared_norms(self, matrices: Array, kind: LinearMap) -> Norms:
         """For the maps W (K, D, D), the function from centres (K, D) and rows (N, D) to |Wₖ(xₙ − cₖ)|² (N, K).

@@ -198,7 +198,7 @@ class ObserveRequest(BatchRoute):
     noise_covariance: Annotated[Tensor, Numbers("MM", missing=True)] | None = None
     """(M, M): it may be singular, and null in the row and column of a null reading. Send this or `noise_variance`."""
     noise_variance: Annotated[Tensor, Numbers("M", missing=True, sign="not_negative")] | None = None
-    """(M): independent noise, for which the cost is linear in M. 0 is an exact reading. A null reading's may be null."""
+    """(M): independent noise, for which the cost is linear in M. 0 is exact, and a null reading's may be null."""
     form: Form = "covariance"
 
     result = Fields(
@@ -272,7 +272,7 @@ class SampleRequest(BatchRoute):
     count: Annotated[int, Field(ge=0), WHOLE]
     """The draws from each Gaussian."""
     seed: Seed | None = None
-    """One seed gives the same draws on both engines and from every form but `covariance_factor`. By default it is random."""
+    """One seed gives the same draws on both engines and from every form but a factor. By default it is random."""
 
     result = Fields(
         "SampleResult",

@@ -35,6 +35,15 @@ def weak_pivots(factored: Factored, margin: float = 1.0) -> Array:
     return ~(factored.unexplained() > margin * pivot_tolerance(factored.dimension))
 
 
+def weak_if_last(factored: Factored) -> Array:
+    """Marks (B, D) the coordinates that all the others determine. One order alone can hide that in rounding."""
+    engine, clear = factored.engine, factored.unexplained() > CLEAR_PIVOT
+    if all_true(engine, clear):
+        return ~clear
+    weak = pivot_tolerance(factored.dimension) * factored.inflation() > 1
+    return weak & ~engine.xp.all(clear, axis=-1, keepdims=True)
+
+
 def weakest_pivots(factored: Factored) -> Array:
     """Marks (B, D), in each item, the coordinate that the earlier ones come nearest to determining."""
     xp, unexplained = factored.engine.xp, factored.unexplained()
@@ -73,14 +82,10 @@ def definite(engine: Engine, matrices: Array, any_order: bool = False) -> tuple[
     """With `any_order`, an item also fails if it would with its coordinates in another order."""
     matrices, lopsided = symmetric(engine, matrices)
     accepted = Accepted(engine, matrices)
-    if all_true(engine, clear := accepted.unexplained() > CLEAR_PIVOT):
+    if all_true(engine, accepted.unexplained() > CLEAR_PIVOT):
         return accepted, lopsided
     weak = failing(engine, weak_pivots(accepted), "not_positive_definite", NOT_DEFINITE)
-    if any_order:
-        hidden = (pivot_tolerance(accepted.dimension) * accepted.inflation() > 1) & ~engine.xp.all(clear, axis=-1)[
-            :, None
-        ]
-        weak += failing(engine, hidden, "not_positive_definite", NOT_DEFINITE)
+    weak += failing(engine, weak_if_last(accepted), "not_positive_definite", NOT_DEFINITE) if any_order else OK
     return accepted, lopsided + (overflowing(engine, matrices) + weak if weak else OK)
 
 

@@ -101,7 +101,8 @@ class LowRank(Factored):
     @once
     def inverse_diagonal(self) -> Array:
         explained = self.capacitance().whiten_columns(self.scaled().mT).mT
-        return (1 - self.engine.dot(explained, explained)) / self.variance
+        result: Array = (1 - self.engine.dot(explained, explained)) / self.variance
+        return result
 
     def whitened_norms(self, points: int) -> Norms | None:
         return None
@@ -117,7 +118,8 @@ class LowRank(Factored):
 
     def multiply(self, vectors: Array) -> Array:
         engine = self.engine
-        return matvec(engine, self.factor, matvec(engine, self.factor.mT, vectors)) + self.variance * vectors
+        result: Array = matvec(engine, self.factor, matvec(engine, self.factor.mT, vectors)) + self.variance * vectors
+        return result
 
     def inverse_scales(self) -> Array:
         return self.engine.xp.sqrt(self.inverse_diagonal())
@@ -216,7 +218,7 @@ def spread_divergence(p: LowRank, q: LowRank) -> Array:
 
 
 def _by_integral(p: LowRank, q: LowRank) -> tuple[Array]:
-    """With Δ = p − q, it is tr(q⁻¹Δ) less the mean of tr((q + tΔ)⁻¹Δ) over t in [0, 1]. Those terms are as small as Δ."""
+    """With Δ = p − q, it is tr(q⁻¹Δ) less the mean of tr((q + tΔ)⁻¹Δ) over t in [0, 1]. Each is as small as Δ."""
     engine, xp, rank = q.engine, q.engine.xp, max(p.rank, q.rank)
     first, second = (joined(engine, [e.factor, xp.zeros((1, e.dimension, rank - e.rank))], 2) for e in (p, q))
 
@@ -231,9 +233,9 @@ def _by_integral(p: LowRank, q: LowRank) -> tuple[Array]:
     return (xp.maximum(total, 0.0),)
 
 
-def draws(engine: Engine, mean: Array, factor: Array, variance: Array | None, standard: Array) -> Array:
+def draws(engine: Engine, fields: tuple[Array, Array, Array | None], standard: Array) -> Array:
     """μ + Wz + √v·e, where z and then e are the `standard` normals (B, N, R + D). With no v, they are just z."""
-    rank = factor.shape[2]
+    (mean, factor, variance), rank = fields, fields[1].shape[2]
     x = engine.matmul(standard[:, :, :rank], factor.mT)
     if variance is not None:
         x += standard[:, :, rank:] * engine.xp.sqrt(variance)[:, None, :]

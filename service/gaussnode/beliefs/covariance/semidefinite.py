@@ -38,7 +38,7 @@ def from_entries(engine: Engine, matrices: Array, cancelled: Array | None = None
     xp, (matrices, lopsided), size = engine.xp, checks.symmetric(engine, matrices), matrices.shape[-1]
     rounding = xp.sqrt(entries_rounding(size) ** 2 + (xp.zeros(1) if cancelled is None else cancelled))
     dense = Dense(engine, matrices)
-    if all_true(engine, far := dense.is_far_from_singular()) and cancelled is None:
+    if all_true(engine, clear := dense.unexplained() > checks.CLEAR_PIVOT) and cancelled is None:
         return Semidefinite(dense, dense.root(), rounding), lopsided
 
     def by_eigenvectors(entries: Array, least: Array) -> tuple[Array, Array, Array, Array]:
@@ -54,7 +54,7 @@ def from_entries(engine: Engine, matrices: Array, cancelled: Array | None = None
 
     plain = (matrices, dense.root(), rounding, xp.zeros(1, dtype=xp.bool))
     entries, root, rounding, negative = redone(
-        engine, ~far | (cancelled is not None), plain, by_eigenvectors, matrices, rounding
+        engine, ~xp.all(clear, axis=-1) | (cancelled is not None), plain, by_eigenvectors, matrices, rounding
     )
     constant_yet_covarying = xp.any((engine.diagonal(matrices) == 0)[:, :, None] & (matrices != 0), axis=(1, 2))
     reason = (
@@ -164,4 +164,5 @@ def cholesky(engine: Engine, root: Array) -> Array:
         lower[:, start:, start : start + rows] = overlaps = engine.matmul(rest, basis.mT)
         if start + rows < size:
             rest = rest[:, rows:, :] - engine.matmul(overlaps[:, rows:, :], basis)
-    return sizes[:, :, None] * xp.tril(lower) + 0.0
+    result: Array = sizes[:, :, None] * xp.tril(lower) + 0.0
+    return result

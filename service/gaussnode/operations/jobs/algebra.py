@@ -225,7 +225,7 @@ def sample(runner: Runner, given: GivenGaussian, count: int, seed: int, kept: Ar
     standard, results = standard if kept is None else standard[kept], {"seed": device.xp.asarray(seed)}
     if given.form == "covariance_factor":
         parts = (given.read_mean(device), given.spread, given.variance)
-        return _draws(runner, lambda each, z: low_rank.draws(device, *each, z), parts, standard, given) | results
+        return _draws(runner, partial(low_rank.draws, device), parts, standard, given) | results
     if given.form == "variance":
         return _draws(runner, formulas.draws, singular.ReadBy(given, _with_constants), standard, given) | results
 

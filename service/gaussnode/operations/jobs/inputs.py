@@ -115,7 +115,7 @@ class GivenGaussian(NamedTuple):
 
     def in_any_order(self) -> "GivenGaussian":
         """For a route that has a way for singular ones, which should not go the other way by a chance of rounding."""
-        return GivenGaussian(*self[:-1], True)  # type: ignore[call-arg]
+        return self._replace(any_order=True)
 
     def read(self, device: Device) -> Gaussian:
         """A singular one is refused."""

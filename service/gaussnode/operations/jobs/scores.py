@@ -180,5 +180,5 @@ def _score_groups(
 
 def _masked_width(covariance: Definite) -> int:
     if isinstance(covariance, LowRank):
-        return covariance.dimension * covariance.rank
+        return int(covariance.dimension * covariance.rank)
     return covariance.dimension if isinstance(covariance, Diagonal) else covariance.dimension**2

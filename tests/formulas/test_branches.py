@@ -165,7 +165,7 @@ def test_a_reordered_marginal_needs_its_bound(post, needs):
 
 
 def test_marginal_needs_its_bound_to_refuse_a_result_that_is_singular_to_rounding(post, monkeypatch):
-    request = {"gaussian": {"mean": np.zeros(3), "covariance_cholesky": chained(3, 60001)}, "indices": [2, 1, 0]}
+    request = {"gaussian": {"mean": np.zeros(3), "covariance_cholesky": chained(3, 6001)}, "indices": [2, 1, 0]}
     with refused("ill_conditioned"):
         post("gaussian/marginal", **request)
     monkeypatch.setattr(dense, "FAR_FROM_SINGULAR", math.inf)

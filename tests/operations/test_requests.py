@@ -87,7 +87,10 @@ SINGULARS = [
     ("gaussian/observe", {"gaussian": FACTOR, "noise_variance": [0, None]} | EXACT),
     ("gaussian/observe", {"gaussian": LINE, "noise_covariance": LINE["covariance"]} | EXACT | {"y": [2, 7]}),
     ("gaussian/product", {"factors": [LINE, G, LINE, FACTOR], "powers": [1, 2, 1, -0.1]}),
-    ("gaussian/sample", {"gaussian": FACTOR | {"covariance_factor": [[0], [0]], "variance": [0, 0]}, "count": 2, "seed": 1}),
+    (
+        "gaussian/sample",
+        {"gaussian": FACTOR | {"covariance_factor": [[0], [0]], "variance": [0, 0]}, "count": 2, "seed": 1},
+    ),
     ("gaussian/sample", {"gaussian": LINE | {"covariance": [[0, 0], [0, 0]]}, "count": 2, "seed": 1}),
 ]
 
@@ -360,7 +363,9 @@ def test_any_odd_request_is_answered_without_nan_or_refused(path):
     random, engine, answered = stdlib_random.Random(path), NumpyEngine(), 0
     for _ in range(120 if OPERATIONS[path].streams else 600):
         singulars = [each for route, each in SINGULARS if route == path]
-        request = base = random.choice([OPERATIONS[path].example, SINGLES.get(path, OPERATIONS[path].example), *singulars])
+        request = base = random.choice(
+            [OPERATIONS[path].example, SINGLES.get(path, OPERATIONS[path].example), *singulars]
+        )
         for place, value in random.choices(list(leaves(base)), k=random.choice([1, 1, 2, 3])):
             request = changed(request, place, mutated(random, value))
         try:

@@ -247,6 +247,9 @@ def multiply(
     mean, root, rounding = xp.zeros((1, size)), xp.zeros((1, size, size)), xp.zeros(1)
     started, later, divisors, faults = xp.zeros((1, 1), dtype=xp.bool), [], [], OK
     for (own_mean, own), exponent in factors:
+        subnormal = (own.dense.diagonal() > 0) & (own.dense.diagonal() < singular.LEAST_VARIANCE)
+        reason = "The precision of coordinate {coordinate} is beyond the range of a double. Rescale it."
+        faults += failing(engine, subnormal, "out_of_range", reason)
         power = xp.ones((1, 1)) if exponent is None else exponent
         scaled = own.root / xp.sqrt(xp.where(power > 0, power, 1.0))[:, :, None]
         if any_true(engine, is_first := (power > 0) & ~started):

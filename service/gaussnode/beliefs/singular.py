@@ -16,6 +16,8 @@ from gaussnode.engines.protocol import Array, Engine
 
 # Below this a double is subnormal, and has too few digits to give a correlation.
 LEAST_VARIANCE = 2.0**-1022
+# A filter's spread may decay for ever. From here on its reciprocal nears overflow, and it is let go to 0.
+DYING = 1e-300
 
 
 class Singular(NamedTuple):
@@ -55,7 +57,7 @@ def may_be_singular(
     """A quick test (B) on the fields of a form, which no singular Gaussian passes."""
     xp, size = engine.xp, spread.shape[1]
     if form == "covariance":
-        return ~Dense(engine, spread).is_far_from_singular()
+        return ~Dense(engine, spread).is_far_from_singular() | xp.any(engine.diagonal(spread) < DYING, axis=-1)
     if form == "second_moment":
         entries = spread - outer(vector, vector)
         rounding = checks.RESULT_MARGIN * checks.pivot_tolerance(size) * engine.diagonal(entries)
@@ -64,7 +66,7 @@ def may_be_singular(
         return xp.ones(1, dtype=xp.bool)
     if form in ("variance", "covariance_factor"):
         return xp.any((spread if variance is None else variance) == 0, axis=-1)
-    return xp.any(engine.diagonal(spread) == 0, axis=-1) & (form == "covariance_cholesky")
+    return xp.any(engine.diagonal(spread) ** 2 < DYING, axis=-1) & (form == "covariance_cholesky")
 
 
 def _from_second_moment(engine: Engine, mean: Array, moment: Array) -> tuple[Semidefinite, Status]:
@@ -121,10 +123,14 @@ def is_lost_from(result: Semidefinite, sds: Array) -> Array:
     if all_true(engine, result.rounding > 0):  # What came as entries was no finer than entries can hold.
         return xp.zeros(1, dtype=xp.bool)
     terms, error = diagonal_matrix(engine, sds), DETERMINED * result.rounding[:, None] + ROOT_ROUNDING
-    underflowed = (result.dense.diagonal() < LEAST_VARIANCE) & xp.any(result.root != 0, axis=-1)
     thin = is_lost(result, lambda found: found.values > error * found.spread_of(engine, terms))
-    lost: Array = thin | (xp.any(underflowed, axis=-1) & (result.rounding == 0))
+    lost: Array = thin | (_underflows(result) & (result.rounding == 0))
     return lost
+
+
+def _underflows(result: Semidefinite) -> Array:
+    xp = result.dense.engine.xp
+    return xp.any((result.dense.diagonal() < LEAST_VARIANCE) & xp.any(result.root != 0, axis=-1), axis=-1)
 
 
 def as_sent(gaussian: Singular) -> Lost:
@@ -173,7 +179,14 @@ def affine(
     shift = xp.zeros((1, 1)) if offset is None else offset
     sizes = matvec(engine, xp.abs(matrix), xp.abs(mean)) + xp.abs(shift)
     mean = without_residue(result, matvec(engine, matrix, mean) + shift, sizes)
-    return Singular(mean, result), lambda: is_lost(result, is_determined)
+
+    def lost() -> Array:
+        variances = covariance.dense.diagonal()
+        was_dying = xp.any((variances > 0) & (variances < DYING / EPSILON**2), axis=-1)
+        either: Array = is_lost(result, is_determined) | (_underflows(result) & ~was_dying)
+        return either
+
+    return Singular(mean, result), lost
 
 
 def without_residue(covariance: Semidefinite, mean: Array, sizes: Array) -> Array:

@@ -12,8 +12,8 @@ from gaussnode.engines.arrays import count_true, nonzero_or_one
 from gaussnode.engines.linear import matvec
 from gaussnode.engines.protocol import Array, Engine
 
-# Two numbers that should be equal may differ by this share, which is thousands of steps of rounding.
-VALUE_ROUNDING = 1e-12
+# Two numbers that should be equal may differ by this share, which is the rounding of thousands of steps of a filter.
+VALUE_ROUNDING = 1e-11
 
 
 def has_null_directions(engine: Engine, entries: Array) -> Array:

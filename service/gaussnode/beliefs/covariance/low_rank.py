@@ -10,22 +10,26 @@ from gaussnode.beliefs.covariance.base import row_norms, triangularised
 from gaussnode.beliefs.covariance.dense import Dense, Factored
 from gaussnode.beliefs.covariance.semidefinite import ROOT_ROUNDING
 from gaussnode.beliefs.lazy import once
-from gaussnode.engines.arrays import all_true, any_true, common_batch, joined, nonzero_or_one
-from gaussnode.engines.linear import diagonal_matrix, matvec, on_vectors
+from gaussnode.engines.arrays import all_true, any_true, common_batch, joined, nonzero_or_one, with_batch
+from gaussnode.engines.linear import diagonal_matrix, matvec, on_vectors, weighted_gram
 from gaussnode.engines.protocol import Array, Engine, Norms
 
 # Woodbury's identity subtracts. Up to this ratio of a term to what is left of it, twelve digits are kept.
 MOST_CANCELLATION = 1e4
+# With the sharpness |Wᵢ|²/vᵢ of all the coordinates adding up to less, ten are kept, and none is looked for.
+TOTAL_SHARPNESS = 1e6
 # Each round of `_Sharp` takes out up to R coordinates. One is enough unless several scales of variance meet.
 MOST_ROUNDS = 4
 # Below this share of its terms, a divergence has fewer than seven digits left.
 NEARLY_EQUAL = 1e-8
+# Up to this many rows, a batch of factors is multiplied faster across its items than along each one.
+SHORT_FACTOR = 64
 # Gauss-Legendre on [0, 1].
 _NODES = ((0.5 - 0.15**0.5, 5 / 18), (0.5, 8 / 18), (0.5 + 0.15**0.5, 5 / 18))
 
 
 class LowRank(Factored):
-    """By Woodbury's identity, through the precision of z given x, C = I + W̃ᵀW̃, where W̃ is W in sds of the noise."""
+    """By Woodbury's identity, through the precision of z given x, C = I + WᵀV⁻¹W, where V = diag(v)."""
 
     def __init__(self, engine: Engine, factor: Array, variance: Array) -> None:
         self.engine, self.factor, self.variance, (_, self.dimension, self.rank) = engine, factor, variance, factor.shape
@@ -41,68 +45,78 @@ class LowRank(Factored):
 
     def is_singular(self) -> Array:
         """(B). Nothing else means anything for those items."""
-        return self.engine.xp.any(self.variance == 0, axis=-1)
+        return with_batch(self.engine, self.engine.xp.any(self.variance == 0, axis=-1), self.batch)
 
     @once
     def weights(self) -> Array:
-        result: Array = 1 / self.engine.xp.sqrt(self.variance)
+        """1/v, as (B, D, 1)."""
+        result: Array = 1 / self.variance[:, :, None]
         return result
 
-    @once
-    def scaled(self) -> Array:
-        """W̃."""
-        result: Array = self.factor * self.weights()[:, :, None]
-        return result
+    def weighted_gram(self, weights: Array) -> Array:
+        """Wᵀ diag(`weights`) W."""
+        if self.dimension <= SHORT_FACTOR:
+            return weighted_gram(self.engine, self.factor.mT, weights[:, None, :])
+        return self.engine.centred_sums(self.factor, self.engine.xp.zeros((1, self.rank)), weights, True).second
 
     @once
     def capacitance_entries(self) -> Array:
-        return self.engine.gram(self.scaled().mT) + self.engine.xp.eye(self.rank)
+        return self.weighted_gram(self.weights()[:, :, 0]) + self.engine.xp.eye(self.rank)
 
     @once
     def capacitance(self) -> Factored:
         """C."""
         engine, xp, plain = self.engine, self.engine.xp, Dense(self.engine, self.capacitance_entries())
 
-        def by_qr(scaled: Array) -> tuple[Array]:
-            return (triangularised(engine, joined(engine, [scaled.mT, xp.eye(self.rank)[None, ...]], 2)),)
+        def by_qr(factor: Array, weights: Array) -> tuple[Array]:
+            span = joined(engine, [(factor * xp.sqrt(weights)).mT, xp.eye(self.rank)[None, ...]], 2)
+            return (triangularised(engine, span),)
 
         cancelled = ~xp.all(plain.unexplained() * MOST_CANCELLATION > 1, axis=-1)
-        return Factored(engine, redone(engine, cancelled, (plain.root(),), by_qr, self.scaled())[0])
+        return Factored(engine, redone(engine, cancelled, (plain.root(),), by_qr, self.factor, self.weights())[0])
 
     @once
     def half_log_det(self) -> Array:
         xp = self.engine.xp
         return 0.5 * xp.sum(xp.log(self.variance), axis=-1) + self.capacitance().half_log_det()
 
-    def residuals(self, columns: Array) -> list[Array]:
-        """Parts (B, …, n) whose squares add up to each column's squared distance: the likeliest noise, and z."""
-        engine, capacitance, whitened = self.engine, self.capacitance(), columns * self.weights()[:, :, None]
-        z = capacitance.inverse.colour_columns(capacitance.whiten_columns(engine.matmul(self.scaled().mT, whitened)))
-        return [whitened - engine.matmul(self.scaled(), z), z]
+    def likeliest(self, columns: Array) -> tuple[Array, Array]:
+        """The noise (B, D, n) and the z (B, R, n) that best explain each column."""
+        engine, capacitance = self.engine, self.capacitance()
+        pull = engine.matmul(self.factor.mT, columns * self.weights())
+        z = capacitance.inverse.colour_columns(capacitance.whiten_columns(pull))
+        return columns - engine.matmul(self.factor, z), z
 
     def squares(self, columns: Array) -> Array:
-        """The squared distances (B, n), with nothing to cancel."""
-        first, *others = (self.engine.dot(each.mT, each.mT) for each in self.residuals(columns))
-        return sum(others, first)
+        """The squared distances (B, n), as sums in which nothing cancels."""
+        engine, (noise, z) = self.engine, self.likeliest(columns)
+        result: Array = engine.dot((noise * self.weights()).mT, noise.mT) + engine.dot(z.mT, z.mT)
+        return result
 
     def quick_squares(self, columns: Array) -> Array:
-        """|d̃|² − |L⁻¹W̃ᵀd̃|² for C = LLᵀ, which is half the work. Where that cancels, `squares`."""
-        engine, whitened = self.engine, columns * self.weights()[:, :, None]
-        explained = self.capacitance().whiten_columns(engine.matmul(self.scaled().mT, whitened))
-        whole = engine.dot(whitened.mT, whitened.mT)
+        """dᵀV⁻¹d − |L⁻¹WᵀV⁻¹d|² for C = LLᵀ, which is half the work. Where that cancels, `squares`."""
+        engine, weighted = self.engine, columns * self.weights()
+        explained = self.capacitance().whiten_columns(engine.matmul(self.factor.mT, weighted))
+        whole = engine.dot(weighted.mT, columns.mT)
         left = whole - engine.dot(explained.mT, explained.mT)
         sound = left * MOST_CANCELLATION >= whole
         return left if all_true(engine, sound) else engine.xp.where(sound, left, self.squares(columns))
 
     def solve_columns(self, columns: Array) -> Array:
-        result: Array = self.residuals(columns)[0] * self.weights()[:, :, None]
+        result: Array = self.likeliest(columns)[0] * self.weights()
         return result
 
     @once
     def inverse_diagonal(self) -> Array:
-        explained = self.capacitance().whiten_columns(self.scaled().mT).mT
-        result: Array = (1 - self.engine.dot(explained, explained)) / self.variance
+        explained, weights = self.capacitance().whiten_columns(self.factor.mT).mT, self.weights()[:, :, 0]
+        result: Array = (1 - self.engine.dot(explained, explained) * weights) * weights
         return result
+
+    def diagonal_trace(self, variance: Array) -> Array:
+        """tr(Σ⁻¹ diag(`variance`)), with no need of the whole `inverse_diagonal`."""
+        xp, ratios = self.engine.xp, variance * self.weights()[:, :, 0]
+        explained = self.weighted_gram(ratios * self.weights()[:, :, 0]) * self.capacitance().inverse_matrix()
+        return xp.sum(ratios, axis=-1) - xp.sum(explained, axis=(1, 2))
 
     def whitened_norms(self, points: int) -> Norms | None:
         return None
@@ -175,9 +189,9 @@ class _Sharp(LowRank):
         whitened = engine.solve_lower(self.head.root(), engine.matmul(self.picks, columns))
         return whitened, columns * self.others - engine.matmul(self.rest_factor, engine.matmul(self.crossed, whitened))
 
-    def residuals(self, columns: Array) -> list[Array]:
+    def squares(self, columns: Array) -> Array:
         whitened, left = self._split(columns)
-        return [whitened, *self.rest.residuals(left)]
+        return self.engine.dot(whitened.mT, whitened.mT) + self.rest.squares(left)
 
     def quick_squares(self, columns: Array) -> Array:
         whitened, left = self._split(columns)
@@ -195,22 +209,24 @@ class _Sharp(LowRank):
         result: Array = self.rest.inverse_diagonal() * self.others[:, :, 0] + own
         return result
 
+    def diagonal_trace(self, variance: Array) -> Array:
+        return self.engine.dot(variance, self.inverse_diagonal())
+
 
 def low_rank(engine: Engine, factor: Array, variance: Array, rounds: int = MOST_ROUNDS) -> LowRank:
     xp, plain = engine.xp, LowRank(engine, factor, variance)
-    # The trace of C is over the sum of the coordinates' sharpness, and is needed anyway.
-    if not rounds or all_true(
-        engine, xp.sum(engine.diagonal(plain.capacitance_entries()), axis=-1) < MOST_CANCELLATION
-    ):
+    is_mild = xp.sum(engine.diagonal(plain.capacitance_entries()), axis=-1) < TOTAL_SHARPNESS
+    if not rounds or all_true(engine, is_mild):
         return plain
-    sharpness = xp.where(variance > 0, xp.minimum(engine.dot(plain.scaled(), plain.scaled()), 1e300), math.inf)
+    sharpness = xp.where(variance > 0, xp.minimum(engine.dot(factor, factor) / variance, 1e300), math.inf)
+    sharpness = xp.where(is_mild[:, None], 0.0, sharpness)
     return _Sharp(plain, sharpness, rounds) if any_true(engine, sharpness > MOST_CANCELLATION) else plain
 
 
 def spread_divergence(p: LowRank, q: LowRank) -> Array:
     """tr(q⁻¹p) − D − ln|q⁻¹p|."""
     engine, xp = q.engine, q.engine.xp
-    trace = engine.dot(p.variance, q.inverse_diagonal()) + xp.sum(q.quick_squares(p.factor), axis=-1)
+    trace = q.diagonal_trace(p.variance) + xp.sum(q.quick_squares(p.factor), axis=-1)
     log_p, log_q = 2 * p.half_log_det(), 2 * q.half_log_det()
     total = xp.where(xp.isnan(trace), math.inf, trace - q.dimension - (log_p - log_q))
     cancelled = total < NEARLY_EQUAL * (q.dimension + xp.abs(log_p) + xp.abs(log_q))

@@ -25,7 +25,7 @@ def kl(runner: Runner, p: GivenGaussian, q: GivenGaussian) -> Results:
     """A singular p is infinitely far from q, which must be definite."""
 
     def definite(p: GivenGaussian, q: GivenGaussian) -> Results:
-        width = p.dimension if p.shared and q.shared else max(p.matrix_size, q.matrix_size)
+        width = p.dimension if p.shared and q.shared else max(p.matrix_size, q.matrix_size) // (1 + p.is_linear)
         return runner.map(lambda *pair: {"kl": divergence(*pair)}, [p, q], width)
 
     def infinite(p: GivenGaussian, q: GivenGaussian) -> Results:

@@ -111,7 +111,10 @@ class GivenGaussian(NamedTuple):
     @property
     def width(self) -> int:
         """The numbers that a row holds once read."""
-        return self.dimension if self.shared else self.matrix_size
+        if self.shared:
+            return self.dimension
+        # A low-rank factor is read where it lies, and little that is made of it is as large.
+        return max(self.dimension, self.matrix_size // 4) if self.is_linear else self.matrix_size
 
     def in_any_order(self) -> "GivenGaussian":
         """For a route that has a way for singular ones, which should not go the other way by a chance of rounding."""

@@ -35,6 +35,8 @@ def log_density(
         except Refusal as refused:
             raise with_remedy(refused, given, REMEDY) from None
     xp, each = runner.device.xp, [name for name in {*outputs, "log_density"} if name != "total"]
+    if not batch_length(given):  # What an empty batch shares may be singular, and is of no account.
+        given = GivenGaussian("variance", given.vector, xp.ones((0, given.dimension)), given.place)
     marks = runner.map(lambda found: {"": found}, [ReadBy(given, _has_null_directions)], given.width)[""]
     if not any_true(runner.device, marks):
         return scores.log_density(runner, x, given, all_pairs, has_missing, outputs)

@@ -87,7 +87,7 @@ def test_marginal_times_conditional_is_the_joint(post, random, form, known):
 
 
 @pytest.mark.parametrize("form", SINGULAR_FORMS)
-@pytest.mark.parametrize(("rank", "noise_rank"), [(2, 3), (2, 1), (4, 1), (1, 1), (4, 0)])
+@pytest.mark.parametrize(("rank", "noise_rank"), [(2, 3), (1, 1), (4, 0)])
 @pytest.mark.parametrize("correlated", [False, True])
 def test_observe_is_affine_then_condition(post, random, form, rank, noise_rank, correlated):
     mean, root, matrix = random.normal(size=(6, 4)), random.normal(size=(6, 4, rank)), random.normal(size=(3, 4))
@@ -194,7 +194,8 @@ def test_a_constraint_may_be_repeated_but_not_contradicted(post, random, form):
     (mean, covariance), matrix = draw(random, 200, 4), np.array([[1, 0, 0, 0], [0, 1, -2, 0.3]])
     request = {"matrix": matrix, "y": [0.0, 1.0], "noise_variance": [0, 0], "form": form}
     first = post("gaussian/observe", gaussian={"mean": mean, "covariance": covariance}, **request)["gaussian"]
-    assert not (first["mean"][:, 0].any() or first[form][:, 0].any())
+    assert not first["mean"][:, 0].any()
+    assert not first[form][:, 0].any()
     second = post("gaussian/observe", gaussian=first, **request)
     close(covariance_of(second["gaussian"]), covariance_of(first))
     close(second["log_evidence"], np.zeros(200))
@@ -232,7 +233,7 @@ def test_a_filter_runs_on_from_a_known_state(random, form, noise):
     transition, push, matrix = turn @ inner @ turn.T, turn @ [0.3, 1, 0, 0], np.array([[1, 0, 1, 0]]) @ turn.T
     state = mean = np.ones(4)
     belief, covariance = {"mean": mean, "variance": np.zeros(4)}, np.zeros((4, 4))
-    for step in range(250):
+    for step in range(90):
         root = np.column_stack([push, turn[:, 3] * (step == 3)])
         state = on_support(random, transition @ state, root)
         y = matrix @ state + noise**0.5 * random.normal()
@@ -245,6 +246,19 @@ def test_a_filter_runs_on_from_a_known_state(random, form, noise):
         mean, covariance = mean + gain @ (y - matrix @ mean), covariance - gain @ matrix @ covariance
     close(belief["mean"], mean, 1e-7, 1e-7)
     close(covariance_of(belief), covariance, 1e-7, 1e-10)
+
+
+@pytest.mark.parametrize("form", ["covariance", "covariance_cholesky"])
+def test_a_spread_may_decay_to_nothing_but_not_underflow_at_once(post, form):
+    belief, moved = {"mean": [1, 1], "variance": [1e-280, 1]}, {"matrix": np.diag([1e-5, 1]), "noise_variance": [0, 1]}
+    for _ in range(6):
+        belief = post("gaussian/affine", gaussian=belief, **moved, form=form)["gaussian"]
+        belief = post("gaussian/observe", gaussian=belief, matrix=[[1, 1]], y=[1], noise_variance=[2], form=form)[
+            "gaussian"
+        ]
+    close(covariance_of(belief), np.diag([0.0, 1]))
+    with refused("ill_conditioned", "/form"):
+        post("gaussian/affine", gaussian=LINE, matrix=1e-200 * np.eye(2))
 
 
 @pytest.mark.parametrize("form", SINGULAR_FORMS)

@@ -386,6 +386,12 @@ def test_what_a_singular_gaussian_lacks_is_refused(post, path, fields, pointer, 
         post(f"gaussian/{path}", gaussian=LINE, **fields)
 
 
+def test_all_pairs_name_a_faulty_item_beside_singular_ones(post):
+    gaussians = LINE | {"covariance": [LINE["covariance"], np.eye(2).tolist(), [[2, 1], [0, 2]]]}
+    with refused("not_symmetric", "/gaussian/covariance/2"):
+        post("gaussian/log-density", x=[0, 0], gaussian=gaussians, pairing="all", allow_singular=True)
+
+
 def test_a_definite_part_of_a_singular_gaussian_has_every_form(post):
     close(post("gaussian/marginal", gaussian=LINE, indices=[1], form="precision")["gaussian"]["precision"], [[0.25]])
 

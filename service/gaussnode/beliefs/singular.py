@@ -122,7 +122,8 @@ def is_lost_from(result: Semidefinite, sds: Array) -> Array:
     engine, xp = result.dense.engine, result.dense.engine.xp
     if all_true(engine, result.rounding > 0):  # What came as entries was no finer than entries can hold.
         return xp.zeros(1, dtype=xp.bool)
-    terms, error = diagonal_matrix(engine, sds), DETERMINED * result.rounding[:, None] + ROOT_ROUNDING
+    # Each row of a factor that was written out may be off by its rounding.
+    terms, error = diagonal_matrix(engine, sds), DETERMINED * result.rounding[:, None] + ROOT_ROUNDING * sds.shape[1]
     thin = is_lost(result, lambda found: found.values > error * found.spread_of(engine, terms))
     lost: Array = thin | (_underflows(result) & (result.rounding == 0))
     return lost

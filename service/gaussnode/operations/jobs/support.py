@@ -48,6 +48,8 @@ def log_density(
         return _on_support(runner, points, gaussians, all_pairs, has_missing, each)
 
     if all_pairs:
+        # Checked whole, so that a faulty item is named by its place in the batch that was sent.
+        runner.map(lambda mean: {}, [ReadBy(given, GivenGaussian.read_mean)], given.width)
         ways = (partial(_by_gaussian, runner, way, x) for way in (definite, on_support))
         results = _swapped(runner, in_parts(runner, next(ways), next(ways), marks, [given]))
     else:
@@ -119,7 +121,6 @@ def _on_support(
 
     if not all_pairs:
         return paired(x, given)
-    runner.map(lambda mean: {}, [ReadBy(given, GivenGaussian.read_mean)], given.width)  # To name each faulty item.
     columns = []
     for item in range(batch_length(given)):
         runner.watch.checkpoint()

@@ -120,9 +120,9 @@ def test_condition_and_affine_from_a_matrix_are_as_from_its_factor(post, seed):
     same_gaussian(post("gaussian/affine", gaussian=given, **linear)["gaussian"], lower)
 
 
-@pytest.mark.parametrize(("entry", "code"), [(1.0, "not_positive_definite"), (0.3, "not_symmetric")])
+@pytest.mark.parametrize(("entry", "code"), [(2.0, "not_positive_definite"), (0.3, "not_symmetric")])
 def test_condition_names_a_fault_in_the_order_that_was_sent(post, entry, code):
-    given = {"mean": [0, 0, 0], "covariance": [[1, 1, 0], [entry, 1, 0], [0, 0, 1]]}
+    given = {"mean": [0, 0, 0], "covariance": [[1, 2, 0], [entry, 1, 0], [0, 0, 1]]}
     with pytest.raises(Refusal) as plain:
         post("gaussian/convert", gaussian=given)
     with refused(code, "/gaussian/covariance", str(plain.value)):

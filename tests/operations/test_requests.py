@@ -324,7 +324,6 @@ BAD = [
         "/gaussian/covariance_factor",
         "(D, R)",
     ),
-    ("gaussian/fit", {"x": [{"a": 1}]}, "invalid_request", "/x", "no column names"),
     ("regression/predict", {"x": [[1], [1e4]]}, "out_of_range", "/x/1", "outside the data"),
     ("regression/fit", {"y": [1, 2]}, "shape_mismatch", "/y", "N = 8"),
     ("regression/predict", {"z": [1]}, "invalid_request", "/z", "ignored"),

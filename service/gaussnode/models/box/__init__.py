@@ -1,0 +1,1 @@
+"""The probability that a Gaussian lies in a box."""

@@ -1,0 +1,151 @@
+"""Sampling boxes on ever larger lattices, until each one's error is within the tolerance or the time is up.
+
+Each of several random shifts of a lattice gives an unbiased estimate, and their spread gives the error. Every item
+meets the same shifts, and its own error alone chooses its lattices, so its neighbours do not change its answer.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+
+import numpy as np
+from scipy.optimize import linprog
+
+from gaussnode.batching.blocks import Runner
+from gaussnode.batching.threads import in_order
+from gaussnode.batching.watch import Watch
+from gaussnode.engines.protocol import Array, Device
+from gaussnode.errors import Refusal
+from gaussnode.models.box import lattice
+from gaussnode.models.box.exact import rounding_error
+from gaussnode.models.box.interval import UNBOUNDED, Intervals, log_sum_exp
+from gaussnode.models.box.plan import DEPENDENT, Plan
+from gaussnode.models.box.sampling import Points, log_weight_sums
+
+SHIFTS = 16
+# Student's t would give 2.95 for 99%. The rest allows for skewed estimates, and for stopping on a lucky one.
+STANDARD_ERRORS = 4.0
+# What fewer draws than this would show is not yet in the spread of the estimates.
+FEW_DRAWS = 30
+# n random draws all miss a share of this over n only once in a hundred.
+MISSED_DRAWS = math.log(100)
+# A round is one lattice with new shifts. The largest is repeated, for about 10⁹ draws in all.
+ROUND_SIZES = lattice.SIZES + lattice.SIZES[-1:] * 240
+# The draws that go through a variable together: enough to repay Python, and few enough to stay in the cache.
+LEAST_DRAWS = 2**13
+
+
+class Tally:
+    """The estimates so far, for some items whose plans give each variable the same rows."""
+
+    def __init__(self, items: Array, plan: Plan) -> None:
+        self.items, self.plan, variable = items, plan, plan.variable[0].tolist()
+        rows, self.rank = len(variable) - variable.count(-1), max(variable) + 1
+        self.first_rows = [*map(variable.index, range(self.rank)), rows]
+        self.log_sums, self.weight, self.draws = np.full((len(items), SHIFTS), -np.inf), *np.zeros((2, len(items)))
+        self.log_probability, self.relative_error = np.zeros((2, len(items)))
+        # For an item that is finished, this stays in the past.
+        self.next_round = np.zeros(len(items), int)
+
+    def add(self, members: Array, log_sums: Array, round_: int, tolerance: float) -> None:
+        """Count a round's sums (B, S) for these of the items, and choose their next rounds."""
+        size, plan = ROUND_SIZES[round_], self.plan
+        # Estimates are weighted by their usual precision, which grows faster than their size.
+        self.log_sums[members] = logs = np.logaddexp(self.log_sums[members], log_sums + math.log(size))
+        self.weight[members] += size**2
+        self.draws[members] += size * SHIFTS
+        total, draws = log_sum_exp(np, logs), self.draws[members]
+        self.log_probability[members] = estimate = total - np.log(SHIFTS * self.weight[members])
+        deviations = SHIFTS * np.exp(logs - total[:, None]) - 1
+        spread = np.sqrt(np.vecdot(deviations, deviations) / (SHIFTS * (SHIFTS - 1)))
+        unseen = (plan.effect[members] * (plan.visibility[members] * draws[:, None] < FEW_DRAWS)).sum(axis=1)
+        error = np.hypot(STANDARD_ERRORS * spread, np.minimum(unseen, MISSED_DRAWS / draws) * (self.rank > 1))
+        # A log-weight is a difference of terms as large as the squared tilts.
+        rounding = rounding_error(np, estimate - np.vecdot(plan.tilt[members], plan.tilt[members]))
+        is_found = total > -np.inf
+        # An estimate of 0 is wrong by the whole of the probability.
+        self.relative_error[members] = np.where(is_found, error + rounding, 1.0)
+        excess = np.where(is_found, error / np.maximum(tolerance - rounding, rounding), 16.0)
+        # The error falls about as 1/size, and sizes double. So an item skips the rounds that could not suffice.
+        skip = np.minimum(np.ceil(np.log2(excess)), min(5, max(len(lattice.SIZES) - 1 - round_, 1)))
+        self.next_round[members] = round_ + np.maximum(skip, 0)
+        if round_ == 0 and self.rank < self.first_rows[-1]:
+            for member in filter(self._is_empty, members[~is_found]):
+                self.relative_error[member] = self.next_round[member] = 0
+
+    def _is_empty(self, member: int) -> bool:
+        """Whether the box misses a singular Gaussian's support, or only touches it: no ball fits within both."""
+        rows = self.first_rows[-1]
+        factor, (lower, upper, _) = self.plan.factor[member, :rows, : self.rank], self.plan.intervals
+        normals, bounds = np.vstack([factor, -factor]), np.hstack([upper[member, :rows], -lower[member, :rows]])
+        normals, bounds = normals[bounds < UNBOUNDED], bounds[bounds < UNBOUNDED]
+        lengths = np.linalg.norm(normals, axis=1)
+        sides, distances = np.column_stack([normals / lengths[:, None], np.ones(len(bounds))]), bounds / lengths
+        ranges = [(None, None)] * self.rank + [(None, 1)]
+        largest_ball = linprog([0] * self.rank + [-1], sides, distances, bounds=ranges)
+        return bool(largest_ball.success and largest_ball.x[-1] <= DEPENDENT)
+
+
+def tallies_for(items: Array, plan: Plan) -> list[Tally]:
+    if (plan.variable == plan.variable[0]).all():
+        return [Tally(items, plan)]
+    kinds = np.unique(plan.variable, axis=0, return_inverse=True)[1].ravel()
+    groups = np.split(np.argsort(kinds), np.cumsum(np.bincount(kinds))[:-1])
+    return [Tally(items[members], plan.of_items(members)) for members in groups]
+
+
+def sample(runner: Runner, tallies: Sequence[Tally], tolerance: float, seed: int) -> None:
+    """Every item needs its first round. After that, the end of the time only ends the sampling."""
+    round_ = 0
+    while round_ < len(ROUND_SIZES):
+        blocks = [block for tally in tallies for block in _blocks(runner.device, tally, round_, seed)]
+        sums = in_order([task for _, _, tasks in blocks for task in tasks], runner.device.threads)
+        for tally, members, tasks in blocks:
+            log_sums = None
+            for _ in tasks:
+                if not round_:
+                    runner.watch.checkpoint()
+                elif not _has_time(runner.watch):
+                    return
+                log_sums = next(sums) if log_sums is None else np.logaddexp(log_sums, next(sums))
+            assert log_sums is not None
+            tally.add(members, log_sums, round_, tolerance)
+        round_ = min(int(each.next_round.min(where=each.next_round > round_, initial=2**30)) for each in tallies)
+
+
+def _has_time(watch: Watch) -> bool:
+    try:
+        return watch.keep_going()
+    except Refusal:
+        # Past the deadline, a checkpoint refuses a request. This one has an answer to give.
+        if watch.has_time():
+            raise
+        return False
+
+
+def _blocks(
+    device: Device, tally: Tally, round_: int, seed: int
+) -> Iterator[tuple[Tally, Array, list[Callable[[], Array]]]]:
+    """The items that are due in this round, a few at a time, with a task for each part of the lattice."""
+    due, size = np.flatnonzero(tally.next_round == round_), ROUND_SIZES[round_]
+    most = max(LEAST_DRAWS, device.rows_per_block(16 + tally.first_rows[-1])) // SHIFTS
+    parts, together = -(-size // most), max(most // size, 1)
+    for first in range(0, len(due), together):
+        members = due[first : first + together]
+        task = partial(_sums, device, tally, members, round_, seed)
+        yield tally, members, [partial(task, size * i // parts, size * (i + 1) // parts) for i in range(parts)]
+
+
+def _sums(device: Device, tally: Tally, members: Array, round_: int, seed: int, start: int, stop: int) -> Array:
+    size, drawn, plan = ROUND_SIZES[round_], tally.rank - 1, tally.plan
+    rows = [each[members] for each in (plan.factor, plan.tilt, *plan.intervals)]
+    generator, shifts, factor, tilt, *intervals = device.upload(
+        [lattice.generator(size, drawn), _shifts(seed, round_, drawn), *rows]
+    )
+    points = Points(generator, size, start, stop, shifts)
+    return device.download([log_weight_sums(device, factor, Intervals(*intervals), tilt, tally.first_rows, points)])[0]
+
+
+@lru_cache(64)
+def _shifts(seed: int, round_: int, dimension: int) -> Array:
+    return np.random.default_rng([seed, round_]).random((dimension, SHIFTS))

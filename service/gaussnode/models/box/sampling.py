@@ -1,0 +1,74 @@
+"""The weights of a plan's draws at the points of a shifted lattice. Their mean is the probability of the box."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from gaussnode.engines.protocol import Array, Engine, Namespace
+from gaussnode.models.box.interval import Intervals, log_mass, log_sum_exp, tilted_draw
+
+# So many variables get what the earlier ones contribute from one matrix product, which reads those once.
+PANEL = 12
+# Up to this many variables, points that crowd towards the faces of the cube converge faster than even ones.
+MOST_CROWDED = 4
+
+
+class Points(NamedTuple):
+    """k·generator/size + shift, mod 1, for the k from `start` to `stop` and each of the `shifts` (variables, S)."""
+
+    generator: Array
+    size: int
+    start: int
+    stop: int
+    shifts: Array
+
+
+def log_weight_sums(
+    engine: Engine, factor: Array, intervals: Intervals, tilt: Array, first_rows: Sequence[int], points: Points
+) -> Array:
+    """(B, S), for items whose variable j has the rows from `first_rows`[j] to the next. The last is not drawn."""
+    xp, count, drawn = engine.xp, factor.shape[0], len(first_rows) - 2
+    shares, log_weight = _shares(xp, points)
+    draws = xp.empty((count, drawn, shares.shape[1]))
+    shifts = from_earlier = xp.zeros((1, first_rows[1], 1))
+    for j, (first, end) in enumerate(pairwise(first_rows)):
+        panel = j - j % PANEL
+        if j > panel:
+            shifts = engine.matmul(factor[:, first:end, panel:j], draws[:, panel:j, :])
+        elif j:
+            rows = slice(first, first_rows[min(j + PANEL, drawn + 1)])
+            from_earlier = engine.matmul(factor[:, rows, :j], draws[:, :j, :])
+        if panel:
+            part = from_earlier[:, first - first_rows[panel] : end - first_rows[panel], :]
+            shifts = shifts + part if j > panel else part
+        lower, upper, width, shift = _intersection(xp, [each[:, first:end] for each in intervals], shifts)
+        if j == drawn:
+            log_weight = log_weight + engine.fuse(log_mass)(lower - shift, upper - shift, width)
+        else:
+            arguments = (lower, upper, width, shift, tilt[:, j : j + 1], shares[j : j + 1, :], log_weight)
+            draws[:, j, :], log_weight = engine.fuse(tilted_draw)(*arguments)
+    return log_sum_exp(xp, xp.reshape(log_weight, (count, points.shifts.shape[1], points.stop - points.start)))
+
+
+def _shares(xp: Namespace, points: Points) -> tuple[Array, Array]:
+    """The points (variables, S·N) and the logs of their weights (1, S·N), mapped so that the integrand is periodic."""
+    generator, size, start, stop, shifts = points
+    lattice = xp.astype(generator[:, None] * xp.arange(start, stop) % size, xp.float64) / size
+    v = xp.reshape(lattice[:, None, :] + shifts[:, :, None], (shifts.shape[0], shifts.shape[1] * (stop - start)))
+    v -= xp.floor(v)
+    if shifts.shape[0] > MOST_CROWDED:
+        return xp.abs(2 * v - 1), xp.zeros((1, 1))
+    return v * v * (3 - 2 * v), xp.log(xp.prod(6 * v * (1 - v), axis=0, keepdims=True))
+
+
+def _intersection(xp: Namespace, bounds: list[Array], shifts: Array) -> tuple[Array, Array, Array, Array]:
+    """One variable's interval and shift, from those of its rows: (B, rows) and (B, rows, S·N)."""
+    lower, upper, width = bounds
+    if lower.shape[1] == 1:
+        return lower, upper, width, shifts[:, 0, :]
+    lows, highs = lower[:, :, None] - shifts, upper[:, :, None] - shifts
+    low, high = xp.max(lows, axis=1), xp.min(highs, axis=1)
+    # What the other rows cut from a row's own width, which keeps the digits of a narrow one.
+    rest = width[:, :, None] - (low[:, None, :] - lows) - (highs - high[:, None, :])
+    narrow = xp.min(xp.where(width[:, :, None] < 1, rest, xp.inf), axis=1)
+    return low, high, xp.where(narrow < 1, narrow, high - low), xp.zeros((1, 1))

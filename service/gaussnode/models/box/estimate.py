@@ -18,7 +18,7 @@ from gaussnode.engines.protocol import Array, Device
 from gaussnode.errors import Refusal
 from gaussnode.models.box import lattice
 from gaussnode.models.box.exact import rounding_error
-from gaussnode.models.box.interval import UNBOUNDED, Intervals, log_sum_exp
+from gaussnode.models.box.interval import DRAW_ERROR, UNBOUNDED, Intervals, log_sum_exp
 from gaussnode.models.box.plan import DEPENDENT, Plan
 from gaussnode.models.box.sampling import Points, log_weight_sums
 
@@ -62,6 +62,7 @@ class Tally:
         error = np.hypot(STANDARD_ERRORS * spread, np.minimum(unseen, MISSED_DRAWS / draws) * (self.rank > 1))
         # A log-weight is a difference of terms as large as the squared tilts.
         rounding = rounding_error(np, estimate - np.vecdot(plan.tilt[members], plan.tilt[members]))
+        rounding += DRAW_ERROR * (self.rank > 1)
         is_found = total > -np.inf
         # An estimate of 0 is wrong by the whole of the probability.
         self.relative_error[members] = np.where(is_found, error + rounding, 1.0)
@@ -148,4 +149,10 @@ def _sums(device: Device, tally: Tally, members: Array, round_: int, seed: int, 
 
 @lru_cache(64)
 def _shifts(seed: int, round_: int, dimension: int) -> Array:
-    return np.random.default_rng([seed, round_]).random((dimension, SHIFTS))
+    """Each is uniform on the cube. Along each axis, their places between two lattice points are spread evenly.
+
+    The error is a skewed function of that place, and independent shifts too often all miss its long side.
+    """
+    size, (order, within, whole) = ROUND_SIZES[round_], np.random.default_rng([seed, round_]).random((3, dimension, SHIFTS))
+    result: Array = (np.floor(whole * size) + (np.argsort(order) + within) / SHIFTS) / size
+    return result

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
+from numpy.polynomial.chebyshev import cheb2poly, chebpts1
+from scipy.fft import dct
 from scipy.special import erfcx, ndtri_exp
 
 from gaussnode.beliefs.scalar import LOG_2, LOG_2PI
@@ -18,6 +19,8 @@ from gaussnode.engines.protocol import Array, Namespace, fusable
 UNBOUNDED = 1e150
 # If the log-density changes by less than this across an interval, a series replaces the difference of two tails.
 NARROW, NARROW_TERMS = 0.05, 9
+# Adding this rounds a small double to an integer.
+_ROUNDER = 1.5 * 2**52
 
 
 class Intervals(NamedTuple):
@@ -29,8 +32,10 @@ class Intervals(NamedTuple):
 
 
 def _series(function: Callable[[Array], Array], degree: int) -> tuple[float, ...]:
-    """The polynomial for a function on (−1, 1), with the highest power first."""
-    return tuple(Chebyshev.interpolate(function, degree).convert(kind=Polynomial).coef[::-1].tolist())
+    """The polynomial for a function on (−1, 1), with the highest power first. NumPy's fits lose a digit."""
+    coefficients = dct(function(-chebpts1(128)))[: degree + 1] / 128
+    coefficients[0] /= 2
+    return tuple(cheb2poly(coefficients)[::-1].tolist())
 
 
 def _scaled_mills_ratio(u: Array) -> Array:
@@ -51,7 +56,9 @@ def _quantile_remainder(u: Array) -> Array:
     return result
 
 
-_MILLS_SERIES, _QUANTILE_SERIES = _series(_scaled_mills_ratio, 23), _series(_quantile_remainder, 21)
+_MILLS_SERIES, _QUANTILE_SERIES = _series(_scaled_mills_ratio, 22), _series(_quantile_remainder, 27)
+# The share by which the second of those may move an estimate.
+DRAW_ERROR = 1e-10
 
 
 def _mills_ratio(xp: Namespace, t: Array) -> Array:
@@ -109,12 +116,14 @@ def log_mass(xp: Namespace, lower: Array, upper: Array, width: Array) -> Array:
 
 @fusable
 def tilted_draw(
-    xp: Namespace, lower: Array, upper: Array, width: Array, shift: Array, tilt: Array, share: Array, log_weight: Array
+    xp: Namespace, lower: Array, upper: Array, width: Array, shift: Array, tilt: Array, phase: Array, log_weight: Array
 ) -> tuple[Array, Array]:
-    """The z that has this `share` below it, of N(tilt, 1) cut to where z + shift is in the interval.
+    """A draw z from N(tilt, 1), cut to where z + shift is in the interval.
 
-    With it comes `log_weight` plus the log of N(0, 1)'s density over that distribution's.
+    The share of it below z rises from 0 to 1 as `phase` goes from 0 to ½, and falls back by 1. With z comes
+    `log_weight` plus the log of N(0, 1)'s density over that distribution's.
     """
+    share = 2 * xp.abs(phase - ((phase + _ROUNDER) - _ROUNDER))
     low, high = lower - (shift + tilt), upper - (shift + tilt)
     near, far, is_mirrored = xp.maximum(low, -high), xp.maximum(high, -low), low + high < 0
     log_unit, mass, near_tail, far_tail = _parts(xp, near, far, width)

@@ -9,18 +9,16 @@ from gaussnode.models.box.interval import Intervals, log_mass, log_sum_exp, tilt
 
 # So many variables get what the earlier ones contribute from one matrix product, which reads those once.
 PANEL = 12
-# Up to this many variables, points that crowd towards the faces of the cube converge faster than even ones.
-MOST_CROWDED = 4
 
 
 class Points(NamedTuple):
-    """k·generator/size + shift, mod 1, for the k from `start` to `stop` and each of the `shifts` (variables, S)."""
+    """k·generator/size + offset, mod 1, for the k from `start` to `stop` and each of the `offsets` (variables, S)."""
 
     generator: Array
     size: int
     start: int
     stop: int
-    shifts: Array
+    offsets: Array
 
 
 def log_weight_sums(
@@ -28,8 +26,10 @@ def log_weight_sums(
 ) -> Array:
     """(B, S), for items whose variable j has the rows from `first_rows`[j] to the next. The last is not drawn."""
     xp, count, drawn = engine.xp, factor.shape[0], len(first_rows) - 2
-    shares, log_weight = _shares(xp, points)
-    draws = xp.empty((count, drawn, shares.shape[1]))
+    generator, size, start, stop, offsets = points
+    lattice = xp.astype(generator[:, None] * xp.arange(start, stop) % size, xp.float64) / size
+    shape = (count, offsets.shape[1], stop - start)
+    draws, log_weight = xp.empty((count, drawn, shape[1] * shape[2])), xp.zeros((1, 1))
     shifts = from_earlier = xp.zeros((1, first_rows[1], 1))
     for j, (first, end) in enumerate(pairwise(first_rows)):
         panel = j - j % PANEL
@@ -45,20 +45,10 @@ def log_weight_sums(
         if j == drawn:
             log_weight = log_weight + engine.fuse(log_mass)(lower - shift, upper - shift, width)
         else:
-            arguments = (lower, upper, width, shift, tilt[:, j : j + 1], shares[j : j + 1, :], log_weight)
+            phase = xp.reshape(lattice[j, :] + offsets[j, :, None], (1, -1))
+            arguments = (lower, upper, width, shift, tilt[:, j : j + 1], phase, log_weight)
             draws[:, j, :], log_weight = engine.fuse(tilted_draw)(*arguments)
-    return log_sum_exp(xp, xp.reshape(log_weight, (count, points.shifts.shape[1], points.stop - points.start)))
-
-
-def _shares(xp: Namespace, points: Points) -> tuple[Array, Array]:
-    """The points (variables, S·N) and the logs of their weights (1, S·N), mapped so that the integrand is periodic."""
-    generator, size, start, stop, shifts = points
-    lattice = xp.astype(generator[:, None] * xp.arange(start, stop) % size, xp.float64) / size
-    v = xp.reshape(lattice[:, None, :] + shifts[:, :, None], (shifts.shape[0], shifts.shape[1] * (stop - start)))
-    v -= xp.floor(v)
-    if shifts.shape[0] > MOST_CROWDED:
-        return xp.abs(2 * v - 1), xp.zeros((1, 1))
-    return v * v * (3 - 2 * v), xp.log(xp.prod(6 * v * (1 - v), axis=0, keepdims=True))
+    return log_sum_exp(xp, xp.reshape(log_weight, shape) if drawn else xp.broadcast_to(log_weight[..., None], shape))
 
 
 def _intersection(xp: Namespace, bounds: list[Array], shifts: Array) -> tuple[Array, Array, Array, Array]:

@@ -10,24 +10,28 @@ This is a short chain of small steps with many branches, so it runs on the host,
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numba import types
 from numba.extending import register_jitable
 
 from gaussnode.batching.items import map_leaves
-from gaussnode.compiling import compiled_for
+from gaussnode.compiling import Function, compiled_for
 from gaussnode.engines.protocol import Array
 from gaussnode.models.box.interval import UNBOUNDED, Intervals
 
 # A coordinate with less than this share of its sd left is fixed by the earlier ones, to within rounding.
 DEPENDENT = 1e-12
-# The tilt is found as if each coordinate had at least this share left. If Newton's method fails, the next is tried.
-LEAST_SHARES = (1e-5, 1e-3, 3e-2, 0.3)
-NEWTON_STEPS = 40
-# Sums may be taken in any order, which lets them be vectorised.
-_OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+# A coordinate with little sd left has bounds like walls, which stall Newton's method. So it first gets these in turn.
+LEAST_SDS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
+MOST_STEPS = 200
+
+
+def _helper(function: Function) -> Function:
+    """Only `_dot` may add in any order, which vectorises it. Elsewhere that would undo the care taken over rounding."""
+    options = {"fastmath": {"reassoc", "contract"}} if function.__name__ == "_dot" else {}
+    return cast("Function", register_jitable(error_model="numpy", **options)(function))
 
 
 class Plan(NamedTuple):
@@ -64,7 +68,7 @@ def _kernel() -> Callable[..., None]:
     source, target = types.Array(types.float64, 3, "C", readonly=True), types.float64[:, :, ::1]
     mask = types.Array(types.boolean, 2, "C", readonly=True)
     signature = types.void(source, source, mask, types.int64[:, ::1], target, target)
-    return compiled_for(signature, nogil=True, **_OPTIONS)(_plan_each)
+    return compiled_for(signature, nogil=True, error_model="numpy")(_plan_each)
 
 
 def _plan_each(roots: Array, bounds: Array, used: Array, variables: Array, factors: Array, results: Array) -> None:
@@ -80,13 +84,11 @@ def _plan_each(roots: Array, bounds: Array, used: Array, variables: Array, facto
                 count += 1
         centres, pulls = np.zeros(count), np.zeros(count)
         _order(residuals, rows, variable, factor, centres)
-        for least_share in LEAST_SHARES:
-            if _solve_pulls(factor, variable, rows, centres, least_share, pulls):
-                break
+        _find_pulls(factor, variable, rows, centres, pulls)
         _finish(factor, variable, rows, pulls)
 
 
-@register_jitable(**_OPTIONS)  # type: ignore[untyped-decorator]
+@_helper
 def _dot(left: Array, right: Array, count: int) -> float:
     total = 0.0
     for k in range(count):
@@ -94,9 +96,10 @@ def _dot(left: Array, right: Array, count: int) -> float:
     return total
 
 
-@register_jitable(error_model="numpy")  # type: ignore[untyped-decorator]
-def _moments(lower: float, upper: float, width: float) -> tuple[float, float, float]:
-    """The log of the mass, the mean and the variance of a standard Gaussian in an interval, to a few digits."""
+@_helper
+def _moments(rows: Array, i: int, centre: float, sd: float) -> tuple[float, float, float]:
+    """The log of the mass, the mean and the variance of N(centre, sd²) in row i's interval, in sds and to a few digits."""
+    lower, upper, width = (rows[0, i] - centre) / sd, (rows[1, i] - centre) / sd, rows[2, i] / sd
     sign, near, far = (1.0, lower, upper) if lower + upper >= 0 else (-1.0, -upper, -lower)
     if near > 30 or width < 1e-2:
         # The density is as good as an exponential.
@@ -114,13 +117,7 @@ def _moments(lower: float, upper: float, width: float) -> tuple[float, float, fl
     return math.log(mass), sign * mean, min(max(1 + (near - mean) * at_near - (far - mean) * at_far, 1e-9), 1.0)
 
 
-@register_jitable(error_model="numpy")  # type: ignore[untyped-decorator]
-def _row_moments(rows: Array, i: int, centre: float, sd: float) -> tuple[float, float, float]:
-    result: tuple[float, float, float] = _moments((rows[0, i] - centre) / sd, (rows[1, i] - centre) / sd, rows[2, i] / sd)
-    return result
-
-
-@register_jitable(**_OPTIONS)  # type: ignore[untyped-decorator]
+@_helper
 def _swap(i: int, j: int, residuals: Array, rows: Array, factor: Array, centres: Array) -> None:
     for matrix in (residuals, factor):
         for k in range(matrix.shape[1]):
@@ -130,7 +127,7 @@ def _swap(i: int, j: int, residuals: Array, rows: Array, factor: Array, centres:
     centres[i], centres[j] = centres[j], centres[i]
 
 
-@register_jitable(**_OPTIONS)  # type: ignore[untyped-decorator]
+@_helper
 def _order(residuals: Array, rows: Array, variable: Array, factor: Array, centres: Array) -> None:
     """Gram-Schmidt, taking next the coordinate that is least likely to be in bounds when the earlier ones are at their
     means (Gibson, Glasbey and Elston, 1994). `centres` gets the mean of each, given those.
@@ -143,7 +140,7 @@ def _order(residuals: Array, rows: Array, variable: Array, factor: Array, centre
             if sd <= DEPENDENT:
                 best, best_sd = i, 0.0
                 break
-            log_mass, mean, _ = _row_moments(rows, i, centres[i], sd)
+            log_mass, mean, _ = _moments(rows, i, centres[i], sd)
             # The first of those that tie, so that rounding does not choose.
             if i == row or log_mass < least * (1 + 1e-9) - 1e-14:
                 best, least, best_sd, best_mean = i, log_mass, sd, mean
@@ -161,7 +158,7 @@ def _order(residuals: Array, rows: Array, variable: Array, factor: Array, centre
         variable[row] = rank - 1
 
 
-@register_jitable(**_OPTIONS)  # type: ignore[untyped-decorator]
+@_helper
 def _solve_in_place(matrix: Array, vector: Array) -> None:
     """By the Cholesky factor, from the lower triangle."""
     for i in range(len(vector)):
@@ -175,48 +172,71 @@ def _solve_in_place(matrix: Array, vector: Array) -> None:
             vector[j] -= matrix[i, j] * vector[i]
 
 
-@register_jitable(**_OPTIONS)  # type: ignore[untyped-decorator]
-def _solve_pulls(factor: Array, variable: Array, rows: Array, start: Array, least_share: float, pulls: Array) -> bool:
-    """Botev's saddle point, by Newton's method. If that fails, `pulls` is left at 0.
-
-    Let N(cᵢ, sᵢ²), with sᵢ the sd of row i given the earlier ones, have the mean cᵢ + sᵢ²λᵢ within its interval. At the
-    saddle point those means are Σλ. So the *pulls* λ solve c + Aλ(c) = Σλ(c), with A = diag(s²).
+@_helper
+def _find_pulls(factor: Array, variable: Array, rows: Array, centres: Array, pulls: Array) -> None:
+    """Botev's saddle point. Let N(cᵢ, sᵢ²), with sᵢ the sd of row i given the earlier ones, have the mean cᵢ + sᵢ²λᵢ
+    within its interval. At the saddle point those means are Σλ. So the *pulls* λ solve c = Kλ, for K = Σ − diag(s²).
     """
     count = len(pulls)
-    coupling, jacobian = np.empty((count, count)), np.empty((count, count))
-    work = np.zeros((7, count))
-    sds, centres, trial, roots, misfits, step, variances = work[0], work[1], work[2], work[3], work[4], work[5], work[6]
+    coupling, own, sds, trial = np.zeros((count, count)), np.zeros(count), np.zeros(count), np.zeros(count)
     for i in range(count):
-        own = factor[i, variable[i]] if i == 0 or variable[i] > variable[i - 1] else 0.0
-        sds[i], centres[i] = max(own, least_share), start[i]
-        for j in range(i):
-            coupling[i, j] = coupling[j, i] = _dot(factor[i], factor[j], variable[j] + 1)
-        coupling[i, i] = _dot(factor[i], factor[i], variable[i] + (own == 0))
-    for _ in range(NEWTON_STEPS):
+        is_first = i == 0 or variable[i] > variable[i - 1]
+        own[i] = factor[i, variable[i]] if is_first else 0.0
+        for j in range(i + 1):
+            coupling[i, j] = coupling[j, i] = _dot(factor[i], factor[j], variable[j] + (j < i or not is_first))
+    for least_sd in LEAST_SDS:
+        is_final = True
         for i in range(count):
-            _, mean, variances[i] = _row_moments(rows, i, centres[i], sds[i])
-            trial[i], roots[i] = mean / sds[i], math.sqrt(1 - variances[i]) / sds[i]
-        is_solved = True
+            sds[i] = max(own[i], least_sd)
+            is_final &= own[i] >= least_sd
+        if not _newton(coupling, rows, sds, centres, trial):
+            return
         for i in range(count):
-            misfits[i] = _dot(coupling[i], trial, count) - centres[i]
+            pulls[i] = trial[i]
+        if is_final:
+            return
+
+
+@_helper
+def _newton(coupling: Array, rows: Array, sds: Array, centres: Array, pulls: Array) -> bool:
+    """Move `centres` until c = Kλ, which minimises λᵀKλ/2 − cᵀλ + Σ ln(mass), a convex function of λ."""
+    count, least, length = len(pulls), math.inf, 1.0
+    jacobian = np.zeros((count, count))
+    roots, misfits, solved, step = np.zeros(count), np.zeros(count), np.zeros(count), np.zeros(count)
+    for _ in range(MOST_STEPS):
+        value, is_solved = 0.0, True
+        for i in range(count):
+            log_mass, mean, variance = _moments(rows, i, centres[i], sds[i])
+            # The square of a root is −dλ/dc.
+            pulls[i], roots[i] = mean / sds[i], math.sqrt(1 - variance) / sds[i]
+            value += log_mass
+        for i in range(count):
+            misfits[i] = _dot(coupling[i], pulls, count) - centres[i]
+            value += 0.5 * pulls[i] * (misfits[i] - centres[i])
             is_solved &= abs(misfits[i]) < 1e-3 * sds[i] + 1e-7 * abs(centres[i])
-            step[i] = roots[i] * misfits[i]
-            for j in range(i + 1):
-                jacobian[i, j] = roots[i] * coupling[i, j] * roots[j]
-            jacobian[i, i] += 1
         if is_solved:
-            for i in range(count):
-                pulls[i] = trial[i]
             return True
-        _solve_in_place(jacobian, step)
+        # The allowance is for the error of `_moments`.
+        if not value < least + 1e-4 + 1e-10 * abs(least):
+            length /= 2
+            for i in range(count):
+                centres[i] -= length * step[i]
+            continue
+        least, length = value, 1.0
         for i in range(count):
-            step[i] *= roots[i]
+            solved[i] = roots[i] * misfits[i]
+            for j in range(i + 1):
+                jacobian[i, j] = roots[i] * coupling[i, j] * roots[j] + (i == j)
+        _solve_in_place(jacobian, solved)
         for i in range(count):
-            centres[i] += misfits[i] - _dot(coupling[i], step, count)
+            solved[i] *= roots[i]
+        for i in range(count):
+            step[i] = misfits[i] - _dot(coupling[i], solved, count)
+            centres[i] += step[i]
     return False
 
 
-@register_jitable(error_model="numpy")  # type: ignore[untyped-decorator]
+@_helper
 def _finish(factor: Array, variable: Array, rows: Array, pulls: Array) -> None:
     """Fill in the tilts, effects and visibilities, and scale each row to a last coefficient of 1."""
     means, spreads = np.zeros(len(pulls)), np.ones(len(pulls))

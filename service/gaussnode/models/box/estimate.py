@@ -6,12 +6,14 @@ meets the same shifts, and its own error alone chooses its lattices, so its neig
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
+from itertools import islice
 
 import numpy as np
 from scipy.optimize import linprog
 
 from gaussnode.batching.blocks import Runner
+from gaussnode.batching.items import arrays_in, map_leaves
 from gaussnode.batching.threads import in_order
 from gaussnode.batching.watch import Watch
 from gaussnode.engines.protocol import Array, Device
@@ -19,6 +21,7 @@ from gaussnode.errors import Refusal
 from gaussnode.models.box import lattice
 from gaussnode.models.box.exact import rounding_error
 from gaussnode.models.box.interval import DRAW_ERROR, UNBOUNDED, Intervals, log_sum_exp
+from gaussnode.models.box.lookahead import Warp, looking_ahead
 from gaussnode.models.box.plan import DEPENDENT, Plan
 from gaussnode.models.box.sampling import Points, log_weight_sums
 
@@ -31,6 +34,8 @@ FEW_DRAWS = 30
 MISSED_DRAWS = math.log(100)
 # A round is one lattice with new shifts. The largest is repeated, for about 10⁹ draws in all.
 ROUND_SIZES = lattice.SIZES + lattice.SIZES[-1:] * 240
+# After this round, a box with more than this error, and far to go, also tries looking ahead. That must halve the error.
+TRIAL_ROUND, HARD_ERROR = 4, 3e-3
 # The draws that go through a variable together: enough to repay Python, and few enough to stay in the cache.
 LEAST_DRAWS = 2**13
 
@@ -38,8 +43,8 @@ LEAST_DRAWS = 2**13
 class Tally:
     """The estimates so far, for some items whose plans give each variable the same rows."""
 
-    def __init__(self, items: Array, plan: Plan) -> None:
-        self.items, self.plan, variable = items, plan, plan.variable[0].tolist()
+    def __init__(self, items: Array, plan: Plan, warp: Warp | None = None) -> None:
+        self.items, self.plan, self.warp, variable = items, plan, warp, plan.variable[0].tolist()
         rows, self.rank = len(variable) - variable.count(-1), max(variable) + 1
         self.first_rows = [*map(variable.index, range(self.rank)), rows]
         self.log_sums, self.weight, self.draws = np.full((len(items), SHIFTS), -np.inf), *np.zeros((2, len(items)))
@@ -68,8 +73,8 @@ class Tally:
         self.relative_error[members] = np.where(is_found, error + rounding, 1.0)
         excess = np.where(is_found, error / np.maximum(tolerance - rounding, rounding), 16.0)
         # The error falls about as 1/size, and sizes double. So an item skips the rounds that could not suffice.
-        skip = np.minimum(np.ceil(np.log2(excess)), min(5, max(len(lattice.SIZES) - 1 - round_, 1)))
-        self.next_round[members] = round_ + np.maximum(skip, 0)
+        latest = TRIAL_ROUND if round_ < TRIAL_ROUND else max(len(lattice.SIZES) - 1, round_ + 1)
+        self.next_round[members] = np.minimum(round_ + np.maximum(np.ceil(np.log2(excess)), 0), latest)
         if round_ == 0 and self.rank < self.first_rows[-1]:
             for member in filter(self._is_empty, members[~is_found]):
                 self.relative_error[member] = self.next_round[member] = 0
@@ -95,23 +100,53 @@ def tallies_for(items: Array, plan: Plan) -> list[Tally]:
     return [Tally(items[members], plan.of_items(members)) for members in groups]
 
 
-def sample(runner: Runner, tallies: Sequence[Tally], tolerance: float, seed: int) -> None:
-    """Every item needs its first round. After that, the end of the time only ends the sampling."""
+def sample(runner: Runner, tallies: list[Tally], tolerance: float, seed: int) -> None:
+    """Every item needs its first round. After that, the end of the time only ends the sampling.
+
+    An item that changes its plan gets a new tally, at the end of the list.
+    """
     round_ = 0
-    while round_ < len(ROUND_SIZES):
-        blocks = [block for tally in tallies for block in _blocks(runner.device, tally, round_, seed)]
-        sums = in_order([task for _, _, tasks in blocks for task in tasks], runner.device.threads)
-        for tally, members, tasks in blocks:
-            log_sums = None
+    while round_ < len(ROUND_SIZES) and _play_round(runner, tallies, round_, tolerance, seed):
+        if round_ == TRIAL_ROUND:
+            tallies += [rival for tally in tallies for rival in _better_tallies(runner, tally, tolerance, seed)]
+        round_ = min(int(each.next_round.min(where=each.next_round > round_, initial=2**30)) for each in tallies)
+
+
+def _play_round(runner: Runner, tallies: Sequence[Tally], round_: int, tolerance: float, seed: int) -> bool:
+    """False if the time ran out."""
+    blocks = (block for tally in tallies for block in _blocks(runner.device, tally, round_, seed))
+    # The tasks of a large round for a large batch are too many to hold.
+    while some := list(islice(blocks, 256)):
+        sums = in_order([task for _, _, tasks in some for task in tasks], runner.device.threads)
+        for tally, members, tasks in some:
+            parts = []
             for _ in tasks:
                 if not round_:
                     runner.watch.checkpoint()
                 elif not _has_time(runner.watch):
-                    return
-                log_sums = next(sums) if log_sums is None else np.logaddexp(log_sums, next(sums))
-            assert log_sums is not None
-            tally.add(members, log_sums, round_, tolerance)
-        round_ = min(int(each.next_round.min(where=each.next_round > round_, initial=2**30)) for each in tallies)
+                    return False
+                parts.append(next(sums))
+            tally.add(members, reduce(np.logaddexp, parts), round_, tolerance)
+    return True
+
+
+def _better_tallies(runner: Runner, tally: Tally, tolerance: float, seed: int) -> Iterator[Tally]:
+    """For the hard items that do better by looking ahead. Their old tally leaves them."""
+    is_hard = (tally.next_round > TRIAL_ROUND + 1) & (tally.relative_error > HARD_ERROR)
+    for member in np.flatnonzero(is_hard)[:, None]:
+        if not _has_time(runner.watch):
+            return
+        if found := looking_ahead(tally.plan.of_items(member), partial(_has_time, runner.watch)):
+            rival, error = Tally(tally.items[member], *found), tally.relative_error[member]
+            rival.next_round[0] = TRIAL_ROUND
+            # An estimate that is too low has missed rare draws of great weight, and so has its error.
+            if (
+                _play_round(runner, [rival], TRIAL_ROUND, tolerance, seed)
+                and rival.relative_error < error / 2
+                and rival.log_probability > tally.log_probability[member] - error
+            ):
+                tally.next_round[member] = 0
+                yield rival
 
 
 def _has_time(watch: Watch) -> bool:
@@ -139,12 +174,11 @@ def _blocks(
 
 def _sums(device: Device, tally: Tally, members: Array, round_: int, seed: int, start: int, stop: int) -> Array:
     size, drawn, plan = ROUND_SIZES[round_], tally.rank - 1, tally.plan
-    rows = [each[members] for each in (plan.factor, plan.tilt, *plan.intervals)]
-    generator, shifts, factor, tilt, *intervals = device.upload(
-        [lattice.generator(size, drawn), _shifts(seed, round_, drawn), *rows]
-    )
-    points = Points(generator, size, start, stop, shifts)
-    return device.download([log_weight_sums(device, factor, Intervals(*intervals), tilt, tally.first_rows, points)])[0]
+    factor, tilt, *intervals = (each[members] for each in (plan.factor, plan.tilt, *plan.intervals))
+    points = Points(lattice.generator(size, drawn), size, start, stop, _shifts(seed, round_, drawn))
+    arguments = (factor, Intervals(*intervals), tilt, tally.warp, tally.first_rows, points)
+    uploaded = iter(device.upload(arrays_in(arguments)))
+    return device.download([log_weight_sums(device, *map_leaves(lambda _: next(uploaded), arguments))])[0]
 
 
 @lru_cache(64)

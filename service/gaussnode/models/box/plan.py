@@ -97,7 +97,7 @@ def _dot(left: Array, right: Array, count: int) -> float:
 
 
 @_helper
-def _moments(rows: Array, i: int, centre: float, sd: float) -> tuple[float, float, float]:
+def moments(rows: Array, i: int, centre: float, sd: float) -> tuple[float, float, float]:
     """The log of the mass, the mean and the variance of N(centre, sd²) in row i's interval, in sds and to a few digits."""
     lower, upper, width = (rows[0, i] - centre) / sd, (rows[1, i] - centre) / sd, rows[2, i] / sd
     sign, near, far = (1.0, lower, upper) if lower + upper >= 0 else (-1.0, -upper, -lower)
@@ -140,7 +140,7 @@ def _order(residuals: Array, rows: Array, variable: Array, factor: Array, centre
             if sd <= DEPENDENT:
                 best, best_sd = i, 0.0
                 break
-            log_mass, mean, _ = _moments(rows, i, centres[i], sd)
+            log_mass, mean, _ = moments(rows, i, centres[i], sd)
             # The first of those that tie, so that rounding does not choose.
             if i == row or log_mass < least * (1 + 1e-9) - 1e-14:
                 best, least, best_sd, best_mean = i, log_mass, sd, mean
@@ -206,7 +206,7 @@ def _newton(coupling: Array, rows: Array, sds: Array, centres: Array, pulls: Arr
     for _ in range(MOST_STEPS):
         value, is_solved = 0.0, True
         for i in range(count):
-            log_mass, mean, variance = _moments(rows, i, centres[i], sds[i])
+            log_mass, mean, variance = moments(rows, i, centres[i], sds[i])
             # The square of a root is −dλ/dc.
             pulls[i], roots[i] = mean / sds[i], math.sqrt(1 - variance) / sds[i]
             value += log_mass
@@ -216,7 +216,7 @@ def _newton(coupling: Array, rows: Array, sds: Array, centres: Array, pulls: Arr
             is_solved &= abs(misfits[i]) < 1e-3 * sds[i] + 1e-7 * abs(centres[i])
         if is_solved:
             return True
-        # The allowance is for the error of `_moments`.
+        # The allowance is for the error of `moments`.
         if not value < least + 1e-4 + 1e-10 * abs(least):
             length /= 2
             for i in range(count):

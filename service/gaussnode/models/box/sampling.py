@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gaussnode.engines.protocol import Array, Engine, Namespace
 from gaussnode.models.box.interval import Intervals, log_mass, log_sum_exp, tilted_draw
+from gaussnode.models.box.lookahead import Warp
 
 # So many variables get what the earlier ones contribute from one matrix product, which reads those once.
 PANEL = 12
@@ -22,7 +23,13 @@ class Points(NamedTuple):
 
 
 def log_weight_sums(
-    engine: Engine, factor: Array, intervals: Intervals, tilt: Array, first_rows: Sequence[int], points: Points
+    engine: Engine,
+    factor: Array,
+    intervals: Intervals,
+    tilt: Array,
+    warp: Warp | None,
+    first_rows: Sequence[int],
+    points: Points,
 ) -> Array:
     """(B, S), for items whose variable j has the rows from `first_rows`[j] to the next. The last is not drawn."""
     xp, count, drawn = engine.xp, factor.shape[0], len(first_rows) - 2
@@ -48,6 +55,10 @@ def log_weight_sums(
             phase = xp.reshape(lattice[j, :] + offsets[j, :, None], (1, -1))
             arguments = (lower, upper, width, shift, tilt[:, j : j + 1], phase, log_weight)
             draws[:, j, :], log_weight = engine.fuse(tilted_draw)(*arguments)
+    if warp:
+        z = engine.matmul(warp.matrix, draws, "lower") + warp.offset
+        log_det = xp.sum(xp.log(engine.diagonal(warp.matrix)))
+        log_weight = log_weight + (log_det + 0.5 * (engine.dot(draws.mT, draws.mT) - engine.dot(z.mT, z.mT)))
     return log_sum_exp(xp, xp.reshape(log_weight, shape) if drawn else xp.broadcast_to(log_weight[..., None], shape))
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from pydantic import Field
 
 from gaussnode.engines.protocol import Array
-from gaussnode.errors import Code, Place, refusal
-from gaussnode.models.box import pair
+from gaussnode.errors import Code, Place
+from gaussnode.models.box import pair, plan
 from gaussnode.models.box.estimate import ROUND_SIZES, SHIFTS
 from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.estimate import LAUNCHES, PASS, Estimate, reading_scratch, reading_work
@@ -20,8 +20,8 @@ from gaussnode.operations.schema import Seed
 from gaussnode.operations.shapes import Shapes
 from gaussnode.wire.fields import Numbers, Tensor
 
-# Preparing one box of so many correlated coordinates takes seconds, in which it cannot be stopped.
-MOST_SAMPLED = 1024
+# The first box to be sampled may wait for a compiler. This is enough work to keep that off the event loop.
+COMPILING_WORK = 10**8
 # The work of one interval's probability, or of a draw from it.
 INTERVAL_WORK = 10 * PASS
 
@@ -75,6 +75,7 @@ class ProbabilityRequest(BatchRoute):
         if coupled > 2:
             # For the first round of sampling. Later ones end with the time, so no limit is needed on them.
             work += items * coupled * (4 * coupled * dimension + SHIFTS * ROUND_SIZES[0] * (INTERVAL_WORK + coupled))
+            work += 0 if plan.is_compiled() else COMPILING_WORK
             scratch, launches = scratch + items * (coupled + 10) * (coupled + 10), launches + 20 * coupled
         estimate = Estimate(dimension, shapes.numbers, 3 * items, work, scratch + lower.size + upper.size, launches)
         place = self.lower.place if self.lower else Place("/lower")

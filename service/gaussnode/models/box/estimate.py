@@ -5,6 +5,7 @@ meets the same shifts, and its own error alone chooses its lattices, so its neig
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial, reduce
 from itertools import islice
@@ -45,8 +46,8 @@ class Tally:
 
     def __init__(self, items: Array, plan: Plan, warp: Warp | None = None) -> None:
         self.items, self.plan, self.warp, variable = items, plan, warp, plan.variable[0].tolist()
-        rows, self.rank = len(variable) - variable.count(-1), max(variable) + 1
-        self.first_rows = [*map(variable.index, range(self.rank)), rows]
+        self.rank = variable[-1] + 1
+        self.first_rows = [*map(variable.index, range(self.rank)), len(variable)]
         self.log_sums, self.weight, self.draws = np.full((len(items), SHIFTS), -np.inf), *np.zeros((2, len(items)))
         self.log_probability, self.relative_error = np.zeros((2, len(items)))
         # For an item that is finished, this stays in the past.
@@ -81,9 +82,8 @@ class Tally:
 
     def _is_empty(self, member: int) -> bool:
         """Whether the box misses a singular Gaussian's support, or only touches it: no ball fits within both."""
-        rows = self.first_rows[-1]
-        factor, (lower, upper, _) = self.plan.factor[member, :rows, : self.rank], self.plan.intervals
-        normals, bounds = np.vstack([factor, -factor]), np.hstack([upper[member, :rows], -lower[member, :rows]])
+        factor, (lower, upper, _) = self.plan.factor[member], self.plan.intervals
+        normals, bounds = np.vstack([factor, -factor]), np.hstack([upper[member], -lower[member]])
         normals, bounds = normals[bounds < UNBOUNDED], bounds[bounds < UNBOUNDED]
         lengths = np.linalg.norm(normals, axis=1)
         sides, distances = np.column_stack([normals / lengths[:, None], np.ones(len(bounds))]), bounds / lengths
@@ -93,11 +93,10 @@ class Tally:
 
 
 def tallies_for(items: Array, plan: Plan) -> list[Tally]:
-    if (plan.variable == plan.variable[0]).all():
-        return [Tally(items, plan)]
-    kinds = np.unique(plan.variable, axis=0, return_inverse=True)[1].ravel()
-    groups = np.split(np.argsort(kinds), np.cumsum(np.bincount(kinds))[:-1])
-    return [Tally(items[members], plan.of_items(members)) for members in groups]
+    groups = defaultdict[bytes, list[int]](list)
+    for member, variable in enumerate(plan.variable):
+        groups[variable.tobytes()].append(member)
+    return [Tally(items[members], plan.of_items(members)) for members in map(np.array, groups.values())]
 
 
 def sample(runner: Runner, tallies: list[Tally], tolerance: float, seed: int) -> None:
@@ -187,6 +186,9 @@ def _shifts(seed: int, round_: int, dimension: int) -> Array:
 
     The error is a skewed function of that place, and independent shifts too often all miss its long side.
     """
-    size, (order, within, whole) = ROUND_SIZES[round_], np.random.default_rng([seed, round_]).random((3, dimension, SHIFTS))
+    size, (order, within, whole) = (
+        ROUND_SIZES[round_],
+        np.random.default_rng([seed, round_]).random((3, dimension, SHIFTS)),
+    )
     result: Array = (np.floor(whole * size) + (np.argsort(order) + within) / SHIFTS) / size
     return result

@@ -59,6 +59,8 @@ def exact_part(engine: Engine, mean: Array, spread: Spread, lower: Array, upper:
 
 
 def _standardised(xp: Namespace, mean: Array, sds: Array, lower: Array, upper: Array) -> Intervals:
+    if lower.shape != upper.shape:
+        lower, upper = xp.broadcast_arrays(lower, upper)
     low, high = (lower - mean) / sds, (upper - mean) / sds
     # A coordinate with no spread is in bounds if it is on one.
     low = xp.where((sds == 0) & (lower == mean), -UNBOUNDED, xp.minimum(xp.maximum(low, -UNBOUNDED), UNBOUNDED))

@@ -35,9 +35,7 @@ class Warp(NamedTuple):
 
 def looking_ahead(plan: Plan, keep_going: Callable[[], bool]) -> tuple[Plan, Warp] | None:
     """For a plan of one item. None if the sites cannot be found."""
-    variable = plan.variable[0][plan.variable[0] >= 0]
-    count, rank = len(variable), variable[-1] + 1
-    factor, bounds = plan.factor[0, :count, :rank], np.concatenate(plan.intervals)[:, :count]
+    variable, factor, bounds = plan.variable[0], plan.factor[0], np.concatenate(plan.intervals)
     if (sites := _sites(factor, bounds, keep_going)) is None:
         return None
     matrix, offset = _warp(factor, variable, *sites)
@@ -46,7 +44,7 @@ def looking_ahead(plan: Plan, keep_going: Callable[[], bool]) -> tuple[Plan, War
     warped = (factor @ matrix / sds[:, None])[None]
     # The last variable is not drawn, and no row comes after it.
     warp = Warp(matrix[None, :-1, :-1].copy(), offset[None, :-1, None])
-    return plan._replace(factor=warped, intervals=intervals, tilt=np.zeros((1, rank))), warp
+    return plan._replace(factor=warped, intervals=intervals, tilt=np.zeros_like(plan.tilt)), warp
 
 
 def _sites(factor: Array, bounds: Array, keep_going: Callable[[], bool]) -> tuple[Array, Array] | None:

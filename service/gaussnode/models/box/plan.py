@@ -50,16 +50,23 @@ class Plan(NamedTuple):
     """About the share of draws that would show that effect."""
 
     def of_items(self, items: Array) -> "Plan":
-        plan: Plan = map_leaves(lambda each: each[items], self)
-        return plan
+        """For items that have the same `variable`, with no unused rows or variables."""
+        variable = self.variable[items[0]]
+        rows, rank = np.count_nonzero(variable >= 0), variable.max() + 1
+        plan: Plan = map_leaves(lambda each: each[items, :rows], self)
+        return plan._replace(factor=plan.factor[:, :, :rank], tilt=plan.tilt[:, :rank])
 
 
 def planned(roots: Array, intervals: Intervals, used: Array) -> Plan:
     """From roots (B or 1, D, R) of the correlations, for the coordinates that are `used` (B, D)."""
-    count, size = used.shape
+    count, size = len(used), used.sum(axis=1).max()
     variable, factor, rows = np.full((count, size), -1), np.zeros((count, size, size)), np.zeros((count, 6, size))
-    _kernel()(np.ascontiguousarray(roots), np.stack(intervals, 1), np.ascontiguousarray(used), variable, factor, rows)
+    _kernel()(*map(np.ascontiguousarray, (roots, np.stack(intervals, 1), used)), variable, factor, rows)
     return Plan(variable, factor, Intervals(rows[:, 0], rows[:, 1], rows[:, 2]), rows[:, 3], rows[:, 4], rows[:, 5])
+
+
+def is_compiled() -> bool:
+    return bool(_kernel.cache_info().currsize)
 
 
 @cache

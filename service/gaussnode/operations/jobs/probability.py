@@ -11,7 +11,7 @@ from gaussnode.beliefs.covariance.dense import Dense
 from gaussnode.beliefs.covariance.diagonal import Diagonal
 from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.engines.protocol import Array, Device
-from gaussnode.errors import Place
+from gaussnode.errors import Place, refusal
 from gaussnode.models.box import pair
 from gaussnode.models.box.estimate import Tally, sample, tallies_for
 from gaussnode.models.box.exact import Spread, exact_part
@@ -21,6 +21,8 @@ from gaussnode.operations.jobs.inputs import GivenGaussian
 
 # A plan takes about D³ operations. So many are done between two checkpoints.
 PLANNED_TOGETHER = 2**22
+# One plan for so many coordinates takes seconds, in which it cannot be stopped.
+MOST_SAMPLED = 1024
 
 
 def probability(
@@ -72,6 +74,9 @@ def _tallies(runner: Runner, items: Array, left: Array, roots: Array, *intervals
         bounds = Intervals(*(each[rows] for each in intervals))
         return tallies_for(items[rows], planned(roots[rows] if len(roots) > 1 else roots, bounds, left[rows]))
 
+    if (most := left.sum(axis=1).max()) > MOST_SAMPLED:
+        reason = f"A box bounds {most:,} correlated coordinates, and the limit is {MOST_SAMPLED:,}. Bound fewer."
+        raise refusal("too_large", reason)
     sampled, step = np.flatnonzero(left.any(axis=1)), max(PLANNED_TOGETHER // left.shape[1] ** 3, 1)
     tasks = [partial(of_some, sampled[first : first + step]) for first in range(0, len(sampled), step)]
     return [tally for some in runner.in_threads(tasks) for tally in some]

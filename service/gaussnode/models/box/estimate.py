@@ -26,8 +26,8 @@ from gaussnode.models.box.lookahead import Warp, looking_ahead
 from gaussnode.models.box.plan import DEPENDENT, Plan
 from gaussnode.models.box.sampling import Points, log_weight_sums
 
-SHIFTS = 16
-# Student's t would give 2.95 for 99%. The rest allows for skewed estimates, and for stopping on a lucky one.
+SHIFTS = 12
+# Student's t would give 3.1 for 99%. The rest allows for skewed estimates, and for stopping on a lucky one.
 STANDARD_ERRORS = 4.0
 # What fewer draws than this would show is not yet in the spread of the estimates.
 FEW_DRAWS = 30
@@ -57,8 +57,8 @@ class Tally:
         """Count a round's sums (B, S) for these of the items, and choose their next rounds."""
         size, plan = ROUND_SIZES[round_], self.plan
         # Estimates are weighted by their usual precision, which grows faster than their size.
-        self.log_sums[members] = logs = np.logaddexp(self.log_sums[members], log_sums + math.log(size))
-        self.weight[members] += size**2
+        self.log_sums[members] = logs = np.logaddexp(self.log_sums[members], log_sums + 0.5 * math.log(size))
+        self.weight[members] += size**1.5
         self.draws[members] += size * SHIFTS
         total, draws = log_sum_exp(np, logs), self.draws[members]
         self.log_probability[members] = estimate = total - np.log(SHIFTS * self.weight[members])
@@ -74,7 +74,9 @@ class Tally:
         self.relative_error[members] = np.where(is_found, error + rounding, 1.0)
         excess = np.where(is_found, error / np.maximum(tolerance - rounding, rounding), 16.0)
         # The error falls about as 1/size, and sizes double. So an item skips the rounds that could not suffice.
-        latest = TRIAL_ROUND if round_ < TRIAL_ROUND else max(len(lattice.SIZES) - 1, round_ + 1)
+        latest = np.where(
+            (round_ < TRIAL_ROUND) & (excess * tolerance > HARD_ERROR), TRIAL_ROUND, max(len(lattice.SIZES) - 1, round_ + 1)
+        )
         self.next_round[members] = np.minimum(round_ + np.maximum(np.ceil(np.log2(excess)), 0), latest)
         if round_ == 0 and self.rank < self.first_rows[-1]:
             for member in filter(self._is_empty, members[~is_found]):

@@ -36,7 +36,7 @@ def _generator(size: int, dimension: int) -> Array:
             # The first of those that tie, so that rounding does not choose.
             best = int(np.argmax(errors <= errors.min() + 1e-13 * np.ptp(errors)))
         entries[axis] = powers[best]
-        products *= 1 + 0.3 / (1 + axis) * np.roll(kernel, -best)
+        products *= 1 + 0.1 / (1 + axis) * np.roll(kernel, -best)
     return entries
 
 

@@ -273,3 +273,80 @@ def test_bounds_of_any_size_give_a_probability(random):
         result = on_cpu(gaussian=equicorrelated(size, 0.9), lower=ends[0], upper=ends[1], tolerance=1)
         alone = on_cpu(gaussian=equicorrelated(1), lower=ends[0, :, :1], upper=ends[1, :, :1])["log_probability"]
         assert (result["log_probability"] <= alone * (1 - 1e-9) + result["relative_error"]).all()
+
+
+def singular_forms(factor):
+    mean, covariance = np.zeros(len(factor)), factor @ factor.T
+    triangle = np.linalg.qr(np.pad(factor, [(0, 0), (0, len(factor))]).T, mode="r").T
+    fields = {"covariance": covariance, "covariance_factor": factor, "covariance_cholesky": triangle}
+    return [{"mean": mean, name: value} for name, value in fields.items()]
+
+
+@pytest.mark.parametrize("size", [2, 5])
+def test_a_gaussian_of_rank_one_is_an_interval(ask, size):
+    factor = np.array([[0.1], [-0.3], [7.0], [-1e-5], [1e4]])[:size]
+    lower, upper = np.full((2, 4, size), np.nan)
+    lower[:, 0], upper[:, 0] = [0.05, 3.0, 0.05, 0.0], [0.4, 4.0, 0.4, 1.0]
+    lower[:, 1] = [-0.6, -9.3, 0.3, 0.0]
+    lower[:, 2::2] = -1e6
+    for gaussian in singular_forms(factor):
+        result = ask(gaussian=gaussian, lower=lower, upper=upper)
+        expected = [log_interval(0.5, 2), log_interval(30, 31), -INF, -INF]
+        np.testing.assert_allclose(result["log_probability"], expected, rtol=1e-13)
+        assert result["relative_error"].max() < 1e-10
+
+
+@pytest.mark.parametrize("start", [-0.5, 12.0])
+def test_a_cloned_state_is_bounded_by_both_of_its_copies(ask, start):
+    root = np.linalg.cholesky(equicorrelated(3)["covariance"])
+    lower, upper = (
+        np.array([start, start, -INF, -INF, start - 1, start]),
+        np.array([INF, INF, INF, start + 1, INF, INF]),
+    )
+    expected = log_one_factor(np.full(3, 0.5**0.5), np.full(3, start), np.array([start + 1, INF, INF]))
+    for gaussian in singular_forms(np.vstack([root, root])):
+        assert is_within_its_bound(ask(gaussian=gaussian, lower=lower, upper=upper), expected)
+
+
+def test_a_polygon_in_a_plane_and_a_box_that_misses_the_plane(ask):
+    angles = np.array([0.0, 0.4, 1.1, 1.5])
+    for gaussian in singular_forms(np.column_stack([np.cos(angles), np.sin(angles)])):
+        assert is_within_its_bound(ask(gaussian=gaussian, lower=np.zeros(4)), np.log((np.pi - 1.5) / (2 * np.pi)))
+        missed = ask(gaussian=gaussian, lower=[[1, None, None, 1], [0, None, None, 0]], upper=[None, 0, None, None])
+        assert missed["probability"].tolist() == missed["relative_error"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("form", ["variance", "covariance"])
+def test_a_constant_is_inside_a_box_that_it_touches(ask, form):
+    gaussian = {"mean": [0, 3], form: [1, 0] if form == "variance" else np.diag([1, 0])}
+    result = ask(
+        gaussian=gaussian,
+        lower=[[0, 3], [0, 2], [0, None], [0, 3.5]],
+        upper=[[None, 3], [None, 3], [None, 2], [None, 4]],
+    )
+    np.testing.assert_allclose(result["probability"], [0.5, 0.5, 0, 0], rtol=1e-14)
+
+
+def test_a_singular_covariance_in_single_precision_and_an_indefinite_one(ask):
+    factor = np.array([[0.1], [0.7], [0.3]])
+    rounded = (factor @ factor.T).astype(np.float32)
+    indefinite = [[1, 0.9, -0.9], [0.9, 1, 0.9], [-0.9, 0.9, 1]]
+    gaussian = {"mean": np.zeros(3), "covariance": np.array([rounded, indefinite])}
+    result = ask(gaussian=gaussian, upper=[0.1, 1.4, 0.9], on_error="skip")
+    np.testing.assert_allclose(result["probability"], [special.ndtr(1), np.nan], rtol=1e-3)
+    assert result["errors"][0]["code"] == "not_positive_definite"
+
+
+def test_a_low_rank_gaussian_may_be_vast_if_few_coordinates_are_bounded(ask, random):
+    loadings, upper, chosen = random.uniform(-0.9, 0.9, 20_000), np.full(20_000, np.nan), [5, 77, 9000, 19_999]
+    upper[chosen] = -2
+    gaussian = {"mean": np.zeros(20_000), "covariance_factor": loadings[:, None], "variance": 1 - loadings**2}
+    expected = log_one_factor(loadings[chosen], np.full(4, -INF), upper[chosen])
+    assert is_within_its_bound(ask(gaussian=gaussian, upper=upper), expected)
+    assert ask(gaussian=gaussian)["probability"] == 1
+
+
+def test_too_many_correlated_bounds_are_refused():
+    with pytest.raises(Refusal, match="1,025 correlated coordinates") as refused:
+        on_cpu(gaussian=equicorrelated(1025), upper=np.zeros(1025))
+    assert refused.value.code == "too_large"

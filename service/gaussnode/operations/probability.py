@@ -14,6 +14,7 @@ from gaussnode.models.box.estimate import ROUND_SIZES, SHIFTS
 from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.estimate import LAUNCHES, PASS, Estimate, reading_scratch, reading_work
 from gaussnode.operations.gaussians import Gaussian
+from gaussnode.operations.jobs.inputs import GivenGaussian
 from gaussnode.operations.jobs.probability import probability
 from gaussnode.operations.route import BatchRoute, Job
 from gaussnode.operations.schema import Seed
@@ -65,21 +66,32 @@ class ProbabilityRequest(BatchRoute):
 
     def prepare(self) -> Job:
         shapes = Shapes(self)
-        given, dimension, items = self.gaussian.given(), shapes["D"], shapes.items
+        given, dimension = self.gaussian.given(), shapes["D"]
         lower, upper = _filled(self.lower, -np.inf, dimension), _filled(self.upper, np.inf, dimension)
-        work, scratch = reading_work(given) + items * dimension * INTERVAL_WORK, reading_scratch(given)
-        launches, coupled = LAUNCHES, 0
-        if given.form != "variance" and dimension > 1:
-            work += items * (pair.WIDTH * INTERVAL_WORK + dimension**2)
-            coupled = 2 if dimension == 2 else _most_bounded(lower, upper)
-        if coupled > 2:
-            # For the first round of sampling. Later ones end with the time, so no limit is needed on them.
-            work += items * coupled * (4 * coupled * dimension + SHIFTS * ROUND_SIZES[0] * (INTERVAL_WORK + coupled))
-            work += 0 if plan.is_compiled() else COMPILING_WORK
-            scratch, launches = scratch + items * (coupled + 10) * (coupled + 10), launches + 20 * coupled
-        estimate = Estimate(dimension, shapes.numbers, 3 * items, work, scratch + lower.size + upper.size, launches)
+        kept, read = None, given
+        if given.form == "covariance_factor":
+            # Rows that no box bounds are left out, so no matrix is as large as D by D. One must be left.
+            is_bounded = (lower > -np.inf).any(axis=0) | (upper < np.inf).any(axis=0)
+            kept = np.flatnonzero(is_bounded) if is_bounded.any() else np.zeros(1, int)
+            read = given._replace(vector=given.vector[:, : len(kept)], spread=given.spread[:, : len(kept)])
+        is_coupled = given.form != "variance" and read.dimension > 1
+        estimate = _estimate(shapes, read, _most_bounded(lower, upper) if is_coupled else 0)
         place = self.lower.place if self.lower else Place("/lower")
-        return Job(estimate, probability, (given, lower, upper, place, self.tolerance, self.seed), shapes)
+        return Job(estimate, probability, (given, lower, upper, place, kept, self.tolerance, self.seed), shapes)
+
+
+def _estimate(shapes: Shapes, read: GivenGaussian, coupled: int) -> Estimate:
+    """It counts one round of sampling. Later ones end with the time, so they need no limit."""
+    items, size, launches = shapes.items, read.dimension, LAUNCHES
+    work = reading_work(read) + items * shapes["D"] * INTERVAL_WORK
+    scratch = reading_scratch(read) + 2 * shapes.numbers
+    if coupled:
+        work += items * (pair.WIDTH * INTERVAL_WORK + size**2)
+    if coupled > 2:
+        work += items * coupled * (4 * coupled * size + SHIFTS * ROUND_SIZES[0] * (INTERVAL_WORK + coupled))
+        work += 0 if plan.is_compiled() else COMPILING_WORK
+        scratch, launches = scratch + items * (coupled + 5) ** 2, launches + 20 * coupled
+    return Estimate(size, shapes.numbers, 3 * items, work, scratch, launches, shapes["D"] if size < shapes["D"] else 0)
 
 
 def _filled(bound: Tensor | None, none: float, dimension: int) -> Array:
@@ -89,4 +101,4 @@ def _filled(bound: Tensor | None, none: float, dimension: int) -> Array:
 
 
 def _most_bounded(lower: Array, upper: Array) -> int:
-    return int((np.isfinite(lower) | np.isfinite(upper)).sum(axis=1).max(initial=0))
+    return int(((lower > -np.inf) | (upper < np.inf)).sum(axis=1).max(initial=0))

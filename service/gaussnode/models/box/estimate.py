@@ -37,6 +37,8 @@ MISSED_DRAWS = math.log(100)
 ROUND_SIZES = lattice.SIZES + lattice.SIZES[-1:] * 240
 # After this round, a box with more than this error, and far to go, also tries looking ahead. That must halve the error.
 TRIAL_ROUND, HARD_ERROR = 4, 3e-3
+# A round that the deadline cuts short is lost, so none is more than this many doublings beyond the last.
+LONGEST_SKIP = 3
 # The draws that go through a variable together: enough to repay Python, and few enough to stay in the cache.
 LEAST_DRAWS = 2**13
 
@@ -66,17 +68,17 @@ class Tally:
         spread = np.sqrt(np.vecdot(deviations, deviations) / (SHIFTS * (SHIFTS - 1)))
         unseen = (plan.effect[members] * (plan.visibility[members] * draws[:, None] < FEW_DRAWS)).sum(axis=1)
         error = np.hypot(STANDARD_ERRORS * spread, np.minimum(unseen, MISSED_DRAWS / draws) * (self.rank > 1))
-        # A log-weight is a difference of terms as large as the squared tilts.
-        rounding = rounding_error(np, estimate - np.vecdot(plan.tilt[members], plan.tilt[members]))
+        # As a share of the truth, not of the estimate. No unbiased estimate is 100 times too large over once in 100.
+        error = 1 / np.maximum(1 - error, 0.01) - 1
+        rounding = rounding_error(np, estimate - np.vecdot(plan.pull[members], plan.pull[members]))
         rounding += DRAW_ERROR * (self.rank > 1)
         is_found = total > -np.inf
         # An estimate of 0 is wrong by the whole of the probability.
         self.relative_error[members] = np.where(is_found, error + rounding, 1.0)
         excess = np.where(is_found, error / np.maximum(tolerance - rounding, rounding), 16.0)
         # The error falls about as 1/size, and sizes double. So an item skips the rounds that could not suffice.
-        latest = np.where(
-            (round_ < TRIAL_ROUND) & (excess * tolerance > HARD_ERROR), TRIAL_ROUND, max(len(lattice.SIZES) - 1, round_ + 1)
-        )
+        furthest = max(min(round_ + LONGEST_SKIP, len(lattice.SIZES) - 1), round_ + 1)
+        latest = TRIAL_ROUND if round_ < TRIAL_ROUND else furthest
         self.next_round[members] = np.minimum(round_ + np.maximum(np.ceil(np.log2(excess)), 0), latest)
         if round_ == 0 and self.rank < self.first_rows[-1]:
             for member in filter(self._is_empty, members[~is_found]):

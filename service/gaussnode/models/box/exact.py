@@ -20,6 +20,8 @@ class Spread(NamedTuple):
     root: Array | None = None
     entries: Array | None = None
     """The covariance itself, if that is what was sent, since a root has lost some of its digits."""
+    rounding: Array | None = None
+    """(B), beside `entries`: the share of an sd that their rounding could give to a direction that has none."""
 
 
 class Exact(NamedTuple):
@@ -66,7 +68,7 @@ def _standardised(xp: Namespace, mean: Array, sds: Array, lower: Array, upper: A
     low = xp.where((sds == 0) & (lower == mean), -UNBOUNDED, xp.minimum(xp.maximum(low, -UNBOUNDED), UNBOUNDED))
     high = xp.where((sds == 0) & (upper == mean), UNBOUNDED, xp.minimum(xp.maximum(high, -UNBOUNDED), UNBOUNDED))
     width = (upper - lower) / sds
-    return Intervals(low, high, xp.where(width < UNBOUNDED, xp.where(low < UNBOUNDED, width, 0.0), high - low))
+    return Intervals(low, high, xp.where(width < UNBOUNDED, width, high - low))
 
 
 def _coupled(engine: Engine, root: Array, entries: Array | None, is_bounded: Array) -> Array:
@@ -79,7 +81,7 @@ def _coupled(engine: Engine, root: Array, entries: Array | None, is_bounded: Arr
 
 def _of_pairs(engine: Engine, spread: Spread, intervals: Intervals, is_coupled: Array) -> tuple[Array, Array]:
     """The log-probability and its error, for items that have two coupled coordinates."""
-    xp, (_, root, entries), (count, size) = engine.xp, spread, is_coupled.shape
+    xp, (_, root, entries, rounding), (count, size) = engine.xp, spread, is_coupled.shape
     assert root is not None
     if size > 2:
         columns = xp.reshape(xp.nonzero(is_coupled)[1], (count, 2))
@@ -87,10 +89,15 @@ def _of_pairs(engine: Engine, spread: Spread, intervals: Intervals, is_coupled: 
         root = _rows(engine, root, columns)
         entries = None if entries is None else _rows(engine, _rows(engine, entries, columns).mT, columns)
     correlation, residual_sd = _from_root(engine, root) if entries is None else _from_entries(xp, entries)
+    if rounding is not None:
+        # The thinner direction has a variance of 1 − |ρ|, which is s²/2 when it is small.
+        residual_sd = xp.where(residual_sd > 2**0.5 * rounding, residual_sd, 0.0)
     x, y = (Intervals(*(each[:, column] for each in intervals)) for column in (0, 1))
     logs = pair.log_probability(engine, x, y, correlation, residual_sd)
-    # The bounds are rounded in sds, but what they cut is measured in residual sds.
-    return logs, rounding_error(xp, logs) / xp.where(residual_sd > 0, residual_sd, 1.0)
+    # Bounds are rounded in sds. That counts in residual sds, if the box holds only a sliver of its marginal's tail.
+    distance = xp.maximum(xp.max(xp.maximum(intervals.lower, -intervals.upper), axis=1), 0.0)
+    share = xp.exp(xp.minimum(logs + 0.5 * distance * distance, 0.0))
+    return logs, rounding_error(xp, logs) / xp.where(residual_sd > 0, xp.maximum(residual_sd, share), 1.0)
 
 
 def _rows(engine: Engine, matrices: Array, indices: Array) -> Array:

@@ -68,7 +68,8 @@ def _mills_ratio(xp: Namespace, t: Array) -> Array:
     series = 0.0 * u
     for coefficient in _MILLS_SERIES:
         series = series * u + coefficient
-    return series * share
+    result: Array = series * share
+    return result
 
 
 def _quantile(xp: Namespace, log_tail: Array) -> Array:
@@ -84,7 +85,7 @@ def _quantile(xp: Namespace, log_tail: Array) -> Array:
 
 
 def _parts(xp: Namespace, near: Array, far: Array, width: Array) -> tuple[Array, Array, Array, Array]:
-    """For ends with |near| ≤ far: the log of a unit, and in that unit the interval's mass and the tails beyond its ends.
+    """For ends with |near| ≤ far: the log of a unit, and in it the interval's mass and the tails beyond its ends.
 
     The unit is the density at `near` if the interval is all above 0, and otherwise 1.
     """

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gaussnode.beliefs.scalar import LOG_2PI
+from gaussnode.engines.arrays import EPSILON
 from gaussnode.engines.protocol import Array, Engine, Namespace
 from gaussnode.models.box.interval import UNBOUNDED, Intervals, log_mass, log_sum_exp
 
@@ -47,7 +48,9 @@ def log_probability(engine: Engine, x: Intervals, y: Intervals, correlation: Arr
     if not xp.count_nonzero(residual_sd == 0):
         return logs
     lower, upper = xp.maximum(x.lower, y.lower), xp.minimum(x.upper, y.upper)
-    width = xp.where((lower == x.lower) & (upper == x.upper), x.width, upper - lower)
+    # Intervals that overlap only by rounding touch.
+    overlap = xp.where(upper - lower > 8 * EPSILON * xp.abs(lower), upper - lower, 0.0)
+    width = xp.where((lower == x.lower) & (upper == x.upper), x.width, overlap)
     return xp.where(residual_sd == 0, engine.fuse(log_mass)(lower, upper, width), logs)
 
 

@@ -9,7 +9,7 @@ This is a short chain of small steps with many branches, so it runs on the host,
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -26,11 +26,12 @@ DEPENDENT = 1e-12
 # A coordinate with little sd left has bounds like walls, which stall Newton's method. So it first gets these in turn.
 LEAST_SDS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 MOST_STEPS = 200
+# The kernel holds an item's numbers for each row in one array, in the order of a `Plan`'s fields.
+_LOWER, _UPPER, _WIDTH, _TILT, _EFFECT, _VISIBILITY, _PULL = range(7)
 
 
-def _helper(function: Function) -> Function:
-    """Only `_dot` may add in any order, which vectorises it. Elsewhere that would undo the care taken over rounding."""
-    options = {"fastmath": {"reassoc", "contract"}} if function.__name__ == "_dot" else {}
+def _helper(function: Function, **options: object) -> Function:
+    """A function that the kernel can call, as Python still can."""
     return cast("Function", register_jitable(error_model="numpy", **options)(function))
 
 
@@ -48,6 +49,8 @@ class Plan(NamedTuple):
     """About the share of draws that the row's bounds turn away."""
     visibility: Array
     """About the share of draws that would show that effect."""
+    pull: Array
+    """λ, the slope of the log-probability as the row's mean moves. Its square says how much rounding counts."""
 
     def of_items(self, items: Array) -> "Plan":
         """For items that have the same `variable`, with no unused rows or variables."""
@@ -60,9 +63,10 @@ class Plan(NamedTuple):
 def planned(roots: Array, intervals: Intervals, used: Array) -> Plan:
     """From roots (B or 1, D, R) of the correlations, for the coordinates that are `used` (B, D)."""
     count, size = len(used), used.sum(axis=1).max()
-    variable, factor, rows = np.full((count, size), -1), np.zeros((count, size, size)), np.zeros((count, 6, size))
+    variable, factor, rows = np.full((count, size), -1), np.zeros((count, size, size)), np.zeros((count, 7, size))
     _kernel()(*map(np.ascontiguousarray, (roots, np.stack(intervals, 1), used)), variable, factor, rows)
-    return Plan(variable, factor, Intervals(rows[:, 0], rows[:, 1], rows[:, 2]), rows[:, 3], rows[:, 4], rows[:, 5])
+    lower, upper, width, *others = rows.transpose(1, 0, 2)
+    return Plan(variable, factor, Intervals(lower, upper, width), *others)
 
 
 def is_compiled() -> bool:
@@ -89,13 +93,14 @@ def _plan_each(roots: Array, bounds: Array, used: Array, variables: Array, facto
                 for k in range(3):
                     rows[k, count] = bounds[item, k, i]
                 count += 1
-        centres, pulls = np.zeros(count), np.zeros(count)
+        centres, pulls = np.zeros(count), rows[_PULL, :count]
         _order(residuals, rows, variable, factor, centres)
         _find_pulls(factor, variable, rows, centres, pulls)
         _finish(factor, variable, rows, pulls)
 
 
-@_helper
+# Adding in any order lets the sum be vectorised.
+@partial(_helper, fastmath={"reassoc", "contract"})
 def _dot(left: Array, right: Array, count: int) -> float:
     total = 0.0
     for k in range(count):
@@ -105,8 +110,8 @@ def _dot(left: Array, right: Array, count: int) -> float:
 
 @_helper
 def moments(rows: Array, i: int, centre: float, sd: float) -> tuple[float, float, float]:
-    """The log of the mass, the mean and the variance of N(centre, sd²) in row i's interval, in sds and to a few digits."""
-    lower, upper, width = (rows[0, i] - centre) / sd, (rows[1, i] - centre) / sd, rows[2, i] / sd
+    """The log of the mass, the mean and the variance of N(centre, sd²) in row i's interval: in sds, roughly."""
+    lower, upper, width = (rows[_LOWER, i] - centre) / sd, (rows[_UPPER, i] - centre) / sd, rows[_WIDTH, i] / sd
     sign, near, far = (1.0, lower, upper) if lower + upper >= 0 else (-1.0, -upper, -lower)
     if near > 30 or width < 1e-2:
         # The density is as good as an exponential.
@@ -250,22 +255,22 @@ def _finish(factor: Array, variable: Array, rows: Array, pulls: Array) -> None:
     for i in range(len(pulls)):
         for j in range(variable[i] + 1):
             means[j] += factor[i, j] * pulls[i]
-            rows[3, j] += factor[i, j] * pulls[i] * (j < variable[i])
+            rows[_TILT, j] += factor[i, j] * pulls[i] * (j < variable[i])
     for i in range(len(pulls)):
         last = variable[i]
-        own, centre, earlier = factor[i, last], rows[3, last], 0.0
+        own, centre, earlier = factor[i, last], rows[_TILT, last], 0.0
         for j in range(last + 1):
             factor[i, j] /= own
         for j in range(last):
             centre += factor[i, j] * means[j]
             earlier += factor[i, j] ** 2 * spreads[j]
-        lower, upper = (rows[0, i], rows[1, i]) if own > 0 else (rows[1, i], rows[0, i])
-        rows[0, i], rows[1, i] = max(lower / own, -UNBOUNDED), min(upper / own, UNBOUNDED)
-        rows[2, i] = min(rows[2, i] / abs(own), UNBOUNDED)
+        lower, upper = (rows[_LOWER, i], rows[_UPPER, i]) if own > 0 else (rows[_UPPER, i], rows[_LOWER, i])
+        rows[_LOWER, i], rows[_UPPER, i] = max(lower / own, -UNBOUNDED), min(upper / own, UNBOUNDED)
+        rows[_WIDTH, i] = min(rows[_WIDTH, i] / abs(own), UNBOUNDED)
         # A Gaussian that is cut to an interval has tails no heavier than one with this variance.
-        spreads[last] = min(spreads[last], rows[2, i] ** 2 / 4)
+        spreads[last] = min(spreads[last], rows[_WIDTH, i] ** 2 / 4)
         # The nearer bound is z sds away. The earlier variables have this share of that variance.
-        z = max(min(centre - rows[0, i], rows[1, i] - centre), 0.0) / math.sqrt(1 + earlier)
+        z = max(min(centre - rows[_LOWER, i], rows[_UPPER, i] - centre), 0.0) / math.sqrt(1 + earlier)
         share = earlier / (1 + earlier)
-        rows[4, i] = math.erfc(z / math.sqrt(2)) * (earlier > 0)
-        rows[5, i] = math.exp(-z * z * share / (1 + share)) / math.sqrt(1 + earlier)
+        rows[_EFFECT, i] = math.erfc(z / math.sqrt(2)) * (earlier > 0)
+        rows[_VISIBILITY, i] = math.exp(-z * z * share / (1 + share)) / math.sqrt(1 + earlier)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gaussnode.engines.protocol import Array, Engine, Namespace
 from gaussnode.models.box.interval import Intervals, log_mass, log_sum_exp, tilted_draw
 from gaussnode.models.box.lookahead import Warp
+from gaussnode.models.box.plan import DEPENDENT
 
 # So many variables get what the earlier ones contribute from one matrix product, which reads those once.
 PANEL = 12
@@ -72,4 +73,7 @@ def _intersection(xp: Namespace, bounds: list[Array], shifts: Array) -> tuple[Ar
     # What the other rows cut from a row's own width, which keeps the digits of a narrow one.
     rest = width[:, :, None] - (low[:, None, :] - lows) - (highs - high[:, None, :])
     narrow = xp.min(xp.where(width[:, :, None] < 1, rest, xp.inf), axis=1)
-    return low, high, xp.where(narrow < 1, narrow, high - low), xp.zeros((1, 1))
+    left = xp.where(narrow < 1, narrow, high - low)
+    # Intervals that overlap only by rounding touch.
+    least = xp.minimum(0.5 * xp.min(width, axis=1, keepdims=True), DEPENDENT)
+    return low, high, xp.where(left > least, left, 0.0), xp.zeros((1, 1))

@@ -41,9 +41,11 @@ def probability(cases, case, batch, size, per_item):
     label = "per item" if per_item else "shared"
     if size > 2:
         seeds = range(max(2, ANSWERS // ours.size))
-        error, request["tolerance"] = _spread([peer() for _ in seeds]), 1e-2
+        # The error bound is some four to ten times the usual error.
+        error = _spread([peer() for _ in seeds])
+        request["tolerance"] = 16 * error
         while _spread([post(ROUTE, **request, seed=seed)["probability"] for seed in seeds]) > error:
-            request["tolerance"] /= 2
+            request["tolerance"] /= 2**0.5
         label += f", error {error:.0e}"
     return case(ROUTE, label, request, "probability" if size <= 2 else None, {"SciPy": peer}, whole_call=True)
 

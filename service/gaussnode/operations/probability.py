@@ -42,8 +42,8 @@ class ProbabilityRequest(BatchRoute):
     path, summary = "gaussian/probability", "The probability of a box, or the cumulative distribution"
     example = {
         "gaussian": {"mean": [1.0, -2.0, 0.0], "covariance": [[2.0, 0.6, 0.3], [0.6, 1.0, -0.2], [0.3, -0.2, 1.0]]},
-        "lower": [[0.0, None, -1.0], [None, None, None]],
-        "upper": [2.0, -1.5, None],
+        "lower": [0.0, None, -1.0],
+        "upper": [2.0, -1.5, 1.0],
     }
 
     gaussian: Gaussian

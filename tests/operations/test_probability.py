@@ -224,7 +224,7 @@ def run_for(checks, **request):
 
 def test_when_time_runs_out_each_box_has_the_error_that_it_reached():
     request = {"gaussian": equicorrelated(12), "upper": np.zeros((3, 12)), "tolerance": 1e-9}
-    early, late = (run_for(checks, **request) for checks in (4, 30))
+    early, late = (run_for(checks, **request) for checks in (2, 30))
     assert is_within_its_bound(early, -np.log(13), 0.1)
     assert is_within_its_bound(late, -np.log(13), 0.1)
     assert 1e-9 < late["relative_error"].min() <= late["relative_error"].max() < early["relative_error"].min()

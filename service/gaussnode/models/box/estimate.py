@@ -40,7 +40,7 @@ TRIAL_ROUND, HARD_ERROR = 4, 3e-3
 # A round that the deadline cuts short is lost, so none is more than this many doublings beyond the last.
 LONGEST_SKIP = 3
 # The draws that go through a variable together: enough to repay Python, and few enough to stay in the cache.
-LEAST_DRAWS = 2**13
+LEAST_DRAWS = 2**14
 
 
 class Tally:
@@ -50,6 +50,8 @@ class Tally:
         self.items, self.plan, self.warp, variable = items, plan, warp, plan.variable[0].tolist()
         self.rank = variable[-1] + 1
         self.first_rows = [*map(variable.index, range(self.rank)), len(variable)]
+        is_plain = self.rank == len(variable) and plan.is_one_sided()[0]
+        self.sides = np.where(plan.intervals.lower + plan.intervals.upper > 0, 1.0, -1.0) if is_plain else None
         self.log_sums, self.weight, self.draws = np.full((len(items), SHIFTS), -np.inf), *np.zeros((2, len(items)))
         self.log_probability, self.relative_error = np.zeros((2, len(items)))
         # For an item that is finished, this stays in the past.
@@ -97,9 +99,9 @@ class Tally:
 
 
 def tallies_for(items: Array, plan: Plan) -> list[Tally]:
-    groups = defaultdict[bytes, list[int]](list)
-    for member, variable in enumerate(plan.variable):
-        groups[variable.tobytes()].append(member)
+    groups = defaultdict[tuple[bytes, bool], list[int]](list)
+    for member, (variable, is_one_sided) in enumerate(zip(plan.variable, plan.is_one_sided(), strict=True)):
+        groups[variable.tobytes(), is_one_sided].append(member)
     return [Tally(items[members], plan.of_items(members)) for members in map(np.array, groups.values())]
 
 
@@ -179,7 +181,8 @@ def _sums(device: Device, tally: Tally, members: Array, round_: int, seed: int, 
     size, drawn, plan = ROUND_SIZES[round_], tally.rank - 1, tally.plan
     factor, tilt, *intervals = (each[members] for each in (plan.factor, plan.tilt, *plan.intervals))
     points = Points(lattice.generator(size, drawn), size, start, stop, _shifts(seed, round_, drawn))
-    arguments = (factor, Intervals(*intervals), tilt, tally.warp, tally.first_rows, points)
+    sides = None if tally.sides is None else tally.sides[members]
+    arguments = (factor, Intervals(*intervals), tilt, sides, tally.warp, tally.first_rows, points)
     uploaded = iter(device.upload(arrays_in(arguments)))
     return device.download([log_weight_sums(device, *map_leaves(lambda _: next(uploaded), arguments))])[0]
 

@@ -84,15 +84,20 @@ def _quantile(xp: Namespace, log_tail: Array) -> Array:
     return result
 
 
-def _parts(xp: Namespace, near: Array, far: Array, width: Array) -> tuple[Array, Array, Array, Array]:
-    """For ends with |near| ≤ far: the log of a unit, and in it the interval's mass and the tails beyond its ends.
+def _at_near_end(xp: Namespace, near: Array) -> tuple[Array, Array, Array]:
+    """The log of a unit, and in that unit the density at an interval's lower end and the smaller tail from there.
 
-    The unit is the density at `near` if the interval is all above 0, and otherwise 1.
+    The unit is that density if the interval is all above 0, and otherwise 1.
     """
     log_density = -0.5 * (near * near + LOG_2PI)
     log_unit = xp.where(near > 0, log_density, 0.0)
     density = xp.exp(log_density - log_unit)
-    near_tail = density * _mills_ratio(xp, xp.abs(near))
+    return log_unit, density, density * _mills_ratio(xp, xp.abs(near))
+
+
+def _parts(xp: Namespace, near: Array, far: Array, width: Array) -> tuple[Array, Array, Array, Array]:
+    """For ends with |near| ≤ far: the log of the unit, and in it the interval's mass and the tails from its ends."""
+    log_unit, density, near_tail = _at_near_end(xp, near)
     far_tail = density * xp.exp(-0.5 * width * (far + near)) * _mills_ratio(xp, far)
     # The density's Taylor series at `near`, integrated. Its terms are Hermite polynomials.
     slope, curvature = near * width, width * width
@@ -124,18 +129,44 @@ def tilted_draw(
     The share of it below z rises from 0 to 1 as `phase` goes from 0 to ½, and falls back by 1. With z comes
     `log_weight` plus the log of N(0, 1)'s density over that distribution's.
     """
-    share = 2 * xp.abs(phase - ((phase + _ROUNDER) - _ROUNDER))
-    low, high = lower - (shift + tilt), upper - (shift + tilt)
+    low, high, share = lower - (shift + tilt), upper - (shift + tilt), _share(xp, phase)
     near, far, is_mirrored = xp.maximum(low, -high), xp.maximum(high, -low), low + high < 0
     log_unit, mass, near_tail, far_tail = _parts(xp, near, far, width)
     above = far_tail + mass * xp.where(is_mirrored, share, 1 - share)
     below = near_tail + mass * xp.where(is_mirrored, 1 - share, share)
+    t = xp.minimum(_between(xp, near, log_unit, below, above), far)
+    t = xp.where(is_mirrored, -t, t)
+    log_weight = log_weight + _log_ratio(xp, log_unit, mass, tilt, t)
+    return xp.where(width > 0, tilt + t, 0.0), xp.where(width > 0, log_weight, -math.inf)
+
+
+@fusable
+def one_sided_draw(
+    xp: Namespace, bound: Array, side: Array, shift: Array, tilt: Array, phase: Array, log_weight: Array
+) -> tuple[Array, Array]:
+    """`tilted_draw` in two thirds of the time, for an interval above the bound if `side` is 1, or below it if −1."""
+    near, share = side * (bound - (shift + tilt)), _share(xp, phase)
+    log_unit, _, near_tail = _at_near_end(xp, near)
+    mass = xp.where(near > 0, near_tail, 1 - near_tail)
+    t = side * _between(xp, near, log_unit, near_tail + mass * (1 - share), mass * share)
+    return tilt + t, log_weight + _log_ratio(xp, log_unit, mass, tilt, t)
+
+
+def _share(xp: Namespace, phase: Array) -> Array:
+    result: Array = 2 * xp.abs(phase - ((phase + _ROUNDER) - _ROUNDER))
+    return result
+
+
+def _between(xp: Namespace, near: Array, log_unit: Array, below: Array, above: Array) -> Array:
+    """The point beyond `near` that has these tails, from the smaller. `below` counts only if `near` is not above 0."""
     is_positive = (near > 0) | (above < below)
     t = _quantile(xp, log_unit + xp.log(xp.maximum(xp.where(is_positive, above, below), 1e-300)))
-    t = xp.minimum(xp.maximum(xp.where(is_positive, t, -t), near), far)
-    t = xp.where(is_mirrored, -t, t)
-    log_ratio = log_unit + xp.log(mass) - tilt * (t + 0.5 * tilt)
-    return xp.where(width > 0, tilt + t, 0.0), xp.where(width > 0, log_weight + log_ratio, -math.inf)
+    return xp.maximum(xp.where(is_positive, t, -t), near)
+
+
+def _log_ratio(xp: Namespace, log_unit: Array, mass: Array, tilt: Array, t: Array) -> Array:
+    result: Array = log_unit + xp.log(mass) - tilt * (t + 0.5 * tilt)
+    return result
 
 
 def log_sum_exp(xp: Namespace, logs: Array) -> Array:

@@ -52,6 +52,11 @@ class Plan(NamedTuple):
     pull: Array
     """λ, the slope of the log-probability as the row's mean moves. Its square says how much rounding counts."""
 
+    def is_one_sided(self) -> Array:
+        """(B): whether no row has two bounds."""
+        result: Array = ((self.intervals.width > UNBOUNDED / 2) | (self.variable < 0)).all(axis=1)
+        return result
+
     def of_items(self, items: Array) -> "Plan":
         """For items that have the same `variable`, with no unused rows or variables."""
         variable = self.variable[items[0]]

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gaussnode.engines.protocol import Array, Engine, Namespace
-from gaussnode.models.box.interval import Intervals, log_mass, log_sum_exp, tilted_draw
+from gaussnode.models.box.interval import Intervals, log_mass, log_sum_exp, one_sided_draw, tilted_draw
 from gaussnode.models.box.lookahead import Warp
 from gaussnode.models.box.plan import DEPENDENT
 
@@ -28,17 +28,22 @@ def log_weight_sums(
     factor: Array,
     intervals: Intervals,
     tilt: Array,
+    sides: Array | None,
     warp: Warp | None,
     first_rows: Sequence[int],
     points: Points,
 ) -> Array:
-    """(B, S), for items whose variable j has the rows from `first_rows`[j] to the next. The last is not drawn."""
+    """(B, S), for items whose variable j has the rows from `first_rows`[j] to the next. The last is not drawn.
+
+    If each variable has one row with one bound, `sides` is 1 for a lower bound and −1 for an upper one.
+    """
     xp, count, drawn = engine.xp, factor.shape[0], len(first_rows) - 2
     generator, size, start, stop, offsets = points
     lattice = xp.astype(generator[:, None] * xp.arange(start, stop) % size, xp.float64) / size
     shape = (count, offsets.shape[1], stop - start)
     draws, log_weight = xp.empty((count, drawn, shape[1] * shape[2])), xp.zeros((1, 1))
     shifts = from_earlier = xp.zeros((1, first_rows[1], 1))
+    bounds = intervals.lower if sides is None else xp.where(sides > 0, intervals.lower, intervals.upper)
     for j, (first, end) in enumerate(pairwise(first_rows)):
         panel = j - j % PANEL
         if j > panel:
@@ -54,8 +59,12 @@ def log_weight_sums(
             log_weight = log_weight + engine.fuse(log_mass)(lower - shift, upper - shift, width)
         else:
             phase = xp.reshape(lattice[j, :] + offsets[j, :, None], (1, -1))
-            arguments = (lower, upper, width, shift, tilt[:, j : j + 1], phase, log_weight)
-            draws[:, j, :], log_weight = engine.fuse(tilted_draw)(*arguments)
+            rest = (shift, tilt[:, j : j + 1], phase, log_weight)
+            if sides is None:
+                draws[:, j, :], log_weight = engine.fuse(tilted_draw)(lower, upper, width, *rest)
+            else:
+                side = sides[:, j : j + 1]
+                draws[:, j, :], log_weight = engine.fuse(one_sided_draw)(bounds[:, j : j + 1], side, *rest)
     if warp:
         z = engine.matmul(warp.matrix, draws, "lower") + warp.offset
         log_det = xp.sum(xp.log(engine.diagonal(warp.matrix)))

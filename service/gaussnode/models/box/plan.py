@@ -54,8 +54,7 @@ class Plan(NamedTuple):
 
     def is_one_sided(self) -> Array:
         """(B): whether no row has two bounds."""
-        result: Array = ((self.intervals.width > UNBOUNDED / 2) | (self.variable < 0)).all(axis=1)
-        return result
+        return np.asarray(((self.intervals.width > UNBOUNDED / 2) | (self.variable < 0)).all(axis=1))
 
     def of_items(self, items: Array) -> "Plan":
         """For items that have the same `variable`, with no unused rows or variables."""

@@ -429,7 +429,7 @@ paths:
   /v1/gaussian/observe:
     post:
       operationId: gaussianObserve
-      summary: The posterior given y = Ax + noise
+      summary: The posterior given y = Ax + b + noise
       tags: [gaussian]
       parameters:
       - {$ref: '#/components/parameters/engine'}
@@ -452,7 +452,7 @@ paths:
             schema: {$ref: '#/components/schemas/PackedObserveRequest'}
       responses:
         '200':
-          description: The posterior given y = Ax + noise.
+          description: The posterior given y = Ax + b + noise.
           headers:
             Gaussnode-Engine: {$ref: '#/components/headers/Gaussnode-Engine'}
             Server-Timing: {$ref: '#/components/headers/Server-Timing'}
@@ -460,15 +460,15 @@ paths:
             application/json:
               schema:
                 anyOf:
-                - {$ref: '#/components/schemas/PosteriorResultSingle'}
-                - {$ref: '#/components/schemas/PosteriorResultBatch'}
-                - {$ref: '#/components/schemas/PosteriorResultSkipped'}
+                - {$ref: '#/components/schemas/ObserveResultSingle'}
+                - {$ref: '#/components/schemas/ObserveResultBatch'}
+                - {$ref: '#/components/schemas/ObserveResultSkipped'}
             application/vnd.msgpack:
               schema:
                 anyOf:
-                - {$ref: '#/components/schemas/PackedPosteriorResultSingle'}
-                - {$ref: '#/components/schemas/PackedPosteriorResultBatch'}
-                - {$ref: '#/components/schemas/PackedPosteriorResultSkipped'}
+                - {$ref: '#/components/schemas/PackedObserveResultSingle'}
+                - {$ref: '#/components/schemas/PackedObserveResultBatch'}
+                - {$ref: '#/components/schemas/PackedObserveResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -567,6 +567,57 @@ paths:
                 - {$ref: '#/components/schemas/SampleResultSkipped'}
             application/vnd.msgpack:
               schema: {$ref: '#/components/schemas/PackedSampleResult'}
+        '400': {$ref: '#/components/responses/Error400'}
+        '401': {$ref: '#/components/responses/Error401'}
+        '406': {$ref: '#/components/responses/Error406'}
+        '408': {$ref: '#/components/responses/Error408'}
+        '413': {$ref: '#/components/responses/Error413'}
+        '415': {$ref: '#/components/responses/Error415'}
+        '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
+        '503': {$ref: '#/components/responses/Error503'}
+  /v1/gaussian/probability:
+    post:
+      operationId: gaussianProbability
+      summary: The probability of a box, or the cumulative distribution
+      tags: [gaussian]
+      parameters:
+      - {$ref: '#/components/parameters/engine'}
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: '#/components/schemas/ProbabilityRequest'}
+            example:
+              gaussian:
+                mean: [1.0, -2.0, 0.0]
+                covariance:
+                - [2.0, 0.6, 0.3]
+                - [0.6, 1.0, -0.2]
+                - [0.3, -0.2, 1.0]
+              lower: [0.0, null, -1.0]
+              upper: [2.0, -1.5, 1.0]
+          application/vnd.msgpack:
+            schema: {$ref: '#/components/schemas/PackedProbabilityRequest'}
+      responses:
+        '200':
+          description: The probability of a box, or the cumulative distribution.
+          headers:
+            Gaussnode-Engine: {$ref: '#/components/headers/Gaussnode-Engine'}
+            Server-Timing: {$ref: '#/components/headers/Server-Timing'}
+          content:
+            application/json:
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/ProbabilityResultSingle'}
+                - {$ref: '#/components/schemas/ProbabilityResultBatch'}
+                - {$ref: '#/components/schemas/ProbabilityResultSkipped'}
+            application/vnd.msgpack:
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/ProbabilityResultSingle'}
+                - {$ref: '#/components/schemas/PackedProbabilityResultBatch'}
+                - {$ref: '#/components/schemas/PackedProbabilityResultSkipped'}
         '400': {$ref: '#/components/responses/Error400'}
         '401': {$ref: '#/components/responses/Error401'}
         '406': {$ref: '#/components/responses/Error406'}
@@ -1656,7 +1707,7 @@ components:
               items: {type: number, format: double}
           - {type: 'null'}
         noise_covariance:
-          description: '(M, M): it may be semidefinite.'
+          description: '(M, M): it may be singular.'
           anyOf:
           - type: array
             items:
@@ -1668,6 +1719,16 @@ components:
               items:
                 type: array
                 items: {type: number, format: double}
+          - {type: 'null'}
+        noise_variance:
+          description: '(M): independent noise, in place of `noise_covariance`.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
           - {type: 'null'}
         form:
           enum: [covariance, precision, natural, second_moment, covariance_cholesky, precision_cholesky]
@@ -2651,7 +2712,7 @@ components:
               items: {type: number, format: double}
           - {type: 'null'}
         covariance:
-          description: (D, D), symmetric and positive definite.
+          description: (D, D), symmetric. It may be singular wherever the answer exists.
           anyOf:
           - type: array
             items:
@@ -2744,8 +2805,22 @@ components:
                 type: array
                 items: {type: number, format: double}
           - {type: 'null'}
+        covariance_factor:
+          description: '(D, R): W, where the covariance is W Wᵀ, plus any `variance` on its diagonal.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {type: 'null'}
         variance:
-          description: '(D): a diagonal covariance.'
+          description: '(D): a diagonal covariance, or what is added to that of `covariance_factor`.'
           anyOf:
           - type: array
             items: {type: number, format: double}
@@ -3240,7 +3315,8 @@ components:
           enum: [elementwise, all]
           type: string
           description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
-        p: {$ref: '#/components/schemas/Gaussian', description: The distribution that the expectation is under.}
+        p: {$ref: '#/components/schemas/Gaussian', description: 'The distribution that the expectation is under. If it is
+            singular, the divergence is +∞.'}
         q: {$ref: '#/components/schemas/Gaussian', description: The reference.}
         outputs:
           type: array
@@ -3357,6 +3433,8 @@ components:
                 type: [number, string, boolean, 'null']
             minItems: 1
         gaussian: {$ref: '#/components/schemas/Gaussian', description: The distribution.}
+        allow_singular: {type: boolean, description: 'Score a singular Gaussian by its density on its support, which is −∞
+            off it. Otherwise it is refused. Default: `false`.'}
         outputs:
           type: array
           items:
@@ -4212,7 +4290,7 @@ components:
             `"fail"`.'
         gaussian: {$ref: '#/components/schemas/Gaussian', description: The prior on x.}
         matrix:
-          description: '(M, D): A in y = Ax + noise.'
+          description: '(M, D): A in y = Ax + b + noise.'
           anyOf:
           - type: array
             items:
@@ -4237,22 +4315,8 @@ components:
               items:
                 type: [number, 'null']
                 format: double
-        noise_covariance:
-          description: (M, M), positive definite. Send this or `noise_variance`.
-          anyOf:
-          - type: array
-            items:
-              type: array
-              items: {type: number, format: double}
-          - type: array
-            items:
-              type: array
-              items:
-                type: array
-                items: {type: number, format: double}
-          - {type: 'null'}
-        noise_variance:
-          description: '(M): independent noise, for which the cost is linear in M.'
+        offset:
+          description: '(M): b.'
           anyOf:
           - type: array
             items: {type: number, format: double}
@@ -4261,6 +4325,39 @@ components:
               type: array
               items: {type: number, format: double}
           - {type: 'null'}
+        noise_covariance:
+          description: '(M, M): it may be singular, and null in the row and column of a null reading. Send this or `noise_variance`.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+          - {type: 'null'}
+        noise_variance:
+          description: '(M): independent noise, for which the cost is linear in M. 0 is exact, and a null reading''s may be
+            null.'
+          anyOf:
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - {type: 'null'}
         form:
           enum: [covariance, precision, natural, second_moment, covariance_cholesky, precision_cholesky]
           type: string
@@ -4268,11 +4365,95 @@ components:
         outputs:
           type: array
           items:
-            enum: [gaussian, log_evidence]
+            enum: [gaussian, log_evidence, innovation, mahalanobis_squared]
             type: string
           minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian", "log_evidence"]`.'
       required: [gaussian, matrix, y]
+      additionalProperties: false
+    ObserveResultBatch:
+      type: object
+      properties:
+        gaussian: {$ref: '#/components/schemas/GaussianOutBatch', description: In the form that was asked for.}
+        log_evidence:
+          description: The log-density of what was observed, under the Gaussian that was sent.
+          type: array
+          items: {type: number, format: double}
+        innovation:
+          description: '(M): `y` less what the prior predicts; null where it is missing.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        mahalanobis_squared:
+          description: The squared size of the innovation, in sds.
+          type: array
+          items: {type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    ObserveResultSingle:
+      type: object
+      properties:
+        gaussian: {$ref: '#/components/schemas/GaussianOutSingle', description: In the form that was asked for.}
+        log_evidence: {description: 'The log-density of what was observed, under the Gaussian that was sent.', type: number,
+          format: double}
+        innovation:
+          description: '(M): `y` less what the prior predicts; null where it is missing.'
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        mahalanobis_squared: {description: 'The squared size of the innovation, in sds.', type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    ObserveResultSkipped:
+      type: object
+      properties:
+        gaussian: {$ref: '#/components/schemas/GaussianOutSkipped', description: In the form that was asked for.}
+        log_evidence:
+          description: The log-density of what was observed, under the Gaussian that was sent.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        innovation:
+          description: '(M): `y` less what the prior predicts; null where it is missing.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        mahalanobis_squared:
+          description: The squared size of the innovation, in sds.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedAffineRequest:
       type: object
@@ -4309,7 +4490,7 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
         noise_covariance:
-          description: '(M, M): it may be semidefinite.'
+          description: '(M, M): it may be singular.'
           anyOf:
           - type: array
             items:
@@ -4321,6 +4502,17 @@ components:
               items:
                 type: array
                 items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        noise_variance:
+          description: '(M): independent noise, in place of `noise_covariance`.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
         form:
@@ -5084,7 +5276,7 @@ components:
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
         covariance:
-          description: (D, D), symmetric and positive definite.
+          description: (D, D), symmetric. It may be singular wherever the answer exists.
           anyOf:
           - type: array
             items:
@@ -5184,8 +5376,23 @@ components:
                 items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
+        covariance_factor:
+          description: '(D, R): W, where the covariance is W Wᵀ, plus any `variance` on its diagonal.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
         variance:
-          description: '(D): a diagonal covariance.'
+          description: '(D): a diagonal covariance, or what is added to that of `covariance_factor`.'
           anyOf:
           - type: array
             items: {type: number, format: double}
@@ -5436,7 +5643,8 @@ components:
           enum: [elementwise, all]
           type: string
           description: 'Pair item i with item i, or each of N with each of K to give [N][K]. Default: `"elementwise"`.'
-        p: {$ref: '#/components/schemas/PackedGaussian', description: The distribution that the expectation is under.}
+        p: {$ref: '#/components/schemas/PackedGaussian', description: 'The distribution that the expectation is under. If
+            it is singular, the divergence is +∞.'}
         q: {$ref: '#/components/schemas/PackedGaussian', description: The reference.}
         outputs:
           type: array
@@ -5529,6 +5737,8 @@ components:
                 type: [number, string, boolean, 'null']
             minItems: 1
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The distribution.}
+        allow_singular: {type: boolean, description: 'Score a singular Gaussian by its density on its support, which is −∞
+            off it. Otherwise it is refused. Default: `false`.'}
         outputs:
           type: array
           items:
@@ -6229,7 +6439,7 @@ components:
             `"fail"`.'
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The prior on x.}
         matrix:
-          description: '(M, D): A in y = Ax + noise.'
+          description: '(M, D): A in y = Ax + b + noise.'
           anyOf:
           - type: array
             items:
@@ -6256,23 +6466,8 @@ components:
                 type: [number, 'null']
                 format: double
           - {$ref: '#/components/schemas/PackedArray'}
-        noise_covariance:
-          description: (M, M), positive definite. Send this or `noise_variance`.
-          anyOf:
-          - type: array
-            items:
-              type: array
-              items: {type: number, format: double}
-          - type: array
-            items:
-              type: array
-              items:
-                type: array
-                items: {type: number, format: double}
-          - {$ref: '#/components/schemas/PackedArray'}
-          - {type: 'null'}
-        noise_variance:
-          description: '(M): independent noise, for which the cost is linear in M.'
+        offset:
+          description: '(M): b.'
           anyOf:
           - type: array
             items: {type: number, format: double}
@@ -6282,6 +6477,41 @@ components:
               items: {type: number, format: double}
           - {$ref: '#/components/schemas/PackedArray'}
           - {type: 'null'}
+        noise_covariance:
+          description: '(M, M): it may be singular, and null in the row and column of a null reading. Send this or `noise_variance`.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        noise_variance:
+          description: '(M): independent noise, for which the cost is linear in M. 0 is exact, and a null reading''s may be
+            null.'
+          anyOf:
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
         form:
           enum: [covariance, precision, natural, second_moment, covariance_cholesky, precision_cholesky]
           type: string
@@ -6289,11 +6519,60 @@ components:
         outputs:
           type: array
           items:
-            enum: [gaussian, log_evidence]
+            enum: [gaussian, log_evidence, innovation, mahalanobis_squared]
             type: string
           minItems: 1
           description: 'The result fields wanted. Only these are computed. Default: `["gaussian", "log_evidence"]`.'
       required: [gaussian, matrix, y]
+      additionalProperties: false
+    PackedObserveResultBatch:
+      type: object
+      properties:
+        gaussian: {$ref: '#/components/schemas/PackedGaussianOutBatch', description: In the form that was asked for.}
+        log_evidence: {description: 'The log-density of what was observed, under the Gaussian that was sent.', $ref: '#/components/schemas/PackedArray'}
+        innovation: {description: '(M): `y` less what the prior predicts; null where it is missing.', $ref: '#/components/schemas/PackedArray'}
+        mahalanobis_squared: {description: 'The squared size of the innovation, in sds.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedObserveResultSingle:
+      type: object
+      properties:
+        gaussian: {$ref: '#/components/schemas/PackedGaussianOutSingle', description: In the form that was asked for.}
+        log_evidence: {description: 'The log-density of what was observed, under the Gaussian that was sent.', type: number,
+          format: double}
+        innovation: {description: '(M): `y` less what the prior predicts; null where it is missing.', $ref: '#/components/schemas/PackedArray'}
+        mahalanobis_squared: {description: 'The squared size of the innovation, in sds.', type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedObserveResultSkipped:
+      type: object
+      properties:
+        gaussian: {$ref: '#/components/schemas/PackedGaussianOutSkipped', description: In the form that was asked for.}
+        log_evidence: {description: 'The log-density of what was observed, under the Gaussian that was sent.', $ref: '#/components/schemas/PackedArray'}
+        innovation: {description: '(M): `y` less what the prior predicts; null where it is missing.', $ref: '#/components/schemas/PackedArray'}
+        mahalanobis_squared: {description: 'The squared size of the innovation, in sds.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
       additionalProperties: false
     PackedPathOut:
       type: object
@@ -6681,6 +6960,88 @@ components:
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
       additionalProperties: false
+    PackedProbabilityRequest:
+      type: object
+      properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The distribution. It may be singular.}
+        lower:
+          description: '(D): the least value of each coordinate. A null is no bound.'
+          anyOf:
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        upper:
+          description: '(D): the greatest value of each coordinate. A null is no bound.'
+          anyOf:
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        tolerance: {type: number, maximum: 1, exclusiveMinimum: 0, description: 'The `relative_error` at which sampling stops.
+            Default: `0.001`.'}
+        seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
+            `0`.'}
+        outputs:
+          type: array
+          items:
+            enum: [probability, log_probability, relative_error]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["probability", "log_probability", "relative_error"]`.'
+      required: [gaussian]
+      additionalProperties: false
+    PackedProbabilityResultBatch:
+      type: object
+      properties:
+        probability: {description: That every coordinate is within its bounds., $ref: '#/components/schemas/PackedArray'}
+        log_probability: {description: 'Its log, which is right also where the probability underflows.', $ref: '#/components/schemas/PackedArray'}
+        relative_error: {description: 'A 99% bound on the error, as a share. It is over `tolerance` if time ran out.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedProbabilityResultSkipped:
+      type: object
+      properties:
+        probability: {description: That every coordinate is within its bounds., $ref: '#/components/schemas/PackedArray'}
+        log_probability: {description: 'Its log, which is right also where the probability underflows.', $ref: '#/components/schemas/PackedArray'}
+        relative_error: {description: 'A 99% bound on the error, as a share. It is over `tolerance` if time ran out.', $ref: '#/components/schemas/PackedArray'}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
     PackedProductRequest:
       type: object
       properties:
@@ -7000,7 +7361,7 @@ components:
         gaussian: {$ref: '#/components/schemas/PackedGaussian', description: The distribution.}
         count: {type: integer, minimum: 0, description: The draws from each Gaussian.}
         seed:
-          description: One seed gives the same draws on both engines and from every form. By default it is random.
+          description: One seed gives the same draws on both engines and from every form but a factor. By default it is random.
           anyOf:
           - {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992}
           - {type: 'null'}
@@ -8967,6 +9328,126 @@ components:
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
       additionalProperties: false
+    ProbabilityRequest:
+      type: object
+      properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        gaussian: {$ref: '#/components/schemas/Gaussian', description: The distribution. It may be singular.}
+        lower:
+          description: '(D): the least value of each coordinate. A null is no bound.'
+          anyOf:
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - {type: 'null'}
+        upper:
+          description: '(D): the greatest value of each coordinate. A null is no bound.'
+          anyOf:
+          - type: array
+            items:
+              type: [number, 'null']
+              format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - {type: 'null'}
+        tolerance: {type: number, maximum: 1, exclusiveMinimum: 0, description: 'The `relative_error` at which sampling stops.
+            Default: `0.001`.'}
+        seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
+            `0`.'}
+        outputs:
+          type: array
+          items:
+            enum: [probability, log_probability, relative_error]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["probability", "log_probability", "relative_error"]`.'
+      required: [gaussian]
+      additionalProperties: false
+    ProbabilityResultBatch:
+      type: object
+      properties:
+        probability:
+          description: That every coordinate is within its bounds.
+          type: array
+          items: {type: number, format: double}
+        log_probability:
+          description: Its log, which is right also where the probability underflows.
+          type: array
+          items: {type: number, format: double}
+        relative_error:
+          description: A 99% bound on the error, as a share. It is over `tolerance` if time ran out.
+          type: array
+          items: {type: number, format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    ProbabilityResultSingle:
+      type: object
+      properties:
+        probability: {description: That every coordinate is within its bounds., type: number, format: double}
+        log_probability: {description: 'Its log, which is right also where the probability underflows.', type: number, format: double}
+        relative_error: {description: 'A 99% bound on the error, as a share. It is over `tolerance` if time ran out.', type: number,
+          format: double}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    ProbabilityResultSkipped:
+      type: object
+      properties:
+        probability:
+          description: That every coordinate is within its bounds.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        log_probability:
+          description: Its log, which is right also where the probability underflows.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        relative_error:
+          description: A 99% bound on the error, as a share. It is over `tolerance` if time ran out.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
     Problem:
       type: object
       properties:
@@ -9320,7 +9801,7 @@ components:
         gaussian: {$ref: '#/components/schemas/Gaussian', description: The distribution.}
         count: {type: integer, minimum: 0, description: The draws from each Gaussian.}
         seed:
-          description: One seed gives the same draws on both engines and from every form. By default it is random.
+          description: One seed gives the same draws on both engines and from every form but a factor. By default it is random.
           anyOf:
           - {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992}
           - {type: 'null'}

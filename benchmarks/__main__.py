@@ -20,6 +20,7 @@ options = parser.parse_args()
 os.sched_setaffinity(0, {servers.CLIENT_CORE})
 from benchmarks import kernels, over_http, routes  # noqa: E402
 from benchmarks.cases import Cases  # noqa: E402
+from benchmarks.low_rank import LowRankCases  # noqa: E402
 from gaussnode.allocator import keep_freed_memory  # noqa: E402
 from gaussnode.engines.cpu import NumpyEngine  # noqa: E402
 
@@ -41,6 +42,6 @@ for section in ("overhead", "threads", "memory"):
         getattr(over_http, section)(cases)
 if "routes" in options.only:
     with servers.gaussnode() as ours, servers.fastapi() as fastapi:
-        routes.table(cases, ours, fastapi, options.route)
+        routes.table([cases, LowRankCases(options.seed)], ours, fastapi, options.route)
 if "kernels" in options.only:
     kernels.table(cases, engine)

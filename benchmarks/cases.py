@@ -15,7 +15,7 @@ from sklearn.linear_model import BayesianRidge
 from sklearn.mixture import BayesianGaussianMixture, GaussianMixture
 from statsmodels.tsa.statespace.sarimax import SARIMAX
 
-from benchmarks import formulas
+from benchmarks import box, formulas
 from benchmarks.libraries import in_both, in_jax, in_torch
 from benchmarks.survey.common import post
 
@@ -378,6 +378,7 @@ class Cases:
         yield from ((self.regression_fit, about(count), small()) for count in (100, 200_000))
         yield from ((self.volatility, about(count), 1) for count in (100, 100_000))
         yield self.volatility_score, about(100_000), 1
+        yield from box.plan(self, Case)
 
 
 def _sent(gaussian):

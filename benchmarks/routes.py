@@ -48,8 +48,8 @@ def _empty_call(empty, case):
         return statistics.median(each[0] for each in repeated(post, 0.1))
 
 
-def table(cases, server, empty, pattern):
-    rates, plan = machine_rates(), list(cases.plan())
+def table(groups, server, empty, pattern):
+    rates, plan = machine_rates(), [each for group in groups for each in group.plan()]
     print(f"\nOne core moves {rates[0] / 1e6:.0f} GB/s in a copy and multiplies at {rates[1] / 1e6:.0f} GFLOP/s.")
     columns = ("Route", "N × D", "JSON", "packed", "client", "compute", "best peer", "its time", "×")
     with Client(server.url) as client:

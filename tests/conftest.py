@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gaussnode.operations.jobs.mixture
+import gaussnode.operations.jobs.probability
 import gaussnode.operations.jobs.scalar_node  # noqa: F401  These define the fusable formulas.
 from gaussnode.batching.blocks import Runner
 from gaussnode.engines.choice import Engines

@@ -29,6 +29,10 @@ ROUTES = {
     "gaussian/convert": ({"gaussian": FITTED}, "/gaussian/mean /gaussian/covariance /gaussian/fitted/count"),
     "gaussian/statistics": (POINT, "/x /weights"),
     "gaussian/kl": ({}, "/p/mean /p/covariance /q/variance"),
+    "gaussian/probability": (
+        {"gaussian": G, "lower": None, "upper": [2.0, -1.5]},
+        "/gaussian/mean /gaussian/covariance",
+    ),
     "gaussian/marginal": ({"gaussian": FITTED, "indices": [1]}, "/gaussian/mean /gaussian/covariance"),
     "gaussian/condition": ({"gaussian": G, "indices": [1], "values": [2.0]}, "/values /gaussian/covariance"),
     "gaussian/affine": ({}, "/matrix /gaussian/covariance /noise_covariance"),

@@ -171,10 +171,11 @@ class _Call:
         if document is None:
             self.exchange.engine = cpu.name
             document = self.operation.run(job, cpu, watch)
-        computed, chunks = perf_counter(), deque[Chunk]()
+        # A job that returned what it had at the deadline must not then be refused for it.
+        computed, chunks, is_in_time = perf_counter(), deque[Chunk](), watch.has_time()
         for index, chunk in enumerate(self.writing.encode(document)):
             chunks.append(chunk)
-            if index > 1 and len(chunk) > FREE_BYTES:
+            if is_in_time and index > 1 and len(chunk) > FREE_BYTES:
                 watch.checkpoint()
         return Answer(chunks, computed - started, perf_counter() - computed)
 

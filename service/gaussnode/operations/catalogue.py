@@ -6,6 +6,7 @@ from gaussnode.operations import (
     densities,
     fitting,
     mixture,
+    probability,
     regression,
     scalar_node,
     vector_node,
@@ -16,7 +17,18 @@ from gaussnode.operations.route import Route
 
 OPERATIONS = {
     route.path: Operation(route)
-    for module in (densities, algebra, fitting, vector_node, scalar_node, anomaly, mixture, regression, volatility)
+    for module in (
+        densities,
+        algebra,
+        probability,
+        fitting,
+        vector_node,
+        scalar_node,
+        anomaly,
+        mixture,
+        regression,
+        volatility,
+    )
     for route in vars(module).values()
     if isinstance(route, type) and issubclass(route, Route) and hasattr(route, "path")
 }

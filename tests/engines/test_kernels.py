@@ -131,7 +131,10 @@ def test_draws_are_numpys_bit_for_bit(count):
 def test_a_fused_formula_matches_itself_in_numpy(random, formula):
     count = formula.__code__.co_argcount - 1
     arrays = [random.uniform(0.1, 3, 77 if index == 0 or random.uniform() < 0.7 else 1) for index in range(count)]
-    expected = np.reshape(formula(np, *np.broadcast_arrays(*arrays)), (-1, 77))
+    # A formula computes both sides of each `where`.
+    with np.errstate(invalid="ignore"):
+        expected = np.reshape(formula(np, *np.broadcast_arrays(*arrays)), (-1, 77))
+    assert np.isfinite(expected).any()
     close(np.reshape(ENGINE.fuse(formula)(*arrays), (-1, 77)), expected)
 
 

@@ -314,7 +314,7 @@ BAD = [
         "/form",
         "add noise",
     ),
-    ("gaussian/fit", {"weights": [{"a": 1}]}, "invalid_request", "/weights", "only rows of data"),
+    ("gaussian/fit", {"weights": [{"a": 1}]}, "invalid_request", "/weights/0", "only rows of data"),
     ("gaussian/affine", {"noise_variance": [1, 1]}, "invalid_request", "", "exactly one"),
     ("gaussian/observe", {"noise_variance": [-1]}, "not_positive", "/noise_variance", "0 or more"),
     ("gaussian/convert", {"gaussian": G | {"covariance_factor": [[1], [1]]}}, "invalid_request", "/gaussian", "one of"),

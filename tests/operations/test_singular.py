@@ -435,3 +435,9 @@ def test_many_independent_readings_form_no_matrix_of_their_own_size(post, random
     close(got["gaussian"]["mean"], [1, 2, 3])
     volume = float(mpmath.log(mpmath.det(exact(design[::2].T @ design[::2]))))
     close(got["log_evidence"], -(14 + volume + 10_003 * np.log(2 * np.pi)) / 2)
+
+
+def test_a_covariance_one_short_of_full_rank_never_passes_for_definite(post, random):
+    roots = random.normal(size=(300, 5, 4))
+    gaussians = {"mean": np.zeros(5), "covariance": roots @ roots.mT}
+    assert len(post("gaussian/log-density", x=np.zeros(5), gaussian=gaussians, on_error="skip")["failed"]) == 300

@@ -31,11 +31,10 @@ def from_form(
     vector: Array,
     spread: Array,
     variance: Array | None = None,
-    any_order: bool = False,
 ) -> tuple[Gaussian, Status]:
     """The status is that of the `spread`. A mean from natural parameters may also have overflowed.
 
-    `variance` is the one beside a `covariance_factor`. `any_order` is that of `checks.definite`.
+    `variance` is the one beside a `covariance_factor`.
     """
     if form == "variance":
         reason = "The variance of coordinate {coordinate} is 0. It must be above 0."
@@ -47,7 +46,7 @@ def from_form(
         if form.endswith("cholesky"):
             factored, status = checks.cholesky_factor(engine, spread)
         else:
-            factored, status = checks.definite(engine, spread, any_order and form == "covariance")
+            factored, status = checks.definite(engine, spread, any_order=form == "covariance")
         return Gaussian(vector, factored.inverse if form.startswith("precision") else factored), status
     spread, lopsided = checks.symmetric(engine, spread)
     if form == "natural":
@@ -55,7 +54,7 @@ def from_form(
         precision, weak = checks.factorised(engine, -2.0 * spread, reason=reason)
         return Gaussian(precision.solve(vector), precision.inverse), lopsided + weak
     covariance, lost = _less_squared_mean(engine, vector, spread)
-    lost += failing(engine, checks.weak_if_last(covariance), "ill_conditioned", ROUNDED_AWAY) if any_order else OK
+    lost += failing(engine, checks.weak_if_last(covariance), "ill_conditioned", ROUNDED_AWAY)
     if lost:
         # A matrix that is singular or worse by more than rounding is wrong, and not merely rounded away.
         rounded = checks.definite_within(engine, covariance.entries, 4 * vector.shape[-1] * EPSILON * vector * vector)

@@ -40,7 +40,9 @@ def weak_if_last(factored: Factored) -> Array:
     engine, clear = factored.engine, factored.unexplained() > CLEAR_PIVOT
     if all_true(engine, clear):
         return ~clear
-    weak = pivot_tolerance(factored.dimension) * factored.inflation() > 1
+    # On the correlations, since the inverse itself may overflow.
+    correlations = Factored(engine, factored.root() / engine.xp.sqrt(factored.diagonal())[..., None])
+    weak = pivot_tolerance(factored.dimension) * correlations.inflation() > 1
     return weak & ~engine.xp.all(clear, axis=-1, keepdims=True)
 
 

@@ -47,7 +47,7 @@ def marginal(runner: Runner, given: GivenGaussian, indices: Array, form: Form) -
     def definite(joint: GivenGaussian) -> Results:
         return runner.map(of_block, [joint], max(joint.width, indices.shape[0] ** 2))
 
-    results = or_singular(runner, definite, partial(singular.marginal, runner, kept, form), given.in_any_order())
+    results = or_singular(runner, definite, partial(singular.marginal, runner, kept, form), given)
     return with_fitted(device, results, given.fitted)
 
 
@@ -102,7 +102,7 @@ def condition(
         return runner.map(of_block, [_Reordered(joint, order[None, :]), seen], width)
 
     otherwise = partial(singular.condition, runner, order, form, outputs, place)
-    return or_singular(runner, definite, otherwise, given.in_any_order(), values)
+    return or_singular(runner, definite, otherwise, given, values)
 
 
 def affine(
@@ -128,7 +128,7 @@ def affine(
         xp = runner.device.xp
         return xp.ones(1, dtype=xp.bool) if noise is None else singular.may_be_singular(runner, [given, noise])
 
-    inputs = (given.in_any_order(), matrix, offset, noise)
+    inputs = (given, matrix, offset, noise)
     return with_fallback(runner, definite, partial(singular.affine, runner, form), may_be_singular, inputs)
 
 
@@ -169,7 +169,7 @@ def observe(
         return runner.map(of_block, inputs, width)
 
     otherwise = partial(singular.observe, runner, form, outputs, place, width)
-    return or_singular(runner, definite, otherwise, given.in_any_order(), matrix, y, offset, noise)
+    return or_singular(runner, definite, otherwise, given, matrix, y, offset, noise)
 
 
 class _GivenNatural(GivenGaussian):
@@ -211,7 +211,7 @@ def multiply(runner: Runner, given: Sequence[GivenGaussian], powers: Array | Non
 
     if form == "natural":  # Which a singular factor has not, nor any product of one.
         return definite(powers, *(_GivenNatural(*each) if each.form == "natural" else each for each in given))
-    factors = (_GivenNatural(*each) if each.form == "natural" else each.in_any_order() for each in given)
+    factors = (_GivenNatural(*each) if each.form == "natural" else each for each in given)
     return or_singular(runner, definite, partial(singular.multiply, runner, form), powers, *factors)
 
 
@@ -232,7 +232,7 @@ def sample(runner: Runner, given: GivenGaussian, count: int, seed: int, kept: Ar
     def definite(gaussian: GivenGaussian, normals: Array) -> Results:
         return _draws(runner, formulas.draws, gaussian, normals, gaussian)
 
-    return or_singular(runner, definite, partial(singular.sample, runner), given.in_any_order(), standard) | results
+    return or_singular(runner, definite, partial(singular.sample, runner), given, standard) | results
 
 
 def _with_constants(given: GivenGaussian, device: Device) -> Gaussian:

@@ -32,7 +32,7 @@ def kl(runner: Runner, p: GivenGaussian, q: GivenGaussian) -> Results:
         inputs, width = [ReadBy(p, GivenGaussian.read_mean), q], max(p.width, q.width)
         return runner.map(lambda *_: {"kl": runner.device.xp.full(1, math.inf)}, inputs, width)
 
-    return with_fallback(runner, definite, infinite, lambda: may_be_singular(runner, [p]), (p.in_any_order(), q))
+    return with_fallback(runner, definite, infinite, lambda: may_be_singular(runner, [p]), (p, q))
 
 
 def kl_of_all_pairs(runner: Runner, p: GivenGaussian, q: GivenGaussian) -> Results:
@@ -43,7 +43,7 @@ def kl_of_all_pairs(runner: Runner, p: GivenGaussian, q: GivenGaussian) -> Resul
         return runner.map(lambda _: {"kl": row}, [ReadBy(p, GivenGaussian.read_mean)], max(p.width, others.batch))
 
     definite = partial(_of_low_rank_pairs if q.is_linear else _of_pairs, runner, q, others)
-    return or_singular(runner, definite, infinite, p.in_any_order())
+    return or_singular(runner, definite, infinite, p)
 
 
 def _of_low_rank_pairs(runner: Runner, q: GivenGaussian, others: Gaussian, p: GivenGaussian) -> Results:

@@ -54,7 +54,7 @@ def convert(runner: Runner, given: GivenGaussian, form: Form) -> Results:
         results = definite(given)
     else:
         otherwise = partial(singular.marginal, runner, None, form)
-        results = singular.or_singular(runner, definite, otherwise, given.in_any_order())
+        results = singular.or_singular(runner, definite, otherwise, given)
     return with_fitted(runner.device, results, given.fitted)
 
 

@@ -84,8 +84,6 @@ class GivenGaussian(NamedTuple):
     """(B, D), beside a `covariance_factor`."""
     is_linear: bool = False
     """Whether a `covariance_factor` is read as `LowRank`. Otherwise it becomes a full matrix."""
-    any_order: bool = False
-    """Whether `read` also refuses a covariance that is singular to rounding only in another order."""
 
     @property
     def dimension(self) -> int:
@@ -116,17 +114,13 @@ class GivenGaussian(NamedTuple):
         # A low-rank factor is read where it lies, and little that is made of it is as large.
         return max(self.dimension, self.matrix_size // 4) if self.is_linear else self.matrix_size
 
-    def in_any_order(self) -> "GivenGaussian":
-        """For a route that has a way for singular ones, which should not go the other way by a chance of rounding."""
-        return self._replace(any_order=True)
-
     def read(self, device: Device) -> Gaussian:
         """A singular one is refused."""
         if self.fitted:
             self.fitted.read(device)
         if self.is_linear:
             return accepted(device, from_low_rank(device, self.vector, self.spread, self.variance), self.place)
-        checked = from_form(device, self.form, self.vector, self.spread, self.variance, self.any_order)
+        checked = from_form(device, self.form, self.vector, self.spread, self.variance)
         gaussian = accepted(device, checked, self.place)
         if self.form == "natural":
             require(device, overflowing(device, gaussian.mean), Place(self.place.pointer.removesuffix("2") + "1"))
@@ -171,7 +165,7 @@ class GivenNoise(NamedTuple):
 
     def read(self, device: Device) -> Definite | Semidefinite:
         """A singular one is refused."""
-        checked = from_form(device, self.form, self.spread, self.spread, any_order=True)
+        checked = from_form(device, self.form, self.spread, self.spread)
         return accepted(device, checked, self.place).covariance
 
     def read_singular(self, device: Device) -> Diagonal | Semidefinite:

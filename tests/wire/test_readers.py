@@ -14,7 +14,7 @@ import pytest
 from gaussnode.errors import Refusal
 from gaussnode.settings import Limits
 from gaussnode.wire import json_arrays, json_codec, packing
-from gaussnode.wire.documents import REPEATED, Unreadable
+from gaussnode.wire.documents import REPEATED, Unreadable, owned
 from gaussnode.wire.lists import array_from_lists
 from tests.support.gaussians import refused
 
@@ -75,7 +75,7 @@ def got_of(decode):
         return None
     value = document.get("x", "absent") if type(document) is dict else "absent"
     value = value if isinstance(value, np.ndarray | Unreadable) else array_from_lists(value)
-    return None if isinstance(value, Unreadable) else value
+    return None if isinstance(value, Unreadable) else owned(value)
 
 
 def agree(got, expected, body):

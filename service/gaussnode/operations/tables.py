@@ -42,4 +42,5 @@ def rows_of(table: Table, wanted: list[str] | None) -> Rows:
 
 def stacked(columns: list[Array]) -> Array:
     """(N, D). Each column stays contiguous, which is the quicker copy and the layout that blocks are given anyway."""
-    return np.stack(columns).T
+    with np.errstate(invalid="ignore"):
+        return np.stack(columns, dtype=np.float64).T

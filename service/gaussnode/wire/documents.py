@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from gaussnode.errors import Code, Refusal, refusal
@@ -43,6 +44,14 @@ class Cells:
 
 
 REPEATED = Unreadable("invalid_request", "This field is given more than once. Send it once.")
+
+
+def owned(values: Array) -> Array:
+    """A view of a body becomes float64 of its own: its bytes lie at any alignment, and the body can then be freed."""
+    if values.flags.writeable or not values.flags.c_contiguous:
+        return values
+    with np.errstate(invalid="ignore"):
+        return values.astype(np.float64)
 
 
 def object_from(pairs: Iterable[tuple[str, Any]]) -> Document:

@@ -11,7 +11,7 @@ from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
 from gaussnode.errors import MAX_OFFENDERS, Code, Place
-from gaussnode.wire.documents import Array, Unreadable
+from gaussnode.wire.documents import Array, Unreadable, owned
 from gaussnode.wire.lists import array_from_lists
 
 FAULT = "gaussnode"
@@ -83,7 +83,8 @@ class Numbers:
         values = value if type(value) in (np.ndarray, Unreadable) else array_from_lists(value)
         if isinstance(values, Unreadable):
             raise invalid((values.code, values.reason, self._item(values.index, values.rank)))
-        values, finite = self._with_axes(values), is_finite(values)
+        values = self._with_axes(owned(values))
+        finite = is_finite(values)
         batch_axes = values.ndim - len(self.axes)
         has_missing = not finite and self.missing and bool(np.isnan(values).any())
         tensor = Tensor(values if batch_axes else values[None], self.axes, batch_axes, has_missing, table=table)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gaussnode.wire.documents import Array, Cells, Unreadable
+from gaussnode.wire.documents import Array, Cells, Unreadable, owned
 
 _NUMBER_TYPES = frozenset((int, float, type(None)))
 _KINDS = {
@@ -48,7 +48,7 @@ def array_from_lists(value: Any) -> Array | Unreadable:
         else:
             return _first_fault(value)
     if level and type(level[0]) is np.ndarray and len({getattr(item, "shape", None) for item in level}) == 1:
-        return np.reshape(level, (*shape, *level[0].shape))  # A list of packed rows.
+        return np.reshape([*map(owned, level)], (*shape, *level[0].shape))  # A list of packed rows.
     if not _NUMBER_TYPES.issuperset(map(type, level)):
         return _first_fault(value)
     return np.array(level, np.float64).reshape(shape)

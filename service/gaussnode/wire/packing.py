@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gaussnode.errors import refusal
-from gaussnode.wire.documents import Body, Cells, Chunk, Document, Unreadable, object_from, too_deep, too_large
+from gaussnode.wire.documents import Body, Cells, Chunk, Document, Unreadable, object_from, owned, too_deep, too_large
 
 MEDIA_TYPE = "application/vnd.msgpack"
 _DTYPES = {"float64": "<f8", "float32": "<f4"}
@@ -50,7 +50,7 @@ def decode_result(value: memoryview) -> Any:
         return _plain(value)
     fields = _fields(value)
     if _is_packed(fields):
-        return unpacked(_binary(fields["data"]), _plain(fields["dtype"]), _plain(fields["shape"]))
+        return owned(_view(_binary(fields["data"]), _plain(fields["dtype"]), _plain(fields["shape"])))
     return {name: decode_result(memoryview(item)) for name, item in fields.items()}
 
 
@@ -133,13 +133,12 @@ class _Reader:
         if len(data) != needed:
             reason = f"Shape {shape} of {dtype} takes {needed} bytes, but `data` has {len(data)}. Mend one of them."
             return Unreadable("shape_mismatch", reason)
-        return unpacked(data, dtype, shape)
+        return _view(data, dtype, shape)
 
 
-def unpacked(data: Chunk, dtype: str, shape: list[int]) -> NDArray[np.float64]:
-    # Always a copy: the bytes lie at any alignment, and the body can then be freed.
-    with np.errstate(invalid="ignore"):
-        return np.frombuffer(data, _DTYPES[dtype]).astype(np.float64).reshape(shape)
+def _view(data: memoryview, dtype: str, shape: list[int]) -> NDArray[Any]:
+    """Whoever uses it makes it `owned`. So a table's columns are copied once, and only if they are used."""
+    return np.frombuffer(data.toreadonly(), _DTYPES[dtype]).reshape(shape)
 
 
 def encode(document: Document) -> list[Chunk]:

@@ -46,6 +46,8 @@ def _table(frame: Any, keys: list[Any], wanted: list[str] | None, field: str) ->
 
 def _column(cells: Any, path: Path) -> Any:
     array = np.asarray(cells, None if hasattr(cells, "dtype") else object)
+    if array.dtype.kind in "fiub" and not isinstance(cells, np.ma.MaskedArray):
+        return _floats(array, path)
     if array.ndim != 1 or array.dtype.kind not in "OU" or not any(isinstance(each, str) for each in array):
         return sendable(cells, path)
     # NaN, None and pandas' NA are all gaps among text.

@@ -1,0 +1,185 @@
+"""The smoother, which undoes the filter's changes of coordinates, last first.
+
+Given all the readings, the coordinates z of a step's belief are N(centre, WWᵀ). Each change is undone on the rows of W,
+and a coordinate that compression dropped comes back as it was, since no later reading saw it. As nothing is inverted
+or subtracted from a covariance, the smoother needs no test of rank, and is as accurate as the filter.
+"""
+
+from typing import NamedTuple
+
+from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, load, store
+from gaussnode.engines.protocol import Array
+from gaussnode.models.series.layout import (
+    ALPHA,
+    COUNT,
+    FLAT,
+    GAMMA,
+    MOVE,
+    NOISE_SD,
+    PIVOT,
+    REFLECTIONS,
+    SWAPPED_PIVOT,
+    UNCOMPRESSED,
+    Loop,
+    Sizes,
+    Window,
+)
+from gaussnode.models.series.rows import (
+    COLUMN,
+    SWAPPED,
+    WEIGHT,
+    between,
+    called,
+    combine,
+    combined,
+    dot,
+    entry,
+    inlined,
+    keep_first,
+    registers,
+    triangularise,
+    with_entry,
+)
+
+
+class Backward(NamedTuple):
+    """Each is (items, steps, numbers). A result with no numbers is not wanted."""
+
+    carried: Array
+    """From the window after this one: the centre, whose COUNT is the columns of W or else 0, and then W."""
+    tape: Array
+    work: Array
+    mean: Array
+    variance: Array
+    covariance: Array
+    cross_covariance: Array
+    """Cov(xₜ, xₜ₋₁), for each step but the very first."""
+
+
+@inlined
+def _reflect(
+    root: Address, stride: int, columns: int, u: Address, first: int, last: int, weight: float, pivot: int, own: float
+) -> None:
+    """With τ = uᵀW over the rows from `first` up to `last`: row j loses weight·u[j]·τ, but row `pivot` is own·τ."""
+    for k in range(registers(columns)):
+        column = root + BYTES * k
+        total = combined(u, first, last, column, stride)
+        scaled = weight * total
+        for j in range(first, last):
+            store(column + j * stride, load(column + j * stride) - u[j] * scaled)
+        if pivot >= 0:
+            store(column + pivot * stride, own * total)
+
+
+@called
+def _swap_rows(centre: Address, stride: int, columns: int, one: int, other: int) -> None:
+    centre[one], centre[other] = centre[other], centre[one]
+    for k in range(registers(columns)):
+        upper, lower = centre + ((one + 1) * stride + BYTES * k), centre + ((other + 1) * stride + BYTES * k)
+        values = load(upper)
+        store(upper, load(lower))
+        store(lower, values)
+
+
+@called
+def _undo_reading(centre: Address, stride: int, count: int, columns: int, f: Address) -> None:
+    """The transpose of what `forward.absorb` did to each row of the factor."""
+    pivot, alpha, sd = int(f[PIVOT]), f[ALPHA], f[NOISE_SD]
+    own, own_move = -(alpha * f[pivot] + f[GAMMA]), f[MOVE] * f[pivot] if alpha else f[MOVE]
+    for k in range(registers(count)):
+        store(f + BYTES * k, with_entry(load(f + BYTES * k), k, pivot, sd))
+    total = dot(f, centre, count)
+    step = f[MOVE] - alpha * total if alpha else 0.0
+    for k in range(registers(count)):
+        values = load(centre + BYTES * k) + step * load(f + BYTES * k)
+        store(centre + BYTES * k, with_entry(values, k, pivot, own * total + own_move))
+    _reflect(centre + stride, stride, columns, f, 0, count, alpha, pivot, own)
+    if f[SWAPPED_PIVOT] != pivot:
+        _swap_rows(centre, stride, columns, pivot, int(f[SWAPPED_PIVOT]))
+
+
+@called
+def _undo_reflection(centre: Address, stride: int, last: int, columns: int, u: Address) -> None:
+    first = int(u[COLUMN])
+    skipped = BYTES * (first >> 3)
+    step = u[WEIGHT] * dot(u + skipped, centre + skipped, last - skipped // 8)
+    for k in range(first >> 3, registers(last)):
+        store(centre + BYTES * k, load(centre + BYTES * k) - step * load(u + BYTES * k))
+    _reflect(centre + stride, stride, columns, u, first, last, u[WEIGHT], -1, 0.0)
+    if u[SWAPPED] != first:
+        _swap_rows(centre, stride, columns, first, int(u[SWAPPED]))
+
+
+@called
+def _add_unseen(centre: Address, stride: int, count: int, columns: int, added: int, shift: Address) -> None:
+    """Add so many coordinates that are still N(shift, I), each with a column of its own."""
+    keep_first(centre + stride, stride, count, columns, columns + added)
+    for j in range(count, count + added):
+        for k in range(registers(columns + added)):
+            row = centre + (j + 1) * stride
+            store(row + BYTES * k, with_entry(between(row, k, 0, 0), k, columns + j - count, 1.0))
+    for k in range(count >> 3, registers(count + added)):
+        store(centre + BYTES * k, between(centre, k, 0, count) + between(shift, k, count, count + added))
+
+
+@called
+def _times_root(target: Address, belief: Address, root: Address, stride: int, states: int, columns: int) -> None:
+    """factor·W, which is a root of the state's covariance."""
+    for i in range(states):
+        combine(target + i * stride, belief + i * stride, 0, int(belief[COUNT]), root, stride, columns)
+
+
+def _smooth(sizes: Sizes, window: Window, arrays: Backward) -> None:
+    states, readings, width, _, _, _, first_item, last_item, first_step, steps = sizes
+    stride, scratch = 8 * (width + LANES), entry(arrays.work, 0, 0) + BYTES
+    spread, earlier = scratch + stride, scratch + (states + 1) * stride
+    for item in range(first_item, last_item):
+        centre = entry(arrays.carried, item, 0) + BYTES
+        root, columns = centre + stride, int(centre[COUNT])
+        for step in range(steps - 1, -1, -1):
+            belief = entry(arrays.tape, item - first_item, step + 1) + BYTES
+            shift, records = belief + states * stride, belief + (states + 3) * stride
+            count, uncompressed = int(belief[COUNT]), int(belief[UNCOMPRESSED])
+            if columns == 0:
+                _add_unseen(centre, stride, 0, 0, count, shift)
+                columns = count
+            keep_first(centre, 0, 1, count, count)
+            if columns > count < uncompressed:
+                triangularise(root, stride, count, 0, 0, columns, scratch, 0, False)
+                columns = count
+
+            _times_root(spread, belief, root, stride, states, columns)
+            means, variances = entry(arrays.mean, item, step), entry(arrays.variance, item, step)
+            for i in range(states):
+                means[i] = (shift + stride)[i] + dot(belief + i * stride, centre, count)
+                variances[i] = dot(spread + i * stride, spread + i * stride, columns)
+            for i in range(states if arrays.covariance.shape[2] else 0):
+                covariance = entry(arrays.covariance, item, step)
+                for j in range(i + 1):
+                    value = dot(spread + i * stride, spread + j * stride, columns)
+                    covariance[i * states + j] = covariance[j * states + i] = value
+
+            flat, spread_columns = int(belief[FLAT]), columns
+            for i in range(readings - 1, -1, -1):
+                record = records + 2 * i * stride
+                if record[PIVOT] >= 0:
+                    _undo_reading(centre, stride, count, columns, record)
+                    flat += record[ALPHA] == 0
+            if uncompressed > count:
+                _add_unseen(centre, stride, count, columns, uncompressed - count, records + -stride)
+                columns += uncompressed - count
+            for i in range(int(belief[REFLECTIONS]) - 1, -1, -1):
+                u = records + (2 * readings + i) * stride
+                _undo_reflection(centre, stride, flat if u[COLUMN] < flat else uncompressed, columns, u)
+
+            if arrays.cross_covariance.shape[2] and first_step + step:
+                before = entry(arrays.tape, item - first_item, step) + BYTES
+                _times_root(earlier, before, root, stride, states, columns)
+                cross = entry(arrays.cross_covariance, item, step)
+                for i in range(states):
+                    for j in range(states):
+                        cross[i * states + j] = dot(spread + i * stride, earlier + j * stride, spread_columns)
+        centre[COUNT] = columns
+
+
+SMOOTH = Loop(_smooth, Backward)

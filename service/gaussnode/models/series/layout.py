@@ -1,0 +1,91 @@
+"""What the time loops are given, and how they lay out their memory.
+
+A belief is x = mean + factor·z. The first FLAT coordinates of z have a flat prior, and the others are N(shift, I).
+Its D + 2 rows are the factor's, the shift and the mean. A slot of the tape holds the belief after one step, the
+shift before its columns were compressed, two rows for each reading, and the step's reflectors.
+"""
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numba import types
+
+from gaussnode.engines.kernels.compiled import kernel, source
+from gaussnode.engines.kernels.vectors import LANES
+from gaussnode.engines.protocol import Array
+
+# The notes of a belief's first row: the factor's columns, how many are flat, how many there were before the step
+# compressed them, and the reflections with which it did.
+COUNT, FLAT, UNCOMPRESSED, REFLECTIONS = -1, -2, -3, -4
+# The notes of a reading's first row. PIVOT is −1 if the reading told nothing. `forward.absorb` explains the others.
+PIVOT, SWAPPED_PIVOT, ALPHA, GAMMA, NOISE_SD, MOVE, INVERSE_SD, INNOVATION = range(-1, -9, -1)
+# The totals of a series. A fault is the first step that had it, or −1.
+LOG_LIKELIHOOD, CONTRADICTION, OVERFLOW = range(3)
+
+
+class Sizes(NamedTuple):
+    states: int
+    readings: int
+    width: int
+    """The entries in a row, less its notes."""
+    capacity: int
+    """The most columns of a factor, beside the flat ones."""
+    noises: int
+    """The columns of the root of the transition noise."""
+    reading_noises: int
+    """Those of the root of the observation noise, or 0 if that is given as independent sds."""
+    first_item: int
+    last_item: int
+    first_step: int
+    steps: int
+
+
+class Window(NamedTuple):
+    """Some consecutive steps. Each is (items, steps, numbers); the first transition is the first that is made."""
+
+    y: Array
+    transition: Array
+    transition_offset: Array
+    transition_noise: Array
+    observation: Array
+    observation_offset: Array
+    observation_noise: Array
+    is_exact: Array
+    """1 for an item that may have a reading with no noise."""
+
+
+def padded(count: int) -> int:
+    return -(-count // LANES) * LANES
+
+
+def work_numbers(states: int, readings: int, width: int) -> int:
+    """Enough working memory for any of the loops."""
+    wide = width + padded(states) + 2 * padded(readings) + 2 * LANES
+    return (4 * states + 3 * readings + 8) * wide
+
+
+class Loop:
+    """A kernel that is compiled, or read from Numba's cache, when it is first needed and not when the service starts.
+
+    It takes `Sizes`, a `Window` and another tuple of arrays of rank 3, and finds their numbers by address.
+    """
+
+    def __init__(self, function: Callable[..., None], arrays: type[Any]) -> None:
+        self.function, self.arrays, self._lock = function, arrays, threading.Lock()
+        self._compiled: Callable[..., None] | None = None
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._compiled is not None
+
+    def loaded(self) -> Callable[..., None]:
+        with self._lock:
+            if self._compiled is None:
+                kinds = ((types.intp, Sizes), (source(3), Window), (source(3), self.arrays))
+                arguments = [types.NamedUniTuple(kind, len(named._fields), named) for kind, named in kinds]
+                uses = [Path(__file__).with_name(f"{name}.py") for name in ("layout", "rows", "noise")]
+                dispatcher: Any = kernel(types.void, *arguments, uses=uses, _nrt=False)(self.function)
+                self._compiled = dispatcher.get_overload(tuple(arguments))
+            return self._compiled

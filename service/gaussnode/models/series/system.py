@@ -1,0 +1,67 @@
+"""A chain from the named fields of a system."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from gaussnode.beliefs.covariance import checks
+from gaussnode.engines.protocol import Array, Engine
+from gaussnode.models.series.chain import Chain, Linear
+from gaussnode.models.series.continuous import discretised
+
+# A field during some steps: (items or 1, steps or 1, …). A noise is a root of its covariance, and a variance is an sd.
+Field: TypeAlias = Callable[[slice], Array]
+NOISES = ("transition_noise", "diffusion", "observation_noise", "observation_variance")
+
+
+def roots(engine: Engine, covariances: Array) -> Array:
+    """Of semidefinite matrices (items, steps, n, n). One that has overflowed gives NaN."""
+    matrices = covariances.reshape(-1, *covariances.shape[2:])
+    finite = np.isfinite(matrices).all(axis=(1, 2), keepdims=True)
+    found = checks.semidefinite(engine, np.where(finite, matrices, 0.0))[0].root
+    return np.where(finite, found, np.nan).reshape(covariances.shape)
+
+
+def intervals_of(times: Array, steps: slice) -> Array:
+    """From each of these steps to the next."""
+    return np.diff(times[:, steps.start : steps.stop + 1], axis=1)
+
+
+def offset_of(fields: Mapping[str, Field], name: str, steps: slice, rows: int) -> Array:
+    return fields[name](steps) if name in fields else np.zeros((1, 1, rows))
+
+
+def chain_of(
+    engine: Engine,
+    y: Array,
+    fields: Mapping[str, Field],
+    states: int,
+    times: Array | None,
+    initial: tuple[Array, Array] | None,
+) -> Chain:
+    def observation(steps: slice) -> Linear:
+        noise = fields.get("observation_noise") or fields["observation_variance"]
+        offset = offset_of(fields, "observation_offset", steps, y.shape[2])
+        return Linear(fields["observation"](steps), offset, noise(steps))
+
+    def transition(steps: slice) -> Linear:
+        offset = offset_of(fields, "transition_offset", steps, states)
+        return Linear(fields["transition"](steps), offset, fields["transition_noise"](steps))
+
+    moves = transition if times is None else partial(_over_intervals, engine, fields, times)
+    return Chain(y, states, moves, observation, initial)
+
+
+def _over_intervals(engine: Engine, fields: Mapping[str, Field], times: Array, steps: slice) -> Linear:
+    drift, root, intervals = fields["drift"](steps), fields["diffusion"](steps), intervals_of(times, steps)
+    which: Array | slice = slice(None)
+    if len(intervals) == drift.shape[1] == root.shape[1] == 1:
+        # Most real series have a few distinct intervals.
+        distinct, which = np.unique(intervals[0], return_inverse=True)
+        intervals = distinct[None]
+    step = discretised(drift, root @ root.mT, intervals)
+    offset = offset_of(fields, "transition_offset", steps, drift.shape[-1])
+    offset = np.matvec(step.integral[:, which], offset) if "transition_offset" in fields else offset
+    return Linear(step.transition[:, which], offset, roots(engine, step.noise)[:, which])

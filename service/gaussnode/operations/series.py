@@ -134,13 +134,13 @@ class SeriesRoute(BatchRoute):
     def _has_each_field_once(self) -> Self:
         constant, varying = _sent(self.system), _sent(self.varying)
         paths = {name: ("system" if name in constant else "varying", name) for name in constant | varying}
-        for name in constant.keys() & varying.keys():
+        for name in filter(constant.__contains__, varying):
             raise invalid(
                 ("invalid_request", "This is in `system` too. Send it in one or the other.", ("varying", name))
             )
         regular, irregular = ("transition", "transition_noise"), ("drift", "diffusion")
         needed, unused = (regular, irregular) if self.times is None else (irregular, regular)
-        for name in paths.keys() & set(unused):
+        for name in filter(paths.__contains__, unused):
             reason = "Send `drift` and `diffusion` with `times`, or `transition` and `transition_noise` with none."
             raise invalid(
                 ("invalid_request", reason, paths[name] if self.times or paths.keys() & set(needed) else ("times",))

@@ -7,23 +7,28 @@ or subtracted from a covariance, the smoother needs no test of rank, and is as a
 
 from typing import NamedTuple
 
-from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, load, store
+from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, load, repeated, short_loops, store
 from gaussnode.engines.protocol import Array
 from gaussnode.models.series.layout import (
     ALPHA,
     COUNT,
     FLAT,
     GAMMA,
+    INVERSE_SD,
     MOVE,
     NOISE_SD,
     PIVOT,
     REFLECTIONS,
-    SWAPPED_PIVOT,
+    SOLVED,
+    SOLVED_MOVE,
+    SOLVED_SD,
+    SOLVED_SWAP,
     UNCOMPRESSED,
     Loop,
     Sizes,
     Window,
 )
+from gaussnode.models.series.reading import rotations
 from gaussnode.models.series.rows import (
     COLUMN,
     SWAPPED,
@@ -61,6 +66,7 @@ def _reflect(
     root: Address, stride: int, columns: int, u: Address, first: int, last: int, weight: float, pivot: int, own: float
 ) -> None:
     """With τ = uᵀW over the rows from `first` up to `last`: row j loses weight·u[j]·τ, but row `pivot` is own·τ."""
+    short_loops()
     for k in range(registers(columns)):
         column = root + BYTES * k
         total = combined(u, first, last, column, stride)
@@ -73,6 +79,7 @@ def _reflect(
 
 @called
 def _swap_rows(centre: Address, stride: int, columns: int, one: int, other: int) -> None:
+    short_loops()
     centre[one], centre[other] = centre[other], centre[one]
     for k in range(registers(columns)):
         upper, lower = centre + ((one + 1) * stride + BYTES * k), centre + ((other + 1) * stride + BYTES * k)
@@ -83,23 +90,53 @@ def _swap_rows(centre: Address, stride: int, columns: int, one: int, other: int)
 
 @called
 def _undo_reading(centre: Address, stride: int, count: int, columns: int, f: Address) -> None:
-    """The transpose of what `forward.absorb` did to each row of the factor."""
-    pivot, alpha, sd = int(f[PIVOT]), f[ALPHA], f[NOISE_SD]
-    own, own_move = -(alpha * f[pivot] + f[GAMMA]), f[MOVE] * f[pivot] if alpha else f[MOVE]
-    for k in range(registers(count)):
-        store(f + BYTES * k, with_entry(load(f + BYTES * k), k, pivot, sd))
+    """The transpose of a reading's reflection. It spends the record."""
+    short_loops()
+    pivot, alpha, move = int(f[PIVOT]), f[ALPHA], f[MOVE]
+    own, own_move = -(alpha * f[pivot] + f[GAMMA]), move * f[pivot]
+    store(f + BYTES * (pivot >> 3), with_entry(load(f + BYTES * (pivot >> 3)), pivot >> 3, pivot, f[NOISE_SD]))
     total = dot(f, centre, count)
-    step = f[MOVE] - alpha * total if alpha else 0.0
     for k in range(registers(count)):
-        values = load(centre + BYTES * k) + step * load(f + BYTES * k)
+        values = load(centre + BYTES * k) + (move - alpha * total) * load(f + BYTES * k)
         store(centre + BYTES * k, with_entry(values, k, pivot, own * total + own_move))
     _reflect(centre + stride, stride, columns, f, 0, count, alpha, pivot, own)
-    if f[SWAPPED_PIVOT] != pivot:
-        _swap_rows(centre, stride, columns, pivot, int(f[SWAPPED_PIVOT]))
+
+
+@called
+def _undo_rotations(centre: Address, stride: int, count: int, columns: int, f: Address, work: Address) -> None:
+    """The coordinate that they gathered is known, or else has the place of the flat one that was solved for."""
+    short_loops()
+    first, solved, cosines, sines = int(f[PIVOT]), int((f + stride)[SOLVED]), work, work + stride
+    rotations(cosines, sines, f, f[NOISE_SD], first, count)
+    mean = centre[solved] if solved >= 0 else f[MOVE] / f[INVERSE_SD]
+    for j in range(first, count):
+        centre[j], mean = cosines[j] * centre[j] + sines[j] * mean, cosines[j] * mean - sines[j] * centre[j]
+    for k in range(registers(columns)):
+        column = centre + (stride + BYTES * k)
+        gathered = load(column + solved * stride) if solved >= 0 else repeated(0.0)
+        for j in range(first, count):
+            values = load(column + j * stride)
+            store(column + j * stride, cosines[j] * values + sines[j] * gathered)
+            gathered = cosines[j] * gathered - sines[j] * values
+
+
+@called
+def _undo_solving(centre: Address, stride: int, states: int, columns: int, gain: Address) -> None:
+    """The flat coordinate is what is left of the residual, over its weight."""
+    short_loops()
+    solved, part = int(gain[SOLVED]), gain + BYTES * registers(states)
+    weight, total = part[solved], gain[SOLVED_MOVE]
+    part[solved] = gain[SOLVED_SD]
+    for j in range(solved + 1):
+        total -= part[j] * centre[j]
+    centre[solved] = total / weight
+    _reflect(centre + stride, stride, columns, part, 0, solved + 1, 0.0, solved, -1 / weight)
+    _swap_rows(centre, stride, columns, solved, int(gain[SOLVED_SWAP]))
 
 
 @called
 def _undo_reflection(centre: Address, stride: int, last: int, columns: int, u: Address) -> None:
+    short_loops()
     first = int(u[COLUMN])
     skipped = BYTES * (first >> 3)
     step = u[WEIGHT] * dot(u + skipped, centre + skipped, last - skipped // 8)
@@ -113,6 +150,7 @@ def _undo_reflection(centre: Address, stride: int, last: int, columns: int, u: A
 @called
 def _add_unseen(centre: Address, stride: int, count: int, columns: int, added: int, shift: Address) -> None:
     """Add so many coordinates that are still N(shift, I), each with a column of its own."""
+    short_loops()
     keep_first(centre + stride, stride, count, columns, columns + added)
     for j in range(count, count + added):
         for k in range(registers(columns + added)):
@@ -125,25 +163,27 @@ def _add_unseen(centre: Address, stride: int, count: int, columns: int, added: i
 @called
 def _times_root(target: Address, belief: Address, root: Address, stride: int, states: int, columns: int) -> None:
     """factor·W, which is a root of the state's covariance."""
+    short_loops()
     for i in range(states):
         combine(target + i * stride, belief + i * stride, 0, int(belief[COUNT]), root, stride, columns)
 
 
 def _smooth(sizes: Sizes, window: Window, arrays: Backward) -> None:
-    states, readings, width, _, _, _, first_item, last_item, first_step, steps = sizes
+    short_loops()
+    states, readings, width, _, _, _, first_step, first_item, last_item, begin, end = sizes
     stride, scratch = 8 * (width + LANES), entry(arrays.work, 0, 0) + BYTES
-    spread, earlier = scratch + stride, scratch + (states + 1) * stride
+    spread, earlier = scratch + 2 * stride, scratch + (states + 2) * stride
     for item in range(first_item, last_item):
         centre = entry(arrays.carried, item, 0) + BYTES
         root, columns = centre + stride, int(centre[COUNT])
-        for step in range(steps - 1, -1, -1):
-            belief = entry(arrays.tape, item - first_item, step + 1) + BYTES
+        for step in range(end - 1, begin - 1, -1):
+            belief = entry(arrays.tape, item - first_item, step - begin + 1) + BYTES
             shift, records = belief + states * stride, belief + (states + 3) * stride
             count, uncompressed = int(belief[COUNT]), int(belief[UNCOMPRESSED])
             if columns == 0:
                 _add_unseen(centre, stride, 0, 0, count, shift)
                 columns = count
-            keep_first(centre, 0, 1, count, count)
+            store(centre + BYTES * (count >> 3), between(centre, count >> 3, 0, count))
             if columns > count < uncompressed:
                 triangularise(root, stride, count, 0, 0, columns, scratch, 0, False)
                 columns = count
@@ -162,9 +202,14 @@ def _smooth(sizes: Sizes, window: Window, arrays: Backward) -> None:
             flat, spread_columns = int(belief[FLAT]), columns
             for i in range(readings - 1, -1, -1):
                 record = records + 2 * i * stride
-                if record[PIVOT] >= 0:
+                solved = int((record + stride)[SOLVED])
+                if record[PIVOT] >= 0 and record[ALPHA] == 0:
+                    _undo_rotations(centre, stride, count, columns, record, scratch)
+                elif record[PIVOT] >= 0:
                     _undo_reading(centre, stride, count, columns, record)
-                    flat += record[ALPHA] == 0
+                if solved >= 0:
+                    _undo_solving(centre, stride, states, columns, record + stride)
+                    flat += 1
             if uncompressed > count:
                 _add_unseen(centre, stride, count, columns, uncompressed - count, records + -stride)
                 columns += uncompressed - count
@@ -173,7 +218,7 @@ def _smooth(sizes: Sizes, window: Window, arrays: Backward) -> None:
                 _undo_reflection(centre, stride, flat if u[COLUMN] < flat else uncompressed, columns, u)
 
             if arrays.cross_covariance.shape[2] and first_step + step:
-                before = entry(arrays.tape, item - first_item, step) + BYTES
+                before = entry(arrays.tape, item - first_item, step - begin) + BYTES
                 _times_root(earlier, before, root, stride, states, columns)
                 cross = entry(arrays.cross_covariance, item, step)
                 for i in range(states):

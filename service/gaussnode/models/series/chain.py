@@ -5,7 +5,7 @@
     yₜ = matrix·xₜ + offset + noise·e        the observation, with w and e standard normal
 
 The time loops take a window of steps at a time. Between windows a caller may stop them, and matrices that vary are made
-for one window only. A pass backward runs the filter again for each earlier window, so that it keeps one window's tape.
+for one window only. A pass backward runs the filter again for each earlier stretch of steps, so that its tape is short.
 """
 
 import math
@@ -19,11 +19,13 @@ from gaussnode.engines.protocol import Array
 from gaussnode.models.series import layout
 from gaussnode.models.series.backward import SMOOTH, Backward
 from gaussnode.models.series.forward import FILTER, Forward
-from gaussnode.models.series.layout import Sizes, Window, padded
-from gaussnode.models.series.score import SCORE, Score
+from gaussnode.models.series.layout import Loop, Sizes, Window, padded
+from gaussnode.models.series.score import SCORE, Score, most_columns
 
-# The most that the tape of one window holds, and what the short series that are taped together hold: an L2 cache.
-WINDOW_NUMBERS, GROUP_NUMBERS = 2**21, 2**17
+# The numbers in the matrices of a window, were they all to vary. It is a few milliseconds of work.
+WINDOW_NUMBERS = 2**18
+# The tape of one stretch of steps, or of several short series. What is used of it stays in an L2 cache.
+TAPE_NUMBERS = 2**17
 _NOTHING = np.empty((1, 1, 0))
 
 
@@ -60,31 +62,35 @@ class Plan(NamedTuple):
     states: int
     readings: int
 
-    @property
-    def capacity(self) -> int:
+    def capacity(self, noises: int) -> int:
         """Spare columns let several steps share one compression, and lengthen every row."""
-        return max(padded(self.states + LANES), 2 * self.states)
+        return max(padded(self.states + LANES), self.states + noises)
 
     @property
     def width(self) -> int:
-        return padded(self.states + max(self.capacity, self.readings + 1))
+        return padded(self.states + self.capacity(self.states))
 
     @property
     def slot(self) -> int:
         return (3 * self.states + 2 * self.readings + 3) * (self.width + LANES)
 
-    def window(self, steps: int = 0) -> int:
-        """The steps of a window. For a pass back over so many `steps`, the beliefs that are kept must be few too."""
-        return max(WINDOW_NUMBERS // self.slot, math.isqrt(steps) // 2, 1)
+    @property
+    def window(self) -> int:
+        """In steps."""
+        return max(WINDOW_NUMBERS // (self.states + self.readings + 2) ** 2, 1)
+
+    def stretch(self, steps: int) -> int:
+        """The steps that are taped at once. The belief before each stretch is kept, so they must not be too many."""
+        return max(TAPE_NUMBERS // self.slot, math.isqrt(steps) // 4, 1)
 
     def item_numbers(self, steps: int = 0) -> int:
         """What is held for each item. `steps` are those of a pass backward."""
-        windows = steps // self.window(steps)
-        return ((self.states + 2) * (windows + 3) + (self.width + 1) * (steps > 0)) * (self.width + LANES)
+        stretches = 2 * steps // self.stretch(steps)
+        return ((self.states + 2) * (stretches + 3) + (self.width + 1) * (steps > 0)) * (self.width + LANES)
 
     def shared_numbers(self, steps: int = 0) -> int:
         """What is held once."""
-        tape = max((min(self.window(steps), steps) + 2) * self.slot, GROUP_NUMBERS)
+        tape = max((min(self.stretch(steps), steps) + 2) * self.slot, TAPE_NUMBERS)
         return tape + layout.work_numbers(self.states, self.readings, self.width)
 
 
@@ -137,7 +143,7 @@ class Solver:
         (self.items, self.steps, readings), states = chain.y.shape, chain.states
         self.plan, self.step = Plan(states, readings), 0
         self.work = _aligned(1, 1, layout.work_numbers(states, readings, self.plan.width))
-        self.totals = np.full((self.items, 1, 3), -1.0)
+        self.totals = np.full((self.items, 1, 2), -1.0)
         self.totals[..., layout.LOG_LIKELIHOOD] = 0.0
         self.beliefs = self._zeros(states + 2)
         rows = self._rows(self.beliefs)
@@ -159,7 +165,7 @@ class Solver:
     def overflowed(self) -> Array:
         mean, factor = self.state()
         finite = np.isfinite(mean + np.vecdot(factor, factor)).all(axis=1)
-        return np.asarray((self.totals[:, 0, layout.OVERFLOW] >= 0) | ~finite)
+        return np.asarray(np.isnan(self.log_likelihood) | ~finite)
 
     @property
     def undetermined(self) -> Array:
@@ -192,20 +198,23 @@ class Solver:
 
     def smooth(self, wanted: Collection[str] = ()) -> Moments:
         """As `filter`, but the state's moments are given all the readings. `wanted` may have "cross_covariance"."""
-        moments, smooth = self._moments([*wanted, "mean"], self.steps), SMOOTH.loaded()
-        carried = self._zeros(self.plan.width + 1)
-        for sizes, window, tape in self._taped(Moments(_NOTHING, _NOTHING, _NOTHING, *moments[3:])):
-            steps = slice(sizes.first_step, None)
-            smooth(sizes, window, Backward(carried, tape, self.work, *(each[:, steps] for each in moments[:4])))
+        moments, carried = self._moments([*wanted, "mean"], self.steps), self._zeros(self.plan.width + 1)
+
+        def arrays(first: int, tape: Array) -> Backward:
+            return Backward(carried, tape, self.work, *(each[:, first:] for each in moments[:4]))
+
+        self._run_back(SMOOTH, Moments(_NOTHING, _NOTHING, _NOTHING, *moments[3:]), arrays)
         return moments
 
     def score(self, transition: Sums, observation: Sums) -> None:
         """Run over all the readings, and add to these sums. Those of the transition may be step by step."""
-        score, carried = SCORE.loaded(), self._zeros(self.plan.states)
-        for sizes, window, tape in self._taped(Moments(*[_NOTHING] * len(Moments._fields))):
-            moves = slice(max(sizes.first_step - 1, 0), None)
-            sums = (*(during(each, moves) for each in transition), *observation)
-            score(sizes, window, Score(carried, tape, self.work, *sums))
+        carried = np.zeros((self.items, 1, self.plan.states * (most_columns(*self.plan) + LANES)))
+
+        def arrays(first: int, tape: Array) -> Score:
+            moves = (during(each, slice(max(first - 1, 0), None)) for each in transition)
+            return Score(carried, tape, self.work, *moves, *observation)
+
+        self._run_back(SCORE, Moments(*[_NOTHING] * len(Moments._fields)), arrays)
 
     def _zeros(self, rows: int) -> Array:
         memory = _aligned(self.items, 1, rows * (self.plan.width + LANES))
@@ -224,7 +233,8 @@ class Solver:
         moments.cross_covariance[:, :1] = 0.0
         return moments
 
-    def _window(self, first: int, last: int, predicts: bool = False) -> tuple[Sizes, Window]:
+    def _window(self, first: int, last: int, predicts: bool = False) -> tuple[tuple[int, ...], Window]:
+        """With the first fields of its `Sizes`."""
         chain, plan, steps = self.chain, self.plan, slice(first, last)
         if last > 1:
             transition = chain.transition(slice(max(first - 1, 0), last - 1))
@@ -240,47 +250,59 @@ class Solver:
         is_exact = (sources < noise.shape[2]).any(axis=1)[:, None, None]
         y = chain.y[:, steps] if has_readings else np.full((1, 1, plan.readings), np.nan)
         noises = (transition.noise.shape[-1], noise.shape[-1] * is_correlated)
-        capacity = max(padded(plan.states + LANES), plan.states + noises[0])
-        sizes = Sizes(*plan, plan.width, capacity, *noises, 0, self.items, first, last - first)
+        sizes = (*plan, plan.width, plan.capacity(noises[0]), *noises, first)
         return sizes, Window(*map(_flat, (y, *transition, matrix, offset, noise, is_exact)))
-
-    def _groups(self, sizes: Sizes, count: int) -> Iterator[Sizes]:
-        """The items, so many at a time."""
-        for first in range(0, self.items, count):
-            self.checkpoint()
-            yield sizes._replace(first_item=first, last_item=min(first + count, self.items))
 
     def _arrays(self, beliefs: Array, totals: Array, tape: Array, moments: Moments, skipped: int) -> Forward:
         results = (each[:, skipped:] for each in (*moments[:3], *moments[4:]))
         return Forward(beliefs, totals, tape, self.work, self.gate, *results)
 
-    def _run_to(self, end: int, moments: Moments, length: int = 0, starts: list[Array] | None = None) -> None:
-        """With no tape. `starts` gets the beliefs before each window."""
-        run, start, length = FILTER.loaded(), self.step, length or self.plan.window()
-        tape = _aligned(1, 2, self.plan.slot)
+    def _groups(self, sizes: tuple[int, ...], count: int, begin: int, end: int) -> Iterator[Sizes]:
+        """These steps of a window, for so many items at a time."""
+        for first in range(0, self.items, count):
+            self.checkpoint()
+            yield Sizes(*sizes, first, min(first + count, self.items), begin, end)
+
+    def _run_to(self, end: int, moments: Moments) -> None:
+        """With no tape."""
+        run, start, length, tape = FILTER.loaded(), self.step, self.plan.window, _aligned(1, 2, self.plan.slot)
         for first in range(start, end, length):
-            if starts is not None:
-                starts.append(self.beliefs.copy())
-            sizes, window = self._window(first, min(first + length, end), moments.predicted_mean.size > 0)
+            steps = min(length, end - first)
+            sizes, window = self._window(first, first + steps, moments.predicted_mean.size > 0)
             arrays = self._arrays(self.beliefs, self.totals, tape, moments, first - start)
-            for group in self._groups(sizes, length // sizes.steps):
+            for group in self._groups(sizes, length // steps, 0, steps):
                 run(group, window, arrays)
         self.step = end
 
-    def _taped(self, moments: Moments) -> Iterator[tuple[Sizes, Window, Array]]:
-        """Filter all the readings, and give the tape of each window and group of items, last window first."""
-        run, length, starts = FILTER.loaded(), self.plan.window(self.steps), list[Array]()
-        firsts, slots = range(0, self.steps, length), min(length, self.steps) + 1
-        count = max(min(GROUP_NUMBERS // (slots * self.plan.slot), self.items), 1)
-        self._run_to(max(firsts, default=0), moments, length, starts)
-        tape = _aligned(count, slots, self.plan.slot)
-        for first in reversed(firsts):
-            if first == firsts[-1]:
-                arrays = self._arrays(self.beliefs, self.totals, tape, moments, first)
-            else:
-                arrays = self._arrays(starts.pop(), self.totals.copy(), tape, self._moments((), 0), 0)
-            sizes, window = self._window(first, min(first + length, self.steps))
-            for group in self._groups(sizes, count):
-                run(group, window, arrays)
-                yield group, window, tape
+    def _run_back(self, loop: Loop, moments: Moments, arrays_for: Callable[[int, Array], object]) -> None:
+        """Filter all the readings, and run `loop` on the tape of each stretch, last first.
+
+        `arrays_for` gives its arrays, from the first step of a window and the tape.
+        """
+        run, run_back, plan = FILTER.loaded(), loop.loaded(), self.plan
+        stretch = min(plan.stretch(self.steps), max(self.steps, 1))
+        length, count = max(plan.window // stretch, 1) * stretch, max(TAPE_NUMBERS // (stretch * plan.slot), 1)
+        tape, starts = _aligned(min(count, self.items), stretch + 1, plan.slot), list[Array]()
+        windows = [(first, min(length, self.steps - first)) for first in range(0, self.steps, length)]
+        for first, steps in windows:
+            sizes, window = self._window(first, first + steps)
+            arrays = self._arrays(self.beliefs, self.totals, tape, moments, first)
+            back = arrays_for(first, tape)
+            for begin in range(0, steps, stretch):
+                is_last = first + begin + stretch >= self.steps
+                starts += [] if is_last else [self.beliefs.copy()]
+                for group in self._groups(sizes, count, begin, min(begin + stretch, steps)):
+                    run(group, window, arrays)
+                    if is_last:
+                        run_back(group, window, back)
+        beliefs, totals = np.empty_like(self.beliefs), self.totals.copy()
+        again = self._arrays(beliefs, totals, tape, self._moments((), 0), 0)
+        for first, steps in reversed(windows if starts else []):
+            if first != windows[-1][0]:
+                (sizes, window), back = self._window(first, first + steps), arrays_for(first, tape)
+            for begin in reversed(range(0, min(steps, self.steps - first - stretch), stretch)):
+                beliefs[...] = starts.pop()
+                for group in self._groups(sizes, count, begin, begin + stretch):
+                    run(group, window, again)
+                    run_back(group, window, back)
         self.step = self.steps

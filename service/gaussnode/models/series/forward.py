@@ -4,8 +4,7 @@ Every step is a change of the coordinates z in x = mean + factor·z, and the tap
 
 - A transition multiplies the factor, and gives it a new column for each source of noise.
 - Now and then the columns are compressed to D by reflections.
-- A reading reflects z and its own noise so that one coordinate is the innovation, which is then known.
-- A reading that sees a flat coordinate is solved for it. This is the exact diffuse start.
+- The readings are taken one at a time, as in `reading.py`.
 
 No covariance is formed and no matrix is inverted, so no variance is negative, and any of them may be singular.
 """
@@ -13,44 +12,25 @@ No covariance is formed and no matrix is inverted, so no variance is negative, a
 import math
 from typing import NamedTuple
 
-from gaussnode.engines.kernels.vectors import (
-    BYTES,
-    LANES,
-    Address,
-    absolute,
-    first_lanes,
-    lane_sum,
-    load,
-    repeated,
-    store,
-    where,
-)
+from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, absolute, load, repeated, short_loops, store, where
 from gaussnode.engines.protocol import Array
 from gaussnode.models.series.layout import (
-    ALPHA,
     CONTRADICTION,
     COUNT,
     FLAT,
-    GAMMA,
     INNOVATION,
     INVERSE_SD,
     LOG_LIKELIHOOD,
-    MOVE,
     NOISE_SD,
-    OVERFLOW,
-    PIVOT,
     REFLECTIONS,
-    SWAPPED_PIVOT,
     UNCOMPRESSED,
     Loop,
     Sizes,
     Window,
 )
 from gaussnode.models.series.noise import VARIANCE, decorrelate, parts
+from gaussnode.models.series.reading import absorb, drop_rounding, is_undetermined, mark_unused, was_used
 from gaussnode.models.series.rows import (
-    ROUNDING,
-    UNDERFLOW,
-    WEAK_PIVOT,
     between,
     called,
     combine,
@@ -59,32 +39,28 @@ from gaussnode.models.series.rows import (
     dot,
     entry,
     find_bands,
-    inlined,
     keep_first,
-    largest,
     registers,
-    swap_columns,
     triangularise,
-    with_entry,
 )
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 # A reading with no noise contradicts what is known exactly if it differs by this share of the terms behind it.
 CONTRADICTS = 1e-9
-# A gain whose terms in h·gain add up to more than this moves the shift and not the mean. See `absorb`.
-CANCELLING_GAIN = 100.0
 # In sds. A shift dies away, and below this it is dropped before it becomes a subnormal number, which is slow.
 NEGLIGIBLE_SHIFT = 1e-100
+# Scales are multiplied, and a logarithm is taken only once the product is this far from 1.
+LARGEST_PRODUCT = 1e100
 
 
 class Forward(NamedTuple):
     """Each is (items, steps, numbers). A result with no numbers is not wanted."""
 
     beliefs: Array
-    """Before the window, and then after it."""
+    """Before these steps, and then after them."""
     totals: Array
     tape: Array
-    """A slot for the belief before the window and one for each step; or two slots, used in turn."""
+    """A slot for the belief before these steps and one for each; or two slots, used in turn."""
     work: Array
     gate: Array
     """For 0 to M degrees of freedom, the squared distance past which a step is rejected."""
@@ -98,40 +74,6 @@ class Forward(NamedTuple):
 
 
 @called
-def _drop_rounding(row: Address, sizes: Address, flat: int, count: int, is_exact: bool) -> None:
-    """Zero each flat entry that is rounding beside its terms, of these `sizes`; if `is_exact`, the rest as a whole."""
-    excess = repeated(0.0)
-    for k in range(flat >> 3, registers(count) if is_exact else 0):
-        values, limits = between(row, k, flat, count), ROUNDING * between(sizes, k, flat, count)
-        excess += values * values - limits * limits
-    is_rounding = lane_sum(excess) < 0
-    for k in range(registers(count if is_rounding else flat)):
-        values = load(row + BYTES * k)
-        flat_values = where(absolute(values) <= ROUNDING * load(sizes + BYTES * k), 0.0, values)
-        others = repeated(0.0) if is_rounding else values
-        store(row + BYTES * k, where(first_lanes(flat - LANES * k), flat_values, others))
-
-
-@called
-def _drop_rounding_of_sum(
-    row: Address, weights: Address, first: int, last: int, belief: Address, stride: int, sizes: Address, is_exact: bool
-) -> None:
-    """For a `row` that is a weighted sum of rows of the belief's factor."""
-    flat, count = int(belief[FLAT]), int(belief[COUNT])
-    for k in range(registers(count if is_exact else flat)):
-        size = repeated(0.0)
-        for j in range(first, last):
-            size += absolute(weights[j] * load(belief + (j * stride + BYTES * k)))
-        store(sizes + BYTES * k, size)
-    _drop_rounding(row, sizes, flat, count, is_exact)
-
-
-@inlined
-def _is_undetermined(row: Address, flat: int) -> bool:
-    return flat > 0 and bool(row[largest(row, 0, flat)] != 0)
-
-
-@called
 def _move(
     belief: Address,
     before: Address,
@@ -142,109 +84,50 @@ def _move(
     offset: Address,
     root: Address,
     noises: int,
-    sizes: Address,
-    is_exact: bool,
 ) -> None:
     """[factor] becomes [transition·factor, root]. Each row of `root` has a register of zeros on either side."""
-    flat, count = int(before[FLAT]), int(before[COUNT])
-    mean, earlier_mean = belief + (states + 1) * stride, before + (states + 1) * stride
+    short_loops()
+    count, mean, earlier_mean = int(before[COUNT]), belief + (states + 1) * stride, before + (states + 1) * stride
     held, needed = registers(count), registers(count + noises)
     for i in range(states):
-        row, weights = belief + i * stride, transition + 8 * i * states
+        row, weights, total = belief + i * stride, transition + 8 * i * states, offset[i]
         first, last, noise = int(bands[2 * i]), int(bands[2 * i + 1]), root + (i * (stride + BYTES) - 8 * count)
         for k in range(needed):
             values = combined(weights, first, last, before + BYTES * k, stride) if k < held else repeated(0.0)
             store(row + BYTES * k, values + load(noise + BYTES * k) if k >= count >> 3 else values)
-        if flat or is_exact:
-            keep_first(row, 0, 1, count, count)
-            _drop_rounding_of_sum(row, weights, first, last, before, stride, sizes, is_exact)
-            for j in range(count, count + noises):
-                row[j] = noise[j]
-        total = offset[i]
         for j in range(first, last):
             total += weights[j] * earlier_mean[j]
         mean[i] = total
     for k in range(needed):
         shift = between(before + states * stride, k, 0, count)
         store(belief + (states * stride + BYTES * k), where(absolute(shift) < NEGLIGIBLE_SHIFT, 0.0, shift))
-    belief[FLAT], belief[COUNT] = flat, count + noises
+    belief[FLAT], belief[COUNT] = before[FLAT], count + noises
 
 
 @called
-def absorb(
-    belief: Address, stride: int, states: int, h: Address, sd: float, y: float, record: Address, sizes: Address
-) -> tuple[float, float]:
-    """Condition on y = h·x + sd·e. Gives its log-density, and its z-score, which is NaN if it has none.
-
-    With f = h·factor, each row a of the factor loses t·f, for t = ALPHA·(a·f) + GAMMA·a[PIVOT], and a[PIVOT] becomes
-    −t·sd. That is a Householder reflection of [f, sd] onto the pivot. If the pivot is flat, ALPHA is 0, and it is an
-    elimination. The `record` gets f, and in its next row the gain.
-    """
-    flat, count = int(belief[FLAT]), int(belief[COUNT])
-    shift, mean, f, gain = belief + states * stride, belief + (states + 1) * stride, record, record + stride
-    combine(f, h, 0, states, belief, stride, count)
-    if flat or sd == 0:
-        _drop_rounding_of_sum(f, h, 0, states, belief, stride, sizes, sd == 0)
-    residual = y
-    for i in range(states):
-        residual -= h[i] * mean[i]
-    seen_shift = dot(f, shift, count)
-    innovation, is_flat = residual - seen_shift, _is_undetermined(f, flat)
-    if is_flat:
-        # The noise e takes the place of the last flat coordinate.
-        flat, swapped = flat - 1, largest(f, 0, flat)
-        swap_columns(belief, stride, states, swapped, flat)
-        swap_columns(f, 0, 1, swapped, flat)
-        pivot, belief[FLAT] = flat, flat
-        alpha, gamma, precision, inverse_sd = 0.0, 1 / f[pivot], 0.0, 0.0
-        log_density, z_score = -math.log(abs(f[pivot])), math.nan
-    else:
-        variance = dot(f, f, count) + sd * sd
-        if variance < UNDERFLOW:
-            record[PIVOT], record[INNOVATION] = -1, innovation
-            return 0.0, math.nan
-        pivot = swapped = count - 1 if sd * sd >= WEAK_PIVOT * variance else largest(f, flat, count)
-        spread, precision = math.sqrt(variance), 1 / variance
-        alpha, inverse_sd = 1 / (variance + spread * abs(f[pivot])), spread * precision
-        gamma, z_score = math.copysign(alpha * spread, f[pivot]), innovation * inverse_sd
-        log_density = -HALF_LOG_2PI - math.log(spread) - 0.5 * z_score * z_score
-    terms = 0.0
-    for i in range(states):
-        row = belief + i * stride
-        seen = dot(row, f, count)
-        t = alpha * seen + gamma * row[pivot]
-        gain[i] = t if is_flat else precision * seen
-        terms += abs(h[i] * gain[i])
-        for k in range(registers(count)):
-            values = load(row + BYTES * k)
-            store(sizes + BYTES * k, with_entry(absolute(values), k, pivot, 0.0))
-            store(row + BYTES * k, with_entry(values - t * load(f + BYTES * k), k, pivot, -t * sd))
-        if is_flat or sd == 0:
-            _drop_rounding(row, sizes, flat, count, sd == 0)
-    # Readings that barely tell the states apart, such as the first days of a yearly wave, would throw the mean far out
-    # and lose its digits for good. Such a residual is taken as the mean of e instead, which leaves it in the shift.
-    deferred = residual if terms > CANCELLING_GAIN and sd > 0 else 0.0
-    t = alpha * (seen_shift - deferred) + gamma * shift[pivot]
-    noise_mean = -deferred / sd if deferred else 0.0
-    for k in range(registers(count)):
-        values = load(shift + BYTES * k) - t * load(f + BYTES * k)
-        store(shift + BYTES * k, with_entry(values, k, pivot, noise_mean - t * sd))
-    for i in range(states):
-        mean[i] += gain[i] * (residual - deferred)
-    record[PIVOT], record[SWAPPED_PIVOT], record[ALPHA], record[GAMMA] = pivot, swapped, alpha, gamma
-    record[NOISE_SD], record[INVERSE_SD], record[INNOVATION] = sd, inverse_sd, innovation
-    record[MOVE] = (gamma if is_flat else precision) * (residual - deferred)
-    return log_density, z_score
+def _compress(belief: Address, stride: int, states: int, most: int, reflectors: Address, is_exact: bool) -> None:
+    """To D columns beside the flat ones, if there are more than `most`."""
+    flat, count, made = int(belief[FLAT]), int(belief[COUNT]), 0
+    if flat == states:
+        # Over a long wait for the first reading, the transition would bend the flat columns into one.
+        made = triangularise(belief, stride, states, 0, 0, flat, reflectors, stride, True)
+    if count > flat + most:
+        made += triangularise(belief, stride, states, 1, flat, count, reflectors + made * stride, stride, is_exact)
+        copy(belief + (states + 2) * stride, belief + states * stride, 0, 1, count)
+        keep_first(belief + states * stride, 0, 1, flat + states, count)
+        belief[COUNT] = flat + states
+    belief[UNCOMPRESSED], belief[REFLECTIONS] = count, made
 
 
 @called
-def _moments(belief: Address, stride: int, states: int, h: Address, f: Address, sizes: Address) -> tuple[float, float]:
+def _moments(belief: Address, stride: int, states: int, h: Address, f: Address) -> tuple[float, float]:
     """The mean and variance of h·x."""
+    short_loops()
     flat, count, mean = int(belief[FLAT]), int(belief[COUNT]), belief + (states + 1) * stride
     combine(f, h, 0, states, belief, stride, count)
     if flat:
-        _drop_rounding_of_sum(f, h, 0, states, belief, stride, sizes, False)
-    if _is_undetermined(f, flat):
+        drop_rounding(f, h, 0, states, belief, stride, False)
+    if is_undetermined(f, flat):
         return math.nan, math.nan
     total = dot(f, belief + states * stride, count)
     for i in range(states):
@@ -252,70 +135,118 @@ def _moments(belief: Address, stride: int, states: int, h: Address, f: Address, 
     return total, dot(f, f, count)
 
 
+@called
+def _write(belief: Address, stride: int, states: int, mean: Address, variance: Address, covariance: Address, rows: int) -> None:
+    """The state's moments, with so many `rows` of the covariance."""
+    short_loops()
+    flat, count, shift = int(belief[FLAT]), int(belief[COUNT]), belief + states * stride
+    for i in range(states):
+        row = belief + i * stride
+        unknown = math.nan if is_undetermined(row, flat) else 0.0
+        mean[i] = (shift + stride)[i] + dot(row, shift, count) + unknown
+        variance[i] = dot(row, row, count) + unknown
+    for i in range(rows):
+        for j in range(i + 1):
+            value = dot(belief + i * stride, belief + j * stride, count)
+            value = math.nan if math.isnan(variance[i] + variance[j]) else value
+            covariance[i * states + j] = covariance[j * states + i] = value
+
+
+@called
+def _repeats(
+    y: Address, readings: int, states: int, records: Address, stride: int, rows: Address, noises: int, work: Address
+) -> float:
+    """What exact readings that repeat others take from a step's log-density, which is by the pseudo-determinant.
+
+    That is ln|BBᵀ|/2, where B has the weights on y that make up their innovations. `rows` are those of the observation,
+    or if `noises` is not 0, of `decorrelate`'s.
+    """
+    short_loops()
+    at_observation, at_weights, wide = parts(noises, states, readings)
+    row_stride, h, found = wide if noises else 8 * states, work, 0
+    for i in range(readings):
+        if math.isnan(y[i]) or was_used(records + 2 * i * stride, stride):
+            continue
+        found += 1
+        weights = work + found * wide
+        keep_first(weights, 0, 1, 0, readings)
+        keep_first(h, 0, 1, 0, states)
+        for j in range(i, -1, -1):
+            record, weight = records + 2 * j * stride, 1.0 if j == i else 0.0
+            if was_used(record, stride) and record[NOISE_SD] == 0:
+                for d in range(states):
+                    weight -= h[d] * (record + stride)[d]
+            for d in range(states if weight else 0):
+                h[d] += weight * (rows + (j * row_stride + at_observation))[d]
+            for m in range(j if noises and weight else 0):
+                weights[m] += weight * (rows + (j * row_stride + at_weights))[m]
+            weights[j] += weight
+    triangularise(work + wide, wide, found, 0, 0, readings, work, 0, False)
+    total = 0.0
+    for i in range(found):
+        total += math.log(abs((work + (i + 1) * wide)[i]))
+    return total
+
+
 def _filter(sizes: Sizes, window: Window, arrays: Forward) -> None:
-    states, readings, width, capacity, noises, reading_noises, first_item, last_item, first_step, steps = sizes
+    short_loops()
+    states, readings, width, capacity, noises, reading_noises, first_step, first_item, last_item, begin, end = sizes
     stride, rows, slots = 8 * (width + LANES), states + 2, arrays.tape.shape[1]
     at_observation, at_weights, mixed_stride = parts(reading_noises, states, readings)
     scratch = entry(arrays.work, 0, 0) + BYTES
-    projected, bands, ungated = scratch + stride, scratch + 2 * stride, scratch + 4 * stride
-    root = ungated + rows * stride
+    bands, ungated, root = scratch + 4 * stride, scratch + 6 * stride, scratch + (6 + rows) * stride
     mixed = root + states * (stride + BYTES)
     keep_first(root + -BYTES, 0, 1, 0, states * (width + 2 * LANES))
     gate, is_gated = entry(arrays.gate, 0, 0), arrays.gate.shape[2] > 0
-    sensor_varies = max(window.observation.shape[1], window.observation_noise.shape[1]) > 1
+    sensor_varies = window.observation.shape[1] > 1 or window.observation_noise.shape[1] > 1
     for item in range(first_item, last_item):
         totals, is_exact = entry(arrays.totals, item, 0), entry(window.is_exact, item, 0)[0] != 0
-        belief, slot = entry(arrays.tape, item - first_item, 0) + BYTES, 0
+        tape = belief = entry(arrays.tape, item - first_item, 0) + BYTES
+        slot, log_likelihood, product, has_moved = 0, 0.0, 1.0, False
         copy(belief, entry(arrays.beliefs, item, 0) + BYTES, stride, rows, width)
-        for step in range(steps):
+        for step in range(begin, end):
             slot = slot + 1 if slot + 1 < slots else 0
-            before, belief = belief, entry(arrays.tape, item - first_item, slot) + BYTES
+            before, belief = belief, tape + slot * arrays.tape.strides[1]
             records, move = belief + (rows + 1) * stride, step - (first_step == 0)
             if move < 0:
                 copy(belief, before, stride, rows, width)
             else:
                 transition = entry(window.transition, item, move)
-                if move == 0 or window.transition.shape[1] > 1:
+                if not has_moved or window.transition.shape[1] > 1:
                     find_bands(bands, transition, states)
-                if move == 0 or window.transition_noise.shape[1] > 1:
+                if not has_moved or window.transition_noise.shape[1] > 1:
                     given = entry(window.transition_noise, item, move)
                     for i in range(states):
                         for j in range(noises):
                             (root + i * (stride + BYTES))[j] = given[i * noises + j]
-                offset = entry(window.transition_offset, item, move)
-                _move(belief, before, stride, states, transition, bands, offset, root, noises, scratch, is_exact)
-
-            flat, count, reflectors, made = int(belief[FLAT]), int(belief[COUNT]), records + 2 * readings * stride, 0
-            belief[UNCOMPRESSED] = count
-            if flat == states:
-                # Over a long wait for the first reading, the transition would bend the flat columns into one.
-                made = triangularise(belief, stride, states, 0, 0, flat, reflectors, stride, True)
-            if count + noises > flat + capacity:
-                reflectors = reflectors + made * stride
-                made += triangularise(belief, stride, states, 1, flat, count, reflectors, stride, is_exact)
-                copy(records + -stride, belief + states * stride, 0, 1, count)
-                keep_first(belief + states * stride, 0, 1, flat + states, count)
-                belief[COUNT] = flat + states
-            belief[REFLECTIONS] = made
+                offset, has_moved = entry(window.transition_offset, item, move), True
+                _move(belief, before, stride, states, transition, bands, offset, root, noises)
+                for i in range(states if before[FLAT] or is_exact else 0):
+                    first, last = int(bands[2 * i]), int(bands[2 * i + 1])
+                    drop_rounding(belief + i * stride, transition + 8 * i * states, first, last, before, stride, is_exact)
+            _compress(belief, stride, states, capacity - noises, records + 2 * readings * stride, is_exact)
 
             y, observation = entry(window.y, item, step), entry(window.observation, item, step)
             noise, offset = entry(window.observation_noise, item, step), entry(window.observation_offset, item, step)
             for i in range(arrays.predicted_mean.shape[2]):
-                expected, variance = _moments(belief, stride, states, observation + 8 * i * states, projected, scratch)
-                for j in range(i * max(reading_noises, 1), (i + 1) * max(reading_noises, 1)):
+                expected, variance = _moments(belief, stride, states, observation + 8 * i * states, scratch)
+                sources = reading_noises if reading_noises else 1
+                for j in range(i * sources, (i + 1) * sources):
                     variance += noise[j] * noise[j]
                 entry(arrays.predicted_mean, item, step)[i] = expected + offset[i]
                 entry(arrays.predicted_variance, item, step)[i] = variance
 
             if is_gated:
-                copy(ungated, belief, stride, rows, max(count, states))
+                copy(ungated, belief, stride, rows, width)
             if reading_noises:
-                decorrelate(mixed, y, observation, noise, reading_noises, states, readings, step == 0 or sensor_varies)
-            log_density, distance, freedom, contradicts = 0.0, 0.0, 0, False
+                is_new = step == begin or sensor_varies
+                decorrelate(mixed, y, observation, noise, reading_noises, states, readings, is_new)
+            log_density, scales, distance, freedom = 0.0, product, 0.0, 0
+            flat, repeats, contradicts = belief[FLAT], False, False
             for i in range(readings):
                 record = records + 2 * i * stride
                 if math.isnan(y[i]):
-                    record[PIVOT] = -1
+                    mark_unused(record, stride)
                     continue
                 h, sd, value, size = observation + 8 * i * states, noise[i], y[i] - offset[i], abs(y[i])
                 if reading_noises:
@@ -324,44 +255,37 @@ def _filter(sizes: Sizes, window: Window, arrays: Forward) -> None:
                     for j in range(i):
                         if weights[j] != 0:
                             value, size = value + weights[j] * (y[j] - offset[j]), size + abs(weights[j] * y[j])
-                density, z_score = absorb(belief, stride, states, h, sd, value, record, scratch)
-                log_density += density
-                if record[PIVOT] < 0:
+                scale = absorb(belief, stride, states, h, sd, value, record, scratch)
+                if scale == 0:
                     for j in range(states):
                         size += abs(h[j] * (belief + (states + 1) * stride)[j])
-                    contradicts |= abs(record[INNOVATION]) > CONTRADICTS * size
-                elif not math.isnan(z_score):
-                    distance, freedom = distance + z_score * z_score, freedom + 1
-                if record[PIVOT] >= 0 and not math.isfinite(record[INNOVATION] + 1 / record[GAMMA]):
-                    log_density = math.nan
+                    repeats, contradicts = True, contradicts or abs(record[INNOVATION]) > CONTRADICTS * size
+                    continue
+                z_score, scales = record[INNOVATION] * record[INVERSE_SD], scales * scale
+                distance, freedom = distance + z_score * z_score, freedom + (record[INVERSE_SD] != 0)
+                if not 1 / LARGEST_PRODUCT < scales < LARGEST_PRODUCT:
+                    log_density, scales = log_density - math.log(scales), 1.0
+            if repeats:
+                used, spare = mixed if reading_noises else observation, mixed + readings * mixed_stride
+                log_density -= _repeats(y, readings, states, records, stride, used, reading_noises, spare)
             is_rejected = is_gated and (contradicts or distance > gate[freedom])
             if arrays.surprise.shape[2]:
                 surprise = entry(arrays.surprise, item, step)
                 surprise[0], surprise[2] = math.inf if contradicts else distance, is_rejected
                 surprise[1] = math.nan if freedom == 0 and belief[FLAT] < flat and not contradicts else freedom
-            if math.isnan(log_density) and totals[OVERFLOW] < 0:
-                totals[OVERFLOW] = first_step + step
             if is_rejected:
-                copy(belief, ungated, stride, rows, max(count, states))
+                copy(belief, ungated, stride, rows, width)
                 for i in range(readings):
-                    (records + 2 * i * stride)[PIVOT] = -1
+                    mark_unused(records + 2 * i * stride, stride)
             else:
-                totals[LOG_LIKELIHOOD] += log_density
+                log_likelihood, product = log_likelihood + log_density - HALF_LOG_2PI * freedom - 0.5 * distance, scales
                 if contradicts and totals[CONTRADICTION] < 0:
                     totals[CONTRADICTION] = first_step + step
-
-            flat, count, shift = int(belief[FLAT]), int(belief[COUNT]), belief + states * stride
-            for i in range(arrays.mean.shape[2]):
-                row = belief + i * stride
-                unknown = math.nan if _is_undetermined(row, flat) else 0.0
-                entry(arrays.mean, item, step)[i] = (shift + stride)[i] + dot(row, shift, count) + unknown
-                variances, covariance = entry(arrays.variance, item, step), entry(arrays.covariance, item, step)
-                variances[i] = dot(row, row, count) + unknown
-                for j in range(i + 1 if arrays.covariance.shape[2] else 0):
-                    both = math.nan if math.isnan(variances[j]) else unknown
-                    covariance[i * states + j] = covariance[j * states + i] = (
-                        dot(row, belief + j * stride, count) + both
-                    )
+            if arrays.mean.shape[2]:
+                means, variances = entry(arrays.mean, item, step), entry(arrays.variance, item, step)
+                wanted = states if arrays.covariance.shape[2] else 0
+                _write(belief, stride, states, means, variances, entry(arrays.covariance, item, step), wanted)
+        totals[LOG_LIKELIHOOD] += log_likelihood - math.log(product)
         copy(entry(arrays.beliefs, item, 0) + BYTES, belief, stride, rows, width)
 
 

@@ -19,10 +19,14 @@ from gaussnode.engines.protocol import Array
 # The notes of a belief's first row: the factor's columns, how many are flat, how many there were before the step
 # compressed them, and the reflections with which it did.
 COUNT, FLAT, UNCOMPRESSED, REFLECTIONS = -1, -2, -3, -4
-# The notes of a reading's first row. PIVOT is −1 if the reading told nothing. `forward.absorb` explains the others.
-PIVOT, SWAPPED_PIVOT, ALPHA, GAMMA, NOISE_SD, MOVE, INVERSE_SD, INNOVATION = range(-1, -9, -1)
-# The totals of a series. A fault is the first step that had it, or −1.
-LOG_LIKELIHOOD, CONTRADICTION, OVERFLOW = range(3)
+# The notes of a reading's first row, which `reading.py` explains. PIVOT is −1 if z was not turned. If that was done by
+# rotations, ALPHA is 0 and PIVOT is the first of their columns. MOVE·f is what the reading adds to z.
+PIVOT, ALPHA, GAMMA, NOISE_SD, MOVE, INVERSE_SD, INNOVATION = range(-1, -8, -1)
+# Those of its second: the flat coordinate that it was solved for, or −1; where that was before; the sd of the rest of
+# the reading; and the residual that went into the mean.
+SOLVED, SOLVED_SWAP, SOLVED_SD, SOLVED_MOVE = range(-1, -5, -1)
+# The totals of a series. A contradiction is the first step that had one, or −1.
+LOG_LIKELIHOOD, CONTRADICTION = range(2)
 
 
 class Sizes(NamedTuple):
@@ -36,10 +40,13 @@ class Sizes(NamedTuple):
     """The columns of the root of the transition noise."""
     reading_noises: int
     """Those of the root of the observation noise, or 0 if that is given as independent sds."""
+    first_step: int
+    """Of the window."""
     first_item: int
     last_item: int
-    first_step: int
-    steps: int
+    begin: int
+    end: int
+    """The steps to run, counted from the first of the window."""
 
 
 class Window(NamedTuple):
@@ -63,7 +70,7 @@ def padded(count: int) -> int:
 def work_numbers(states: int, readings: int, width: int) -> int:
     """Enough working memory for any of the loops."""
     wide = width + padded(states) + 2 * padded(readings) + 2 * LANES
-    return (4 * states + 3 * readings + 8) * wide
+    return (4 * states + 3 * readings + 12) * wide
 
 
 class Loop:
@@ -85,7 +92,7 @@ class Loop:
             if self._compiled is None:
                 kinds = ((types.intp, Sizes), (source(3), Window), (source(3), self.arrays))
                 arguments = [types.NamedUniTuple(kind, len(named._fields), named) for kind, named in kinds]
-                uses = [Path(__file__).with_name(f"{name}.py") for name in ("layout", "rows", "noise")]
+                uses = [Path(__file__).with_name(f"{name}.py") for name in ("layout", "rows", "noise", "reading")]
                 dispatcher: Any = kernel(types.void, *arguments, uses=uses, _nrt=False)(self.function)
                 self._compiled = dispatcher.get_overload(tuple(arguments))
             return self._compiled

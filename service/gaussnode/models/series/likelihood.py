@@ -213,9 +213,9 @@ class Likelihood:
         drifts = [each for each in self.learned if each.name == "drift"]
         count, steps = moves.values.shape[:2]
         total = _Equation(np.zeros((count, states)), *np.zeros((4, count, states, states)))
-        for first in range(0, steps, self.plan.window()):
+        for first in range(0, steps, self.plan.window):
             checkpoint()
-            window = slice(first, min(first + self.plan.window(), steps))
+            window = slice(first, min(first + self.plan.window, steps))
             part, intervals = _Equation.of(Sums(*(each[:, window] for each in moves))), intervals_of(times, window)
             drift, root = fields["drift"](window), fields["diffusion"](window)
             squares, information = (each.reshape(count, -1, states, states) for each in part[1:3])

@@ -2,7 +2,7 @@
 
 import math
 
-from gaussnode.engines.kernels.vectors import BYTES, LANES, Address
+from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, short_loops
 from gaussnode.models.series.rows import ROUNDING, called, dot, inlined, keep_first, registers, subtract_exactly
 
 # The notes of a row: the variance of its noise, and 1 if its reading was seen.
@@ -32,6 +32,7 @@ def decorrelate(
 
     Unless the matrices are new, what is in `mixed` is kept if it is for the same gaps.
     """
+    short_loops()
     at_observation, at_weights, stride = parts(noises, states, readings)
     for i in range(readings):
         is_new |= (mixed + i * stride)[SEEN] != (not math.isnan(y[i]))

@@ -22,6 +22,7 @@ from gaussnode.engines.kernels.vectors import (
     lane_sum,
     load,
     repeated,
+    short_loops,
     store,
     where,
 )
@@ -81,6 +82,7 @@ def with_entry(values: Vector, register: int, index: int, value: float) -> Vecto
 
 @inlined
 def dot(left: Address, right: Address, count: int) -> float:
+    short_loops()
     total = load(left) * load(right)
     for k in range(1, registers(count)):
         total += load(left + BYTES * k) * load(right + BYTES * k)
@@ -88,7 +90,23 @@ def dot(left: Address, right: Address, count: int) -> float:
 
 
 @inlined
+def dots(target: Address, matrix: Address, stride: int, rows: int, other: Address, count: int) -> None:
+    """Of each row with `other`. Two rows share each load of it."""
+    short_loops()
+    for pair in range((rows + 1) >> 1):
+        i, j = 2 * pair, min(2 * pair + 1, rows - 1)
+        upper, lower, values = matrix + i * stride, matrix + j * stride, load(other)
+        one, two = load(upper) * values, load(lower) * values
+        for k in range(1, registers(count)):
+            values = load(other + BYTES * k)
+            one += load(upper + BYTES * k) * values
+            two += load(lower + BYTES * k) * values
+        target[i], target[j] = lane_sum(one), lane_sum(two)
+
+
+@inlined
 def subtract(row: Address, weight: float, other: Address, count: int) -> None:
+    short_loops()
     for k in range(registers(count)):
         store(row + BYTES * k, load(row + BYTES * k) - weight * load(other + BYTES * k))
 
@@ -96,6 +114,7 @@ def subtract(row: Address, weight: float, other: Address, count: int) -> None:
 @called
 def subtract_exactly(row: Address, weight: float, other: Address, count: int) -> None:
     """The same, with 0 for a difference that is only rounding."""
+    short_loops()
     for k in range(registers(count)):
         before = load(row + BYTES * k)
         after = before - weight * load(other + BYTES * k)
@@ -105,6 +124,7 @@ def subtract_exactly(row: Address, weight: float, other: Address, count: int) ->
 @called
 def keep_first(matrix: Address, stride: int, rows: int, kept: int, count: int) -> None:
     """Make the entries from `kept` up to `count` zeros, whatever was there."""
+    short_loops()
     for i in range(rows):
         for k in range(kept >> 3, registers(count)):
             store(matrix + (i * stride + BYTES * k), between(matrix + i * stride, k, 0, kept))
@@ -113,6 +133,7 @@ def keep_first(matrix: Address, stride: int, rows: int, kept: int, count: int) -
 @called
 def copy(target: Address, source: Address, stride: int, rows: int, count: int) -> None:
     """With each row's notes."""
+    short_loops()
     for i in range(rows):
         for k in range(-1, registers(count)):
             store(target + (i * stride + BYTES * k), load(source + (i * stride + BYTES * k)))
@@ -121,6 +142,7 @@ def copy(target: Address, source: Address, stride: int, rows: int, count: int) -
 @inlined
 def combined(weights: Address, first: int, last: int, column: Address, stride: int) -> Vector:
     """One register of Σ weights[j]·row j, for j from `first` up to `last`. `column` is that register of row 0."""
+    short_loops()
     even = odd = repeated(0.0)
     while first + 1 < last:
         even += weights[first] * load(column + first * stride)
@@ -133,6 +155,7 @@ def combined(weights: Address, first: int, last: int, column: Address, stride: i
 
 @inlined
 def combine(target: Address, weights: Address, first: int, last: int, matrix: Address, stride: int, count: int) -> None:
+    short_loops()
     for k in range(registers(count)):
         store(target + BYTES * k, combined(weights, first, last, matrix + BYTES * k, stride))
 
@@ -140,6 +163,7 @@ def combine(target: Address, weights: Address, first: int, last: int, matrix: Ad
 @inlined
 def largest(row: Address, first: int, last: int) -> int:
     """The index of the entry that is furthest from 0."""
+    short_loops()
     found, size = first, 0.0
     for j in range(first, last):
         if abs(row[j]) > size:
@@ -149,6 +173,7 @@ def largest(row: Address, first: int, last: int) -> int:
 
 @inlined
 def swap_columns(matrix: Address, stride: int, rows: int, one: int, other: int) -> None:
+    short_loops()
     for i in range(rows):
         row = matrix + i * stride
         row[one], row[other] = row[other], row[one]
@@ -157,6 +182,7 @@ def swap_columns(matrix: Address, stride: int, rows: int, one: int, other: int) 
 @called
 def find_bands(bands: Address, matrix: Address, size: int) -> None:
     """For each row of a square with no padding: where its nonzero entries begin and end. A season has few."""
+    short_loops()
     for i in range(size):
         first, last = 0, size
         while last > 0 and matrix[i * size + last - 1] == 0:
@@ -183,6 +209,7 @@ def triangularise(
     The `carried` rows that follow turn with them. Each reflection I − WEIGHT·uuᵀ, after a swap of COLUMN and SWAPPED,
     is written to `reflectors`, and their number is returned. With `keeps_rank`, rounding makes no new direction.
     """
+    short_loops()
     made, end = 0, registers(last)
     for i in range(min(rows, last - first - 1)):
         row, reflector, column = matrix + i * stride, reflectors + made * reflector_stride, first + i

@@ -10,12 +10,14 @@ None needs the inverse of a noise. Each of r, u and x is held as rows whose entr
 its loadings on independent standard normals. So N is in square-root form too, and a covariance is a dot product.
 """
 
+import math
 from typing import NamedTuple
 
-from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, lane_sum, load, repeated, store
+from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, lane_sum, load, repeated, short_loops, store
 from gaussnode.engines.protocol import Array
-from gaussnode.models.series.layout import COUNT, INNOVATION, INVERSE_SD, PIVOT, Loop, Sizes, Window
+from gaussnode.models.series.layout import COUNT, INNOVATION, INVERSE_SD, Loop, Sizes, Window
 from gaussnode.models.series.noise import decorrelate, parts
+from gaussnode.models.series.reading import was_used
 from gaussnode.models.series.rows import (
     between,
     called,
@@ -24,6 +26,7 @@ from gaussnode.models.series.rows import (
     dot,
     entry,
     find_bands,
+    inlined,
     keep_first,
     registers,
     subtract,
@@ -51,8 +54,15 @@ class Score(NamedTuple):
     observation_matrix: Array
 
 
+@inlined
+def most_columns(states: int, readings: int) -> int:
+    """Of a row. Each reading adds one, and when they run out they are compressed."""
+    return LANES * registers(states + readings + LANES)
+
+
 @called
 def _covariance(left: Address, right: Address, columns: int) -> float:
+    short_loops()
     total = repeated(0.0)
     for k in range(registers(columns)):
         total += between(left, k, 1, columns) * load(right + BYTES * k)
@@ -61,6 +71,7 @@ def _covariance(left: Address, right: Address, columns: int) -> float:
 
 @called
 def _add_noise(values: Address, sums: Address, numbers: int, r: Address, stride: int, rows: int, columns: int) -> None:
+    short_loops()
     is_whole = numbers > 2 * rows
     for i in range(rows):
         row = r + i * stride
@@ -73,6 +84,7 @@ def _add_noise(values: Address, sums: Address, numbers: int, r: Address, stride:
 
 @called
 def _add_matrix(sums: Address, r: Address, rows: int, x: Address, states: int, stride: int, columns: int) -> None:
+    short_loops()
     for i in range(rows):
         row = r + i * stride
         variance = _covariance(row, row, columns)
@@ -83,54 +95,56 @@ def _add_matrix(sums: Address, r: Address, rows: int, x: Address, states: int, s
 
 
 @called
-def _smoothed(x: Address, belief: Address, r: Address, stride: int, states: int, columns: int, row: Address) -> None:
+def _smoothed(x: Address, belief: Address, tape_stride: int, r: Address, stride: int, states: int, columns: int, row: Address) -> None:
     """x = mean + factor·(shift + factorᵀr), for the filtered belief and the r of the later readings."""
-    count, shift = int(belief[COUNT]), belief + states * stride
+    short_loops()
+    count, shift = int(belief[COUNT]), belief + states * tape_stride
     keep_first(x, stride, states, 0, columns)
     for i in range(states):
-        (x + i * stride)[0] = (shift + stride)[i] + dot(belief + i * stride, shift, count)
+        (x + i * stride)[0] = (shift + tape_stride)[i] + dot(belief + i * tape_stride, shift, count)
     for j in range(count):
         keep_first(row, 0, 1, 0, columns)
         for i in range(states):
-            subtract(row, -(belief + i * stride)[j], r + i * stride, columns)
+            subtract(row, -(belief + i * tape_stride)[j], r + i * stride, columns)
         for i in range(states):
-            subtract(x + i * stride, -(belief + i * stride)[j], row, columns)
+            subtract(x + i * stride, -(belief + i * tape_stride)[j], row, columns)
 
 
 def _score(sizes: Sizes, window: Window, arrays: Score) -> None:
-    states, readings, width, _, _, reading_noises, first_item, last_item, first_step, steps = sizes
-    stride = 8 * (width + LANES)
+    short_loops()
+    states, readings, width, _, _, reading_noises, first_step, first_item, last_item, begin, end = sizes
+    tape_stride, stride = 8 * (width + LANES), 8 * (most_columns(states, readings) + LANES)
     at_observation, at_weights, mixed_stride = parts(reading_noises, states, readings)
     scratch = entry(arrays.work, 0, 0) + BYTES
     bands, x = scratch + stride, scratch + 3 * stride
     spare, u = x + states * stride, x + 2 * states * stride
     transposed = u + readings * stride
     mixed = transposed + states * stride
-    sensor_varies = max(window.observation.shape[1], window.observation_noise.shape[1]) > 1
+    sensor_varies = window.observation.shape[1] > 1 or window.observation_noise.shape[1] > 1
     wants_observation = arrays.observation_matrix.shape[2] > 0
     for item in range(first_item, last_item):
         carried = entry(arrays.carried, item, 0) + BYTES
-        r, before, columns = spare, carried, max(int(carried[COUNT]), 1)
+        r, before, columns = spare, carried, int(carried[COUNT]) if carried[COUNT] else 1
         copy(r, carried, stride, states, columns)
-        for step in range(steps - 1, -1, -1):
-            belief = entry(arrays.tape, item - first_item, step + 1) + BYTES
-            records, observation = belief + (states + 3) * stride, entry(window.observation, item, step)
+        for step in range(end - 1, begin - 1, -1):
+            belief = entry(arrays.tape, item - first_item, step - begin + 1) + BYTES
+            records, observation = belief + (states + 3) * tape_stride, entry(window.observation, item, step)
             if reading_noises:
                 y, noise = entry(window.y, item, step), entry(window.observation_noise, item, step)
-                is_new = step == steps - 1 or sensor_varies
+                is_new = step == end - 1 or sensor_varies
                 decorrelate(mixed, y, observation, noise, reading_noises, states, readings, is_new)
             if wants_observation:
-                _smoothed(x, belief, r, stride, states, columns, scratch)
+                _smoothed(x, belief, tape_stride, r, stride, states, columns, scratch)
                 keep_first(x, stride, states, columns, columns + readings)
             if registers(columns + readings) > registers(columns):
                 keep_first(r, stride, states, columns, columns + readings)
             keep_first(u, stride, readings, 0, columns + readings)
             for i in range(readings - 1, -1, -1):
-                record, own = records + 2 * i * stride, u + i * stride
-                if record[PIVOT] < 0:
+                record, own = records + 2 * i * tape_stride, u + i * stride
+                if not was_used(record, tape_stride):
                     continue
                 # u = innovation/variance − gain·r, and then r gains h·u.
-                gain, inverse_sd, row = record + stride, record[INVERSE_SD], mixed + i * mixed_stride
+                gain, inverse_sd, row = record + tape_stride, record[INVERSE_SD], mixed + i * mixed_stride
                 h, columns = row + at_observation if reading_noises else observation + 8 * i * states, columns + 1
                 combine(own, gain, 0, states, r, stride, columns)
                 value = record[INNOVATION] * inverse_sd * inverse_sd - own[0]
@@ -145,7 +159,7 @@ def _score(sizes: Sizes, window: Window, arrays: Score) -> None:
             for i in range(readings if reading_noises else 0):
                 # Back from the independent readings to those that were sent.
                 weights = mixed + (i * mixed_stride + at_weights)
-                for j in range(i if (records + 2 * i * stride)[PIVOT] >= 0 else 0):
+                for j in range(i if not math.isnan(entry(window.y, item, step)[i]) else 0):
                     subtract(u + j * stride, -weights[j], u + i * stride, columns)
             values_at, sums = entry(arrays.observation_values, item, step), entry(arrays.observation_noise, item, step)
             _add_noise(values_at, sums, arrays.observation_noise.shape[2], u, stride, readings, columns)
@@ -155,13 +169,13 @@ def _score(sizes: Sizes, window: Window, arrays: Score) -> None:
             move = step - (first_step == 0)
             if move < 0:
                 continue
-            if columns + readings > min(width, LANES * registers(states + readings + LANES)):
+            if columns + readings > most_columns(states, readings):
                 triangularise(r, stride, states, 0, 1, columns, scratch, 0, False)
                 columns = min(columns, states + 1)
             values_at, sums = entry(arrays.transition_values, item, move), entry(arrays.transition_noise, item, move)
             _add_noise(values_at, sums, arrays.transition_noise.shape[2], r, stride, states, columns)
             transition = entry(window.transition, item, move)
-            if step == steps - 1 or window.transition.shape[1] > 1:
+            if step == end - 1 or window.transition.shape[1] > 1:
                 for i in range(states):
                     for j in range(states):
                         transposed[j * states + i] = transition[i * states + j]
@@ -170,8 +184,8 @@ def _score(sizes: Sizes, window: Window, arrays: Score) -> None:
                 first, last = int(bands[2 * i]), int(bands[2 * i + 1])
                 combine(before + i * stride, transposed + 8 * i * states, first, last, r, stride, columns)
             if arrays.transition_matrix.shape[2]:
-                earlier = entry(arrays.tape, item - first_item, step) + BYTES
-                _smoothed(x, earlier, before, stride, states, columns, scratch)
+                earlier = entry(arrays.tape, item - first_item, step - begin) + BYTES
+                _smoothed(x, earlier, tape_stride, before, stride, states, columns, scratch)
                 _add_matrix(entry(arrays.transition_matrix, item, move), r, states, x, states, stride, columns)
             r, before = before, r
         copy(carried, r, stride, states, columns)

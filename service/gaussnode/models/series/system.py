@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gaussnode.beliefs.covariance import checks
+from gaussnode.beliefs.covariance import semidefinite
 from gaussnode.engines.protocol import Array, Engine
 from gaussnode.models.series.chain import Chain, Linear
 from gaussnode.models.series.continuous import discretised
@@ -16,12 +16,18 @@ Field: TypeAlias = Callable[[slice], Array]
 NOISES = ("transition_noise", "diffusion", "observation_noise", "observation_variance")
 
 
+def square(root: Array) -> Array:
+    """A root (B, n, up to n) with columns of zeros, up to n."""
+    missing = root.shape[1] - root.shape[2]
+    return np.pad(root, [(0, 0), (0, 0), (0, missing)]) if missing else root
+
+
 def roots(engine: Engine, covariances: Array) -> Array:
     """Of semidefinite matrices (items, steps, n, n). One that has overflowed gives NaN."""
     matrices = covariances.reshape(-1, *covariances.shape[2:])
     finite = np.isfinite(matrices).all(axis=(1, 2), keepdims=True)
-    found = checks.semidefinite(engine, np.where(finite, matrices, 0.0))[0].root
-    return np.where(finite, found, np.nan).reshape(covariances.shape)
+    found = semidefinite.from_entries(engine, np.where(finite, matrices, 0.0))[0].root
+    return square(np.where(finite, found, np.nan)).reshape(covariances.shape)
 
 
 def intervals_of(times: Array, steps: slice) -> Array:

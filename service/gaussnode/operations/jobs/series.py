@@ -10,7 +10,7 @@ from scipy import special
 from gaussnode.batching.blocks import Results, Runner
 from gaussnode.batching.items import batch_length
 from gaussnode.batching.status import Fault, Status, failing, require
-from gaussnode.beliefs.covariance import checks
+from gaussnode.beliefs.covariance import semidefinite
 from gaussnode.beliefs.tails import log_tail
 from gaussnode.engines.protocol import Array, Device
 from gaussnode.errors import Place
@@ -18,7 +18,7 @@ from gaussnode.models.loop import Schedule
 from gaussnode.models.series import fit as fitting
 from gaussnode.models.series.chain import Moments, Plan, Solver, during
 from gaussnode.models.series.likelihood import How, Likelihood
-from gaussnode.models.series.system import NOISES, Field, chain_of, roots
+from gaussnode.models.series.system import NOISES, Field, chain_of, roots, square
 from gaussnode.operations.jobs.inputs import GivenGaussian
 
 # The numbers in the covariances that are factorised at once.
@@ -46,11 +46,11 @@ class GivenField(NamedTuple):
         for steps in self.parts():
             self.checkpoint()
             part = self.values[:, steps]
-            found, faults = checks.semidefinite(device, part.reshape(-1, *part.shape[2:]))
+            found, faults = semidefinite.from_entries(device, part.reshape(-1, *part.shape[2:]))
             status += tuple(self._of_items(each, part.shape[1], steps.start) for each in faults)
         require(device, status, self.place)
         if len(self.parts()) == 1:
-            return partial(during, found.root.reshape(self.values.shape))
+            return partial(during, square(found.root).reshape(self.values.shape))
         # All the roots of a long series would be memory that grows with it.
         return lambda steps: roots(device, self.values[:, steps])
 
@@ -91,8 +91,8 @@ class GivenInitial(NamedTuple):
         return batch_length(self) == 1
 
     def read(self, device: Device) -> tuple[Array, Array]:
-        mean, covariance = self.gaussian.read(device)
-        return mean, covariance.root()
+        mean, covariance = self.gaussian.read_singular(device)
+        return mean, square(covariance.root)
 
 
 class Given(NamedTuple):
@@ -112,7 +112,11 @@ class Given(NamedTuple):
     def window_numbers(self, steps: int) -> int:
         """What each item holds of the matrices of one window, with their temporaries."""
         varying = sum(each.values[:1, :1].size for each in self.fields if each.values.shape[1] > 1)
-        return min(steps, self.plan.window(steps)) * 8 * (varying + (self.times is not None) * self.plan.states**2)
+        return (
+            min(steps, max(self.plan.window, self.plan.stretch(steps)))
+            * 8
+            * (varying + (self.times is not None) * self.plan.states**2)
+        )
 
 
 def _faults(device: Device, solver: Solver) -> Status:

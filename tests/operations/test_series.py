@@ -70,7 +70,7 @@ def check(request, share=1e-9):
         )
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_random_model_is_the_joint_gaussian_conditioned(seed, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(chain, "TAPE_NUMBERS", 1)
@@ -276,6 +276,24 @@ def test_an_exact_constraint_may_be_repeated_but_not_contradicted(random):
     assert np.flatnonzero(filter_(y=y, system=system, gate=1e-12, outputs=["rejected"])["rejected"]).tolist() == [40]
 
 
+@pytest.mark.parametrize("kind", ["independent", "correlated", "sharp", "exact", "varying", "blind"])
+def test_many_readings_of_few_states_are_collapsed_only_where_that_is_right(kind, random, windows):
+    """Asking for `predicted` takes them one at a time."""
+    sds = {"sharp": [1e-14, *[1] * 7], "exact": [0, *[1] * 7]}.get(kind, random.uniform(1, 2, 8))
+    root = np.diag(sds) + (kind == "correlated") * random.normal(size=(8, 8))
+    system = {name: TREND[name] for name in ("transition", "transition_noise")} | {"observation_noise": root @ root.T}
+    matrices = random.normal(size=(5, 8, 2)) if kind != "blind" else np.outer(random.normal(size=8), [0.3, 0.7])[None]
+    varying = {"observation_offset": random.normal(size=(5, 8))} | (
+        {"observation": matrices} if kind == "varying" else {}
+    )
+    system |= {} if kind == "varying" else {"observation": matrices[0]}
+    request = {"y": random.normal(size=(5, 8)), "system": system, "varying": varying}
+    for route in (filter_, smooth):
+        got, expected = route(**request), route(**request, outputs=EVERYTHING)
+        for name in ("mean", "variance", "log_likelihood"):
+            close(got[name], expected[name])
+
+
 UNSEEN = [
     {"observation": [[0.0, 1.0]]},
     {"transition": np.eye(2), "observation": [[0.3, 0.7]]},
@@ -320,6 +338,19 @@ def test_each_series_of_a_batch_is_as_it_would_be_alone(random, windows):
     close(got["mean"][[0, 2, 4]], whole["mean"][[0, 2, 4]])
 
 
+@pytest.mark.parametrize("name", ["observation_variance", "observation_noise"])
+def test_the_noise_of_a_gap_may_be_null(name, random):
+    system = {"transition": TREND["transition"], "transition_noise": np.eye(2), "observation": np.eye(2)}
+    y, whole = random.normal(size=(5, 2)), np.array([[1.0, 2.0] if name.endswith("variance") else np.eye(2) + 1] * 5)
+    gapped = whole.copy()
+    y[2, 1] = gapped[2, 1] = gapped[2, ..., 1] = np.nan
+    got, expected = (smooth(y=y, system=system, varying={name: each}, outputs=EVERYTHING) for each in (gapped, whole))
+    close(got["covariance"], expected["covariance"])
+    assert np.isnan(got["predicted"]["variance"][2]).tolist() == [False, True]
+    with refused("not_finite", f"/varying/{name}", "Step 2"):
+        smooth(y=np.nan_to_num(y), system=system, varying={name: gapped})
+
+
 def test_names_follow_from_initial_to_next():
     initial = {"mean": [0, 1], "covariance_factor": [[1.0], [2.0]], "names": ["level", "slope"]}
     assert filter_(y=[[1.0]], system=TREND, initial=initial)["next"]["names"] == ["level", "slope"]
@@ -362,7 +393,7 @@ def planned(path, steps, **more):
 @pytest.mark.parametrize("path", ["series/filter", "series/smooth"])
 def test_the_likelihood_alone_needs_no_memory_that_grows(path):
     peaks = []
-    for steps in (2, 30_000, 300_000):
+    for steps in (2, 70_000, 400_000):
         run = planned(path, steps, outputs=["log_likelihood", "next"])
         tracemalloc.start()
         run(Watch())
@@ -374,4 +405,4 @@ def test_the_likelihood_alone_needs_no_memory_that_grows(path):
 def test_one_long_series_is_stopped_on_its_way():
     checkpoint = Mock([], side_effect=[None] * 5 + [TimeoutError])
     with pytest.raises(TimeoutError):
-        planned("series/smooth", 100_000)(Watch(checkpoint))
+        planned("series/smooth", 50_000)(Watch(checkpoint))

@@ -3,7 +3,8 @@
 import mpmath
 import numpy as np
 
-EVERYTHING = "log_likelihood mean variance covariance next forecast predicted log_tail_probability rejected".split()
+EVERYTHING = ["log_likelihood", "mean", "variance", "covariance", "next", "forecast", "predicted"]
+EVERYTHING += ["log_tail_probability", "rejected"]
 LEVEL = {"transition": [[1.0]], "transition_noise": [[0.5]], "observation": [[1.0]], "observation_variance": [2.0]}
 TREND = {
     "transition": np.array([[1.0, 1.0], [0.0, 1.0]]),

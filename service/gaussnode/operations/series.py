@@ -1,6 +1,6 @@
 """Whole series under a linear Gaussian model: the Kalman filter, the smoother, and the fit."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -28,8 +28,8 @@ from gaussnode.wire.fields import Numbers, Tensor, invalid
 STEP_WORK, SERIES_WORK = 100 * PASS, 100_000
 # A job that must first compile or load a time loop counts this much more, which keeps it off the event loop.
 LOADING_WORK = 1e8
-# The passes over a series that a typical sweep of a fit makes, for all its starts.
-SWEEP_PASSES = 5
+# The evaluations of the likelihood that a fit makes for each of its typical sweeps.
+SWEEP_EVALUATIONS = 2
 
 
 class System(Input):
@@ -70,10 +70,10 @@ class Varying(Input):
     """(N, D, D)."""
     observation: Annotated[Tensor, Numbers("NMD")] | None = None
     """(N, M, D)."""
-    observation_noise: Annotated[Tensor, Numbers("NMM")] | None = None
-    """(N, M, M)."""
-    observation_variance: Annotated[Tensor, Numbers("NM", sign="not_negative")] | None = None
-    """(N, M)."""
+    observation_noise: Annotated[Tensor, Numbers("NMM", missing=True)] | None = None
+    """(N, M, M). The row and column of a null reading may be null."""
+    observation_variance: Annotated[Tensor, Numbers("NM", missing=True, sign="not_negative")] | None = None
+    """(N, M). That of a null reading may be null."""
     observation_offset: Annotated[Tensor, Numbers("NM")] | None = None
     """(N, M)."""
 
@@ -106,10 +106,10 @@ def _sent(part: Input | None) -> dict[str, Any]:
 
 
 def _axes(name: str) -> str:
-    return "D" * (1 + (not name.endswith("offset"))) if not name.startswith("observation") else _READ_AXES[name]
+    array, _ = get_args(System.model_fields[name].annotation)
+    return str(array.__metadata__[0].axes)
 
 
-_READ_AXES = {"observation": "MD", "observation_noise": "MM", "observation_variance": "M", "observation_offset": "M"}
 _LEVEL = {"transition": [[1.0]], "transition_noise": [[0.5]], "observation": [[1.0]], "observation_variance": [2.0]}
 
 
@@ -155,13 +155,15 @@ class SeriesRoute(BatchRoute):
 
     def given(self) -> tuple[Shapes, series.Given]:
         shapes, varying = Shapes(self), _sent(self.varying)
-        if shapes.rows.length and shapes.lengths.get("N", steps := shapes["T"] + self.horizon) != steps:
+        if shapes.lengths.get("N", steps := shapes["T"] + self.horizon) != steps:
             reason = f"This has {shapes['N']} steps. Send T + horizon = {steps}: one for each row of y and step ahead."
-            raise refusal("shape_mismatch", reason, next(iter(varying.values()), self.times).place.pointer)
+            raise refusal("shape_mismatch", reason, next(iter(varying.values())).place.pointer if varying else "/times")
         fields = [
-            series.GivenField(name, each.values[:, None], each.place) for name, each in _sent(self.system).items()
+            series.GivenField(
+                name, each.values if name in varying else each.values[:, None], each.place, each.has_missing
+            )
+            for name, each in (_sent(self.system) | varying).items()
         ]
-        fields += [series.GivenField(name, each.values, each.place) for name, each in varying.items()]
         times = series.GivenTimes(self.times.values, self.times.place) if self.times else None
         initial = series.GivenInitial(self.initial.given()) if self.initial else None
         plan = Plan(shapes["D"], shapes["M"])
@@ -306,10 +308,10 @@ class SeriesFitRequest(FitRequest, SeriesRoute):
         (shapes, given), learn, system = self.given(), _sent(self.learn), _sent(self.system)
         steps, (states, readings) = shapes["T"], given.plan
         sizes = {name: each.values[:1].size for name, each in system.items()}
-        counts = {"scale": lambda _: 1, "diagonal": lambda name: system[name].values.shape[1], "full": sizes.get}
-        parameters = sum(counts[how](name) for name, how in learn.items())
-        passes = 3 + (states**2 if "drift" in learn else 0)
-        work = self.sweeps * SWEEP_PASSES * (passes * steps * self.pass_work(given) + PASS * parameters**2)
+        counts = {name: (1, system[name].values.shape[1], sizes[name]) for name in learn}
+        parameters = sum(counts[name][("scale", "diagonal", "full").index(how)] for name, how in learn.items())
+        passes = 2 + (states**2 if "drift" in learn else 0)
+        work = self.sweeps * SWEEP_EVALUATIONS * (passes * steps * self.pass_work(given) + PASS * parameters**2)
         held = 8 * parameters**2 + 40 * parameters + 2 * steps * readings
         scratch = shapes.items * held + 2 * shapes.numbers + given.plan.shared_numbers(steps)
         scratch += (

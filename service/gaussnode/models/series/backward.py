@@ -185,7 +185,7 @@ def _smooth(sizes: Sizes, window: Window, arrays: Backward) -> None:
                 columns = count
             store(centre + BYTES * (count >> 3), between(centre, count >> 3, 0, count))
             if columns > count < uncompressed:
-                triangularise(root, stride, count, 0, 0, columns, scratch, 0, False)
+                triangularise(root, stride, count, 0, 0, columns, scratch, 0, scratch + stride, False)
                 columns = count
 
             _times_root(spread, belief, root, stride, states, columns)

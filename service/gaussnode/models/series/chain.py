@@ -18,12 +18,13 @@ from gaussnode.engines.kernels.vectors import BYTES, LANES
 from gaussnode.engines.protocol import Array
 from gaussnode.models.series import layout
 from gaussnode.models.series.backward import SMOOTH, Backward
+from gaussnode.models.series.collapse import Collapsed, collapsed
 from gaussnode.models.series.forward import FILTER, Forward
 from gaussnode.models.series.layout import Loop, Sizes, Window, padded
 from gaussnode.models.series.score import SCORE, Score, most_columns
 
 # The numbers in the matrices of a window, were they all to vary. It is a few milliseconds of work.
-WINDOW_NUMBERS = 2**18
+WINDOW_NUMBERS = 2**20
 # The tape of one stretch of steps, or of several short series. What is used of it stays in an L2 cache.
 TAPE_NUMBERS = 2**17
 _NOTHING = np.empty((1, 1, 0))
@@ -35,10 +36,13 @@ class Linear(NamedTuple):
     matrix: Array
     offset: Array
     noise: Array
-    """A root (…, rows, any number of columns) of the covariance. An observation's may be independent sds (…, rows)."""
+    """A root (…, rows, up to as many columns) of the covariance. An observation's may be independent sds (…, rows)."""
 
     def at(self, steps: slice) -> "Linear":
         return Linear(*(during(each, steps) for each in self))
+
+
+_NO_EQUATION = Linear(_NOTHING, _NOTHING, _NOTHING)
 
 
 def during(values: Array, steps: slice) -> Array:
@@ -130,7 +134,7 @@ def _flat(values: Array) -> Array:
 
 
 def _used_columns(root: Array) -> Array:
-    used = root.any(axis=(0, 1, 2))
+    used = root.any(axis=tuple(range(root.ndim - 1)))
     return root if used.all() else root[..., used]
 
 
@@ -142,6 +146,7 @@ class Solver:
         self.chain, self.checkpoint, self.gate = chain, checkpoint, _NOTHING if gate is None else gate[None, None]
         (self.items, self.steps, readings), states = chain.y.shape, chain.states
         self.plan, self.step = Plan(states, readings), 0
+        self.may_collapse, self.collapsed = False, list[Collapsed | None]()
         self.work = _aligned(1, 1, layout.work_numbers(states, readings, self.plan.width))
         self.totals = np.full((self.items, 1, 2), -1.0)
         self.totals[..., layout.LOG_LIKELIHOOD] = 0.0
@@ -182,7 +187,7 @@ class Solver:
 
     def filter(self, wanted: Collection[str] = ()) -> Moments:
         """Run over all the readings. `wanted` may have "mean", "covariance", "predicted" and "surprise"."""
-        moments = self._moments(wanted, self.steps)
+        moments, self.may_collapse = self._moments(wanted, self.steps), self._is_worth_collapsing(wanted)
         self._run_to(self.steps, moments)
         return moments
 
@@ -199,6 +204,7 @@ class Solver:
     def smooth(self, wanted: Collection[str] = ()) -> Moments:
         """As `filter`, but the state's moments are given all the readings. `wanted` may have "cross_covariance"."""
         moments, carried = self._moments([*wanted, "mean"], self.steps), self._zeros(self.plan.width + 1)
+        self.may_collapse = self._is_worth_collapsing(wanted)
 
         def arrays(first: int, tape: Array) -> Backward:
             return Backward(carried, tape, self.work, *(each[:, first:] for each in moments[:4]))
@@ -212,9 +218,13 @@ class Solver:
 
         def arrays(first: int, tape: Array) -> Score:
             moves = (during(each, slice(max(first - 1, 0), None)) for each in transition)
-            return Score(carried, tape, self.work, *moves, *observation)
+            return Score._make((carried, tape, self.work, *moves, *observation))
 
         self._run_back(SCORE, Moments(*[_NOTHING] * len(Moments._fields)), arrays)
+
+    def _is_worth_collapsing(self, wanted: Collection[str]) -> bool:
+        needs_each = self.gate.size or "predicted" in wanted or "surprise" in wanted
+        return self.plan.readings >= 2 * self.plan.states + 2 and not needs_each
 
     def _zeros(self, rows: int) -> Array:
         memory = _aligned(self.items, 1, rows * (self.plan.width + LANES))
@@ -233,25 +243,30 @@ class Solver:
         moments.cross_covariance[:, :1] = 0.0
         return moments
 
-    def _window(self, first: int, last: int, predicts: bool = False) -> tuple[tuple[int, ...], Window]:
-        """With the first fields of its `Sizes`."""
-        chain, plan, steps = self.chain, self.plan, slice(first, last)
-        if last > 1:
-            transition = chain.transition(slice(max(first - 1, 0), last - 1))
-            transition = transition._replace(noise=_used_columns(transition.noise))
-        else:
-            transition = Linear(_NOTHING, _NOTHING, _NOTHING)
-        has_readings = first < self.steps
-        matrix, offset, noise = chain.observation(steps) if has_readings or predicts else [_NOTHING] * 3
+    def _window(self, first: int, last: int, predicts: bool = False) -> tuple[tuple[int, ...], Window, Array | float]:
+        """With the first fields of its `Sizes`, and the part of the log-likelihood that its readings omit."""
+        chain, plan, steps, has_readings = self.chain, self.plan, slice(first, last), first < self.steps
+        transition = chain.transition(slice(max(first - 1, 0), last - 1)) if last > 1 else _NO_EQUATION
+        matrix, offset, noise = chain.observation(steps) if has_readings or predicts else _NO_EQUATION
         if noise.ndim == 4 and np.count_nonzero(noise) == np.count_nonzero(sds := noise.diagonal(0, 2, 3)):
             noise = np.abs(sds)
-        is_correlated = noise.ndim == 4
+        y = chain.y[:, steps] if has_readings else np.full((1, 1, plan.readings), np.nan)
+        omitted: Array | float = 0.0
+        if self.may_collapse and matrix.shape[:2] == noise.shape[:2] == (1, 1) and not np.isnan(y).any():
+            # A window of one step looks constant even where the matrices vary.
+            if not self.collapsed or y.shape[1] == 1:
+                self.collapsed = [collapsed(matrix[0, 0], noise[0, 0])]
+            if fewer := self.collapsed[0]:
+                (y, omitted), matrix = fewer.readings(y - offset), fewer.matrix[None, None]
+                offset, noise = np.zeros((1, 1, plan.states)), np.ones((1, 1, plan.states))
+        is_correlated, root = noise.ndim == 4, _used_columns(transition.noise)
         sources = np.count_nonzero(noise.any(axis=2) if is_correlated else noise, axis=2)
         is_exact = (sources < noise.shape[2]).any(axis=1)[:, None, None]
-        y = chain.y[:, steps] if has_readings else np.full((1, 1, plan.readings), np.nan)
-        noises = (transition.noise.shape[-1], noise.shape[-1] * is_correlated)
-        sizes = (*plan, plan.width, plan.capacity(noises[0]), *noises, first)
-        return sizes, Window(*map(_flat, (y, *transition, matrix, offset, noise, is_exact)))
+        noises = (root.shape[-1], noise.shape[-1] * is_correlated)
+        assert noises[0] <= plan.states, "The loops check no bounds."
+        assert noises[1] <= plan.readings
+        sizes = (plan.states, y.shape[2], plan.width, plan.capacity(noises[0]), *noises, first)
+        return sizes, Window(*map(_flat, (y, *transition[:2], root, matrix, offset, noise, is_exact))), omitted
 
     def _arrays(self, beliefs: Array, totals: Array, tape: Array, moments: Moments, skipped: int) -> Forward:
         results = (each[:, skipped:] for each in (*moments[:3], *moments[4:]))
@@ -261,14 +276,15 @@ class Solver:
         """These steps of a window, for so many items at a time."""
         for first in range(0, self.items, count):
             self.checkpoint()
-            yield Sizes(*sizes, first, min(first + count, self.items), begin, end)
+            yield Sizes._make((*sizes, first, min(first + count, self.items), begin, end))
 
     def _run_to(self, end: int, moments: Moments) -> None:
         """With no tape."""
         run, start, length, tape = FILTER.loaded(), self.step, self.plan.window, _aligned(1, 2, self.plan.slot)
         for first in range(start, end, length):
             steps = min(length, end - first)
-            sizes, window = self._window(first, first + steps, moments.predicted_mean.size > 0)
+            sizes, window, omitted = self._window(first, first + steps, moments.predicted_mean.size > 0)
+            self.totals[:, 0, layout.LOG_LIKELIHOOD] += omitted
             arrays = self._arrays(self.beliefs, self.totals, tape, moments, first - start)
             for group in self._groups(sizes, length // steps, 0, steps):
                 run(group, window, arrays)
@@ -285,7 +301,8 @@ class Solver:
         tape, starts = _aligned(min(count, self.items), stretch + 1, plan.slot), list[Array]()
         windows = [(first, min(length, self.steps - first)) for first in range(0, self.steps, length)]
         for first, steps in windows:
-            sizes, window = self._window(first, first + steps)
+            sizes, window, omitted = self._window(first, first + steps)
+            self.totals[:, 0, layout.LOG_LIKELIHOOD] += omitted
             arrays = self._arrays(self.beliefs, self.totals, tape, moments, first)
             back = arrays_for(first, tape)
             for begin in range(0, steps, stretch):
@@ -299,7 +316,7 @@ class Solver:
         again = self._arrays(beliefs, totals, tape, self._moments((), 0), 0)
         for first, steps in reversed(windows if starts else []):
             if first != windows[-1][0]:
-                (sizes, window), back = self._window(first, first + steps), arrays_for(first, tape)
+                (sizes, window, _), back = self._window(first, first + steps), arrays_for(first, tape)
             for begin in reversed(range(0, min(steps, self.steps - first - stretch), stretch)):
                 beliefs[...] = starts.pop()
                 for group in self._groups(sizes, count, begin, begin + stretch):

@@ -15,16 +15,21 @@ from gaussnode.engines.protocol import Array
 from gaussnode.models.loop import Fit, Outcome, Schedule, converge
 from gaussnode.models.series.likelihood import Evaluation, Likelihood
 
-# The rounds in which a start gives each noise its share of the data.
-SHARING_ROUNDS = 4
-# Each start but the one that was sent weighs the shares by this, to the power of a noise's rank in the system.
-TILTS = (1.0,)
+# A likelihood often has a maximum for each noise that could explain the data. So beside the start that was sent, there
+# are starts at which the noises explain shares of the data that rise by these factors from the first to the last.
+TILTS = (1.0, 1e4, 1e-4)
+# The rounds that find the first of those starts, and each other one from it.
+SHARING_ROUNDS, TILTING_ROUNDS = 4, 2
+# Two searches whose θ differ by less than this are on their way to the same maximum.
+SAME_MAXIMUM = 1.0
 # A sweep is so many steps that lower the cost, or at most so many tries.
 STEPS, TRIES = 4, 30
 # The most by which one step changes the θ of an sd, and one rescaling divides a variance.
 LONGEST_STEP, MOST_SHRINKING = 2.0, 1e12
 # Rescaling goes on while it gains so many nats. After that the quasi-Newton steps do better.
 RESCALING_GAIN = 2.0
+# Up to so many parameters, a leap measures the curvature, by differences of this size in θ and down to this value.
+MOST_DIFFERENCED, DIFFERENCE, FLATTEST = 64, 1e-3, 1e-12
 # A search rests once its next step promises less than this share of the tolerance, or than rounding in the cost.
 RESTING_SHARE, COST_ROUNDING = 1e-4, 1e-14
 
@@ -42,17 +47,26 @@ def with_every_noise(likelihood: Likelihood, items: Array) -> Array:
 
 
 class Search(Fit):
-    """`shares` (P) is the start: what share of the data each sd explains. With None, it is what was sent."""
+    """It starts from what was sent if `tilt` is None, and otherwise as `TILTS` says. It joins the `rivals`."""
 
     # Units go stale as a search moves far.
     leap_period = 10
 
-    def __init__(self, likelihood: Likelihood, shares: Array | None, tolerance: float, watch: Watch) -> None:
-        self.likelihood, self.shares, self.watch = likelihood, shares, watch
+    def __init__(
+        self, likelihood: Likelihood, tilt: float | None, rivals: list["Search"], tolerance: float, watch: Watch
+    ) -> None:
+        self.likelihood, self.tilt, self.rivals, self.watch, self.start = (
+            likelihood,
+            tilt,
+            rivals,
+            watch,
+            likelihood.sent,
+        )
+        rivals.append(self)
         self.point, self.observations = likelihood.sent.copy(), likelihood.readings.sum(axis=1)
         count, size = self.point.shape
         self.least_gain = max(RESTING_SHARE * tolerance, COST_ROUNDING) * self.observations
-        self.at = Evaluation(np.full(count, np.inf), *np.zeros((3, count, size)), np.zeros(count, bool))
+        self.at = Evaluation._make((np.full(count, np.inf), *np.zeros((3, count, size)), np.zeros(count, bool)))
         self.unit, self.inverse_hessian = np.zeros((count, size)), np.zeros((count, size, size))
         self.reach, self.has_started = np.ones(count), False
 
@@ -69,6 +83,8 @@ class Search(Fit):
     def leap(self, active: Array, keep_going: Callable[[], bool]) -> Array:
         with suppress(_OutOfTime):
             self._restart(np.flatnonzero(active))
+            if not self.likelihood.is_sd.all() and self.point.shape[1] <= MOST_DIFFERENCED:
+                self._measure_curvature(self._movable(np.flatnonzero(active)))
             self._descend(np.flatnonzero(active))
         return self.at.cost.copy()
 
@@ -85,27 +101,39 @@ class Search(Fit):
         return found
 
     def _start(self, items: Array) -> None:
-        likelihood = self.likelihood
-        if self.shares is None:
+        if self.tilt is None:
             # There must be one cost to return, however short the time.
-            self._try(items, self.point[items], self.watch.checkpoint)
+            self._try(items, self.point, self.watch.checkpoint)
             return
-        points, is_sd = with_every_noise(likelihood, items), likelihood.is_sd & likelihood.is_free[items]
-        shares = self.shares * is_sd / (self.shares * is_sd).sum(axis=1, keepdims=True)
-        for _ in range(SHARING_ROUNDS):
+        # The first of these starts has found the scale, for the others too.
+        points, rounds = self.rivals[1].start, TILTING_ROUNDS
+        if self is self.rivals[1]:
+            points, rounds = with_every_noise(self.likelihood, items), SHARING_ROUNDS
+        is_sd, ranks = self.likelihood.is_sd & self.likelihood.is_free, np.cumsum(self.likelihood.is_sd)
+        shares = is_sd * self.tilt ** (ranks / ranks[-1])
+        for _ in range(rounds):
             _, _, information, squares, _ = self.likelihood(items, points, self._checkpoint)
             # variance·information is the degrees of freedom that a noise takes, and `misfit` is the factor by which
             # all the variances are too small.
             variances = points**2 * is_sd
-            misfit = np.maximum(
-                np.vecdot(variances, squares) / np.vecdot(variances, information), 1 / MOST_SHRINKING**2
-            )
-            wanted = np.sqrt(shares * (self.observations[items] * misfit)[:, None] / information)
+            misfit = np.maximum(np.vecdot(variances, squares) / np.vecdot(variances, information), MOST_SHRINKING**-2)
+            wanted = np.sqrt(shares * (self.observations * misfit / shares.sum(axis=1))[:, None] / information)
             points = np.where(is_sd & np.isfinite(wanted), wanted, points)
+        self.start = points
         self._try(items, points)
 
     def _movable(self, items: Array) -> Array:
-        return np.asarray(items[np.isfinite(self.at.cost[items]) & ~self.at.is_exact[items]])
+        """A search that has come close to a rival with a lower cost would only follow it."""
+        cost, point = self.at.cost[items], self.point[items]
+        movable = np.isfinite(cost) & ~self.at.is_exact[items]
+        for rival in self.rivals:
+            if (is_ahead := rival.at.cost[items] < cost).any():
+                unit = np.sqrt(rival.at.information[items])
+                own, other = point * unit, rival.point[items] * unit
+                sds = np.arcsinh(np.abs(own)) - np.arcsinh(np.abs(other))
+                apart = np.abs(np.where(self.likelihood.is_sd, sds, own - other)).max(axis=1)
+                movable &= ~(is_ahead & (apart < SAME_MAXIMUM))
+        return np.asarray(items[movable])
 
     def _restart(self, items: Array) -> None:
         """Rescale the sds while that pays, and start the search afresh in the units of where it then is."""
@@ -123,6 +151,25 @@ class Search(Fit):
         curvature = 1 + 2 * likelihood.is_noise * self.point[items] ** 2 * information
         self.inverse_hessian[items] = np.eye(curvature.shape[1]) / curvature[:, :, None]
         self.reach[items] = 1.0
+
+    def _measure_curvature(self, items: Array) -> None:
+        """By differences of the gradient. A search can stall in a narrow valley, as of a slope and an offset."""
+        point, columns = self.point[items], []
+        for step in DIFFERENCE * np.eye(point.shape[1]) if len(items) else ():
+            ends = [self._moved(items, point, sign * step) for sign in (1, -1)]
+            up, down = (self._slope(items, end, self.likelihood(items, end, self._checkpoint).gradient) for end in ends)
+            columns.append((up - down) / (2 * DIFFERENCE))
+        if columns:
+            hessian = np.stack(columns, axis=1)
+            known = np.isfinite(hessian).all(axis=(1, 2))
+            values, vectors = np.linalg.eigh(0.5 * (hessian + hessian.mT)[known])
+            self.inverse_hessian[items[known]] = vectors / np.maximum(np.abs(values), FLATTEST)[:, None] @ vectors.mT
+
+    def _moved(self, items: Array, points: Array, step: Array) -> Array:
+        """By a step in θ."""
+        unit = self.unit[items]
+        sds = unit * np.sinh(np.arcsinh(points / unit) + step)
+        return np.where(self.likelihood.is_noise & (unit > 0), sds, points + unit * step)
 
     def _slope(self, items: Array, points: Array, gradient: Array) -> Array:
         """The gradient by θ."""
@@ -142,9 +189,7 @@ class Search(Fit):
             items, slope, step, promised = items[going], slope[going], step[going], promised[going]
             if not len(items):
                 return
-            before, point, unit = self.at.cost[items], self.point[items], self.unit[items]
-            sds = unit * np.sinh(np.arcsinh(point / unit) + step)
-            points = np.where(is_noise & (unit > 0), sds, point + unit * step)
+            before, points = self.at.cost[items], self._moved(items, self.point[items], step)
             found = self._try(items, points)
             gained, change = before - found.cost, self._slope(items, points, found.gradient) - slope
             curvature, is_better = np.vecdot(step, change), gained > 0
@@ -160,7 +205,7 @@ class Search(Fit):
         return np.asarray(np.vecdot(slope, np.matvec(self.inverse_hessian[items], slope)))
 
     def _update(self, items: Array, step: Array, change: Array) -> None:
-        """BFGS (Nocedal and Wright, 2006, equation 6.17)."""
+        """BFGS: H becomes (I − syᵀ/sᵀy)·H·(I − ysᵀ/sᵀy) + ssᵀ/sᵀy, for the step s and the change y of the slope."""
         curvature, moved = np.vecdot(step, change)[:, None], np.matvec(self.inverse_hessian[items], change)
         other = (0.5 * (1 + np.vecdot(change, moved)[:, None] / curvature) * step - moved) / curvature
         half = step[:, :, None] * other[:, None, :]
@@ -169,9 +214,9 @@ class Search(Fit):
 
 def fit(likelihood: Likelihood, schedule: Schedule, watch: Watch) -> tuple[Array, Array, Outcome]:
     """The best parameters (B, P), and where (B) they fit the readings exactly."""
-    ranks = np.cumsum(likelihood.is_sd) * likelihood.is_sd
-    starts = [None, *(tilt**ranks for tilt in TILTS if likelihood.is_sd.any())]
-    searches = [Search(likelihood, shares, schedule.tolerance, watch) for shares in starts]
+    searches, sds = list[Search](), int((likelihood.is_sd & likelihood.is_free).any(axis=0).sum())
+    for tilt in (None, *(TILTS if sds > 1 else TILTS[:sds])):
+        Search(likelihood, tilt, searches, schedule.tolerance, watch)
     outcome = converge(searches, likelihood.readings.sum(axis=1), schedule, watch)
     points = np.array([each.point for each in searches])[outcome.winner, np.arange(len(outcome.winner))]
     return points, np.any([each.at.is_exact for each in searches], axis=0), outcome

@@ -105,14 +105,18 @@ def _move(
 
 
 @called
-def _compress(belief: Address, stride: int, states: int, most: int, reflectors: Address, is_exact: bool) -> None:
+def _compress(
+    belief: Address, stride: int, states: int, most: int, reflectors: Address, work: Address, is_exact: bool
+) -> None:
     """To D columns beside the flat ones, if there are more than `most`."""
     flat, count, made = int(belief[FLAT]), int(belief[COUNT]), 0
     if flat == states:
         # Over a long wait for the first reading, the transition would bend the flat columns into one.
-        made = triangularise(belief, stride, states, 0, 0, flat, reflectors, stride, True)
+        made = triangularise(belief, stride, states, 0, 0, flat, reflectors, stride, work, True)
     if count > flat + most:
-        made += triangularise(belief, stride, states, 1, flat, count, reflectors + made * stride, stride, is_exact)
+        made += triangularise(
+            belief, stride, states, 1, flat, count, reflectors + made * stride, stride, work, is_exact
+        )
         copy(belief + (states + 2) * stride, belief + states * stride, 0, 1, count)
         keep_first(belief + states * stride, 0, 1, flat + states, count)
         belief[COUNT] = flat + states
@@ -136,7 +140,9 @@ def _moments(belief: Address, stride: int, states: int, h: Address, f: Address) 
 
 
 @called
-def _write(belief: Address, stride: int, states: int, mean: Address, variance: Address, covariance: Address, rows: int) -> None:
+def _write(
+    belief: Address, stride: int, states: int, mean: Address, variance: Address, covariance: Address, rows: int
+) -> None:
     """The state's moments, with so many `rows` of the covariance."""
     short_loops()
     flat, count, shift = int(belief[FLAT]), int(belief[COUNT]), belief + states * stride
@@ -181,7 +187,7 @@ def _repeats(
             for m in range(j if noises and weight else 0):
                 weights[m] += weight * (rows + (j * row_stride + at_weights))[m]
             weights[j] += weight
-    triangularise(work + wide, wide, found, 0, 0, readings, work, 0, False)
+    triangularise(work + wide, wide, found, 0, 0, readings, work, 0, work + (found + 1) * wide, False)
     total = 0.0
     for i in range(found):
         total += math.log(abs((work + (i + 1) * wide)[i]))
@@ -223,8 +229,12 @@ def _filter(sizes: Sizes, window: Window, arrays: Forward) -> None:
                 _move(belief, before, stride, states, transition, bands, offset, root, noises)
                 for i in range(states if before[FLAT] or is_exact else 0):
                     first, last = int(bands[2 * i]), int(bands[2 * i + 1])
-                    drop_rounding(belief + i * stride, transition + 8 * i * states, first, last, before, stride, is_exact)
-            _compress(belief, stride, states, capacity - noises, records + 2 * readings * stride, is_exact)
+                    drop_rounding(
+                        belief + i * stride, transition + 8 * i * states, first, last, before, stride, is_exact
+                    )
+            # The next window may have more sources of noise, so there is always room for D.
+            most = min(capacity - noises, width - states - int(belief[FLAT]))
+            _compress(belief, stride, states, most, records + 2 * readings * stride, scratch, is_exact)
 
             y, observation = entry(window.y, item, step), entry(window.observation, item, step)
             noise, offset = entry(window.observation_noise, item, step), entry(window.observation_offset, item, step)

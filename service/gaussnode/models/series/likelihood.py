@@ -9,6 +9,7 @@ import numpy as np
 from gaussnode.batching.blocks import Results, Runner
 from gaussnode.engines.protocol import Array
 from gaussnode.models.series.chain import Plan, Solver, Sums, during
+from gaussnode.models.series.collapse import lower_root
 from gaussnode.models.series.continuous import discretised
 from gaussnode.models.series.system import NOISES, chain_of, intervals_of, offset_of
 
@@ -33,7 +34,7 @@ class Learned(NamedTuple):
 
     @property
     def entries(self) -> tuple[Array, Array]:
-        rows, columns = np.indices(self.sent.shape[1:])
+        rows, columns = np.meshgrid(*map(np.arange, self.sent.shape[1:]), indexing="ij")
         if self.how == "diagonal" and self.sent.shape[2] > 1:
             chosen = rows == columns
         else:
@@ -43,12 +44,16 @@ class Learned(NamedTuple):
     def start(self) -> tuple[Array, Array, Array]:
         """The parameters (B, P) as sent, which of them may move, and which (P) are sds."""
         if self.how == "scale":
-            return np.ones((len(self.sent), 1)), self.sent.any(axis=(1, 2))[:, None], np.array([self.is_noise])
+            return (
+                np.ones((len(self.sent), 1)),
+                np.reshape(self.sent.any(axis=(1, 2)), (-1, 1)),
+                np.array([self.is_noise]),
+            )
         (rows, columns), sent = self.entries, self.sent
         if self.is_noise and (self.how == "diagonal" or sent.shape[2] == 1):
             values = np.linalg.norm(sent, axis=2)
         else:
-            values = (np.linalg.qr(sent.mT, "r").mT if self.is_noise else sent)[:, rows, columns]
+            values = (lower_root(sent) if self.is_noise else sent)[:, rows, columns]
         is_sd = ((rows == columns) | (sent.shape[2] == 1)) & self.is_noise
         return values, (values != 0) | (self.how == "full"), is_sd
 
@@ -156,7 +161,7 @@ class Likelihood:
         fields = {name: partial(during, each) for name, each in self._fields(items, points).items()}
         times = None if self.times is None else taken(self.times)
         initial = self.initial and (taken(self.initial[0]), taken(self.initial[1]))
-        return Solver(chain_of(self.runner.device, taken(self.y), fields, self.plan.states, times, initial), checkpoint)
+        return Solver(chain_of(self.runner.device, self.y[items], fields, self.plan.states, times, initial), checkpoint)
 
     def _fields(self, items: Array, points: Array) -> dict[str, Array]:
         fields = {name: each if len(each) == 1 else each[items] for name, each in self.fields.items()}
@@ -169,7 +174,7 @@ class Likelihood:
         """What one evaluation holds for each series."""
         steps, (states, readings) = self.y.shape[1], self.plan
         by_step = 0 if self.times is None else 8 * steps * states**2
-        return self.plan.item_numbers(steps) + steps * readings + by_step + 4 * (states + readings) ** 2
+        return int(self.plan.item_numbers(steps) + steps * readings + by_step + 4 * (states + readings) ** 2)
 
     def __call__(self, items: Array, points: Array, checkpoint: Callable[[], None]) -> Evaluation:
         formula = partial(self._evaluate, checkpoint)
@@ -219,7 +224,7 @@ class Likelihood:
             part, intervals = _Equation.of(Sums(*(each[:, window] for each in moves))), intervals_of(times, window)
             drift, root = fields["drift"](window), fields["diffusion"](window)
             squares, information = (each.reshape(count, -1, states, states) for each in part[1:3])
-            # The step's noise is linear in the diffusion, and its adjoint is the same integral for the transposed drift.
+            # A step's noise is linear in the diffusion. The adjoint is the same integral for the transposed drift.
             adjoint = discretised(drift.mT, squares, intervals)
             total.values[...] += np.matvec(adjoint.integral, part.values).sum(axis=1)
             total.squares[...] += adjoint.noise.sum(axis=1)

@@ -2,8 +2,8 @@
 
 import math
 
-from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, short_loops
-from gaussnode.models.series.rows import ROUNDING, called, dot, inlined, keep_first, registers, subtract_exactly
+from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, load, short_loops, store
+from gaussnode.models.series.rows import ROUNDING, called, difference, dot, inlined, keep_first, registers
 
 # The notes of a row: the variance of its noise, and 1 if its reading was seen.
 VARIANCE, SEEN = -1, -2
@@ -52,6 +52,8 @@ def decorrelate(
             earlier = mixed + j * stride
             shared = dot(row, earlier, noises) if earlier[VARIANCE] > 0 else 0.0
             if shared != 0:
-                subtract_exactly(row, shared / earlier[VARIANCE], earlier, at_weights // 8 + j + 1)
+                weight = shared / earlier[VARIANCE]
+                for k in range(registers(at_weights // 8 + j + 1)):
+                    store(row + BYTES * k, difference(load(row + BYTES * k), weight * load(earlier + BYTES * k)))
         left = dot(row, row, noises)
         row[VARIANCE] = 0.0 if left <= ROUNDING**2 * whole else left

@@ -17,6 +17,7 @@ from gaussnode.engines.kernels.vectors import (
     first_lanes,
     lane_sum,
     load,
+    load_first,
     repeated,
     short_loops,
     store,
@@ -191,22 +192,26 @@ def absorb(
             _squared_norms(norms, belief, stride, states, False)
     squared_norm = dot(f, f, count)
     dots(seen, belief, stride, states + 1, f, count)
-    variance, residual, terms = squared_norm + sd * sd, y, 0.0
+    variance, expected, terms = squared_norm + sd * sd, repeated(0.0), repeated(0.0)
     spread, precision = math.sqrt(variance), 0.0 if variance < UNDERFLOW else 1 / variance
-    for i in range(states):
-        residual -= h[i] * mean[i]
-        gain[i] = gain[i] if is_flat else precision * seen[i]
-        terms += abs(h[i] * gain[i])
+    for k in range(registers(states)):
+        at, left = BYTES * k, states - LANES * k
+        weights = load_first(h + at, left)
+        gains = load_first(gain + at, left) if is_flat else precision * load_first(seen + at, left)
+        expected, terms = expected + weights * load_first(mean + at, left), terms + absolute(weights * gains)
+        store(gain + at, gains)
+    residual, cancels = y - lane_sum(expected), lane_sum(terms) > CANCELLING_GAIN
     record[INNOVATION], record[INVERSE_SD] = residual - seen[states], 0.0 if is_flat else spread * precision
     if variance < UNDERFLOW and not is_flat:
         return 0.0
-    deferred = residual if terms > CANCELLING_GAIN and sd > 0 else 0.0
+    deferred = residual if cancels and sd > 0 else 0.0
     seen[states] -= deferred
-    for i in range(states):
-        mean[i] += gain[i] * (residual - deferred)
+    for k in range(registers(states)):
+        at = BYTES * k
+        store(mean + at, load_first(mean + at, states - LANES * k) + (residual - deferred) * load(gain + at))
     if squared_norm > 0 and variance >= UNDERFLOW:
         record[MOVE] = precision * (residual - deferred)
-        if is_flat or terms > CANCELLING_GAIN:
+        if is_flat or cancels:
             record[PIVOT], record[ALPHA] = flat, 0.0
             _rotate(belief, stride, states, f, -deferred / sd if deferred else 0.0, work + stride)
         else:

@@ -32,7 +32,7 @@ from gaussnode.engines.protocol import Array
 # It is 65,000 units of the last place, since the terms carry the rounding of earlier steps.
 ROUNDING = 2.0**-36
 # A reflection loses about as many digits as its pivot is smaller than its row. Below this share of the row's
-# squared norm, the largest entry is the pivot instead (Powell and Reid, 1969).
+# squared norm, the largest entry is the pivot instead.
 WEAK_PIVOT = 1e-4
 # A sum of squares below this has lost digits to underflow, and its reciprocal is about to overflow.
 UNDERFLOW = 1e-300
@@ -111,14 +111,10 @@ def subtract(row: Address, weight: float, other: Address, count: int) -> None:
         store(row + BYTES * k, load(row + BYTES * k) - weight * load(other + BYTES * k))
 
 
-@called
-def subtract_exactly(row: Address, weight: float, other: Address, count: int) -> None:
-    """The same, with 0 for a difference that is only rounding."""
-    short_loops()
-    for k in range(registers(count)):
-        before = load(row + BYTES * k)
-        after = before - weight * load(other + BYTES * k)
-        store(row + BYTES * k, where(absolute(after) <= ROUNDING * absolute(before), 0.0, after))
+@inlined
+def difference(before: Vector, taken: Vector) -> Vector:
+    """With 0 where only rounding is left."""
+    return where(absolute(before - taken) <= ROUNDING * absolute(before), 0.0, before - taken)
 
 
 @called
@@ -202,6 +198,7 @@ def triangularise(
     last: int,
     reflectors: Address,
     reflector_stride: int,
+    work: Address,
     keeps_rank: bool,
 ) -> int:
     """Rotate the columns from `first` up to `last` until they are lower triangular, by Householder reflections.
@@ -212,33 +209,33 @@ def triangularise(
     short_loops()
     made, end = 0, registers(last)
     for i in range(min(rows, last - first - 1)):
-        row, reflector, column = matrix + i * stride, reflectors + made * reflector_stride, first + i
-        start, swapped, squares = column >> 3, column, repeated(0.0)
+        column, row, reflector = first + i, matrix + i * stride, reflectors + made * reflector_stride
+        start, swapped, left = column >> 3, column, rows + carried - i
         for k in range(start, end):
-            values = between(row, k, column, last)
-            squares += values * values
-        squared_norm = lane_sum(squares)
+            store(reflector + BYTES * k, between(row, k, column, last))
+        # All the products are taken before the norm is known, so that none waits for its square root.
+        dots(work, row + BYTES * start, stride, left, reflector + BYTES * start, last - LANES * start)
+        squared_norm, pivot = work[0], row[column]
         if squared_norm < UNDERFLOW:
             for j in range(column + 1, last):
                 row[j] = 0.0
             continue
-        if row[column] * row[column] < WEAK_PIVOT * squared_norm:
+        if pivot * pivot < WEAK_PIVOT * squared_norm:
             swapped = largest(row, column, last)
-            swap_columns(row, stride, rows + carried - i, column, swapped)
-        pivot = row[column]
+            swap_columns(row, stride, left, column, swapped)
+            reflector[swapped], pivot = pivot, row[column]
         norm = math.copysign(math.sqrt(squared_norm), pivot)
         weight = 1 / (squared_norm + norm * pivot)
+        for j in range(1, left):
+            work[j] = weight * (work[j] + norm * (row + j * stride)[column])
         for k in range(start, end):
-            values = between(row, k, column, last)
-            store(reflector + BYTES * k, with_entry(values, k, column, pivot + norm))
-            store(row + BYTES * k, with_entry(load(row + BYTES * k) - values, k, column, -norm))
+            at, values = row + BYTES * k, load(reflector + BYTES * k)
+            store(at, with_entry(load(at) - values, k, column, -norm))
+            values = with_entry(values, k, column, pivot + norm)
+            store(reflector + BYTES * k, values)
+            for j in range(1, left):
+                at = at + stride
+                store(at, difference(load(at), work[j] * values) if keeps_rank else load(at) - work[j] * values)
         reflector[COLUMN], reflector[SWAPPED], reflector[WEIGHT] = column, swapped, weight
-        reflector, count = reflector + BYTES * start, last - LANES * start
-        for below in range(i + 1, rows + carried):
-            row = matrix + (below * stride + BYTES * start)
-            if keeps_rank:
-                subtract_exactly(row, weight * dot(row, reflector, count), reflector, count)
-            else:
-                subtract(row, weight * dot(row, reflector, count), reflector, count)
         made += 1
     return made

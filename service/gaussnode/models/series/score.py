@@ -1,4 +1,4 @@
-"""The gradient of the log-likelihood, by the disturbance smoother (Durbin and Koopman, 2012, sections 4.5 and 7.3).
+"""The gradient of the log-likelihood, by the disturbance smoother of Durbin and Koopman.
 
 Going back in time, r is the gradient by the predicted state's mean and N its variance; u and V are the same for the
 readings. With x the smoothed state:
@@ -95,7 +95,9 @@ def _add_matrix(sums: Address, r: Address, rows: int, x: Address, states: int, s
 
 
 @called
-def _smoothed(x: Address, belief: Address, tape_stride: int, r: Address, stride: int, states: int, columns: int, row: Address) -> None:
+def _smoothed(
+    x: Address, belief: Address, tape_stride: int, r: Address, stride: int, states: int, columns: int, row: Address
+) -> None:
     """x = mean + factor·(shift + factorᵀr), for the filtered belief and the r of the later readings."""
     short_loops()
     count, shift = int(belief[COUNT]), belief + states * tape_stride
@@ -170,7 +172,7 @@ def _score(sizes: Sizes, window: Window, arrays: Score) -> None:
             if move < 0:
                 continue
             if columns + readings > most_columns(states, readings):
-                triangularise(r, stride, states, 0, 1, columns, scratch, 0, False)
+                triangularise(r, stride, states, 0, 1, columns, scratch, 0, x, False)
                 columns = min(columns, states + 1)
             values_at, sums = entry(arrays.transition_values, item, move), entry(arrays.transition_noise, item, move)
             _add_noise(values_at, sums, arrays.transition_noise.shape[2], r, stride, states, columns)

@@ -17,6 +17,7 @@ from gaussnode.errors import Place
 from gaussnode.models.loop import Schedule
 from gaussnode.models.series import fit as fitting
 from gaussnode.models.series.chain import Moments, Plan, Solver, during
+from gaussnode.models.series.collapse import lower_root
 from gaussnode.models.series.likelihood import How, Likelihood
 from gaussnode.models.series.system import NOISES, Field, chain_of, roots, square
 from gaussnode.operations.jobs.inputs import GivenGaussian
@@ -31,6 +32,7 @@ class GivenField(NamedTuple):
     name: str
     values: Array
     place: Place
+    has_nulls: bool
     checkpoint: Callable[[], None] = lambda: None
 
     def parts(self) -> list[slice]:
@@ -45,14 +47,36 @@ class GivenField(NamedTuple):
         status: Status = ()
         for steps in self.parts():
             self.checkpoint()
-            part = self.values[:, steps]
+            part = self._filled(steps)
             found, faults = semidefinite.from_entries(device, part.reshape(-1, *part.shape[2:]))
             status += tuple(self._of_items(each, part.shape[1], steps.start) for each in faults)
         require(device, status, self.place)
-        if len(self.parts()) == 1:
+        if len(self.parts()) == 1 and not self.has_nulls:
             return partial(during, square(found.root).reshape(self.values.shape))
         # All the roots of a long series would be memory that grows with it.
-        return lambda steps: roots(device, self.values[:, steps])
+        return lambda steps: roots(device, self._filled(steps)) + np.where(self.unread(steps)[..., None], np.nan, 0.0)
+
+    def unread(self, steps: slice) -> Array:
+        """Marks (items, steps, M) the readings whose variance is null."""
+        values = during(self.values, steps)
+        return np.isnan(values if values.ndim == 3 else values.diagonal(0, 2, 3))
+
+    def _filled(self, steps: slice) -> Array:
+        """With unit noise for those readings."""
+        if not self.has_nulls:
+            return self.values[:, steps]
+        unread = self.unread(steps)
+        return np.where(unread[..., None] | unread[..., None, :], np.eye(unread.shape[2]), during(self.values, steps))
+
+    def check_nulls(self, device: Device, y: Array) -> None:
+        """The noise of a reading that was not made may be null."""
+        unread = self.unread(slice(None))
+        wrong = np.zeros((batch_length((y, unread)), unread.shape[1]), bool)
+        wrong[:, : y.shape[1]] = (unread[:, : y.shape[1]] & ~np.isnan(y)).any(axis=2)
+        if self.values.ndim == 4:
+            wrong |= (np.isnan(self.values) & ~unread[..., None] & ~unread[..., None, :]).any(axis=(2, 3))
+        reason = "Step {coordinate} has a null. Send a number, unless the reading and its own variance are both null."
+        require(device, failing(device, wrong, "not_finite", reason), self.place)
 
     def _of_items(self, fault: Fault, steps: int, first: int) -> Fault:
         """From a fault of some matrices to one of the items that they belong to."""
@@ -106,6 +130,9 @@ class Given(NamedTuple):
     plan: Plan
 
     def inputs(self, runner: Runner) -> list[object]:
+        for each in self.fields:
+            if each.has_nulls:
+                each.check_nulls(runner.device, self.y)
         fields = (each._replace(checkpoint=runner.watch.checkpoint) for each in self.fields)
         return [self.y, self.times, self.initial, *fields]
 
@@ -146,7 +173,7 @@ def _overflow(device: Device, solver: Solver) -> Status:
 
 def _next(solver: Solver) -> Results:
     mean, root = solver.state()
-    lower = np.linalg.qr(root.mT, "r").mT
+    lower = lower_root(root)
     signs = np.where(lower.diagonal(0, 1, 2) < 0, -1.0, 1.0)
     # Adding 0 turns −0 into 0.
     return {"next/mean": mean, "next/covariance_cholesky": lower * signs[:, None, :] + 0.0}
@@ -231,7 +258,7 @@ def fit(runner: Runner, given: Given, learn: Mapping[str, How], schedule: Schedu
     require(device, status + failing(device, np.isinf(outcome.cost_trace[:, -1]), "out_of_range", reason), given.place)
 
     learned, results = likelihood.values(items, points), Results()
-    for name, values, place, _ in given.fields:
+    for name, values, place, *_ in given.fields:
         if place.pointer.startswith("/system/"):
             value = learned[name] if name in learned else np.broadcast_to(values[:, 0], (count, *values.shape[2:]))
             if name in learned and name in NOISES:

@@ -26,7 +26,9 @@ from gaussnode.models.series.score import SCORE, Score, most_columns
 # The numbers in the matrices of a window, were they all to vary. It is a few milliseconds of work.
 WINDOW_NUMBERS = 2**20
 # The tape of one stretch of steps, or of several short series. What is used of it stays in an L2 cache.
-TAPE_NUMBERS = 2**17
+TAPE_NUMBERS = 2**18
+# A series of up to so many stretches is taped whole, since an L3 cache is still faster than filtering twice.
+WHOLE_TAPES = 4
 _NOTHING = np.empty((1, 1, 0))
 
 
@@ -85,6 +87,8 @@ class Plan(NamedTuple):
 
     def stretch(self, steps: int) -> int:
         """The steps that are taped at once. The belief before each stretch is kept, so they must not be too many."""
+        if 0 < steps * self.slot <= WHOLE_TAPES * TAPE_NUMBERS:
+            return steps
         return max(TAPE_NUMBERS // self.slot, math.isqrt(steps) // 4, 1)
 
     def item_numbers(self, steps: int = 0) -> int:

@@ -21,13 +21,13 @@ TILTS = (1.0, 1e4, 1e-4)
 # The rounds that find the first of those starts, and each other one from it.
 SHARING_ROUNDS, TILTING_ROUNDS = 4, 2
 # Two searches whose θ differ by less than this are on their way to the same maximum.
-SAME_MAXIMUM = 1.0
+SAME_MAXIMUM = 1.5
 # A sweep is so many steps that lower the cost, or at most so many tries.
 STEPS, TRIES = 4, 30
 # The most by which one step changes the θ of an sd, and one rescaling divides a variance.
 LONGEST_STEP, MOST_SHRINKING = 2.0, 1e12
 # Rescaling goes on while it gains so many nats. After that the quasi-Newton steps do better.
-RESCALING_GAIN = 2.0
+RESCALING_GAIN = 10.0
 # Up to so many parameters, a leap measures the curvature, by differences of this size in θ and down to this value.
 MOST_DIFFERENCED, DIFFERENCE, FLATTEST = 64, 1e-3, 1e-12
 # A search rests once its next step promises less than this share of the tolerance, or than rounding in the cost.

@@ -35,7 +35,7 @@ class Learned(NamedTuple):
     @property
     def entries(self) -> tuple[Array, Array]:
         rows, columns = np.meshgrid(*map(np.arange, self.sent.shape[1:]), indexing="ij")
-        if self.how == "diagonal" and self.sent.shape[2] > 1:
+        if self.how == "diagonal" and not self.name.endswith(("offset", "variance")):
             chosen = rows == columns
         else:
             chosen = (rows >= columns) | (not self.is_noise)

@@ -7,7 +7,7 @@ or subtracted from a covariance, the smoother needs no test of rank, and is as a
 
 from typing import NamedTuple
 
-from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, load, repeated, short_loops, store
+from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, Vector, load, repeated, short_loops, store
 from gaussnode.engines.protocol import Array
 from gaussnode.models.series.layout import (
     ALPHA,
@@ -35,8 +35,6 @@ from gaussnode.models.series.rows import (
     WEIGHT,
     between,
     called,
-    combine,
-    combined,
     dot,
     entry,
     inlined,
@@ -62,19 +60,33 @@ class Backward(NamedTuple):
 
 
 @inlined
+def _combined_pair(weights: Address, first: int, last: int, column: Address, stride: int) -> tuple[Vector, Vector]:
+    """Two registers of Σ weights[j]·row j. The second may lie past the columns of W, where nothing reads it."""
+    short_loops()
+    left, right, at = repeated(0.0), repeated(0.0), column + first * stride
+    for j in range(first, last):
+        left, right, at = left + weights[j] * load(at), right + weights[j] * load(at + BYTES), at + stride
+    return left, right
+
+
+@inlined
 def _reflect(
     root: Address, stride: int, columns: int, u: Address, first: int, last: int, weight: float, pivot: int, own: float
 ) -> None:
     """With τ = uᵀW over the rows from `first` up to `last`: row j loses weight·u[j]·τ, but row `pivot` is own·τ."""
     short_loops()
-    for k in range(registers(columns)):
-        column = root + BYTES * k
-        total = combined(u, first, last, column, stride)
-        scaled = weight * total
+    for pair in range((registers(columns) + 1) >> 1):
+        column = root + 2 * BYTES * pair
+        left, right = _combined_pair(u, first, last, column, stride)
+        at, left_step, right_step = column + first * stride, weight * left, weight * right
         for j in range(first, last):
-            store(column + j * stride, load(column + j * stride) - u[j] * scaled)
+            entry_of_u = u[j]
+            store(at, load(at) - entry_of_u * left_step)
+            store(at + BYTES, load(at + BYTES) - entry_of_u * right_step)
+            at = at + stride
         if pivot >= 0:
-            store(column + pivot * stride, own * total)
+            store(column + pivot * stride, own * left)
+            store(column + (pivot * stride + BYTES), own * right)
 
 
 @called
@@ -165,7 +177,10 @@ def _times_root(target: Address, belief: Address, root: Address, stride: int, st
     """factor·W, which is a root of the state's covariance."""
     short_loops()
     for i in range(states):
-        combine(target + i * stride, belief + i * stride, 0, int(belief[COUNT]), root, stride, columns)
+        for pair in range((registers(columns) + 1) >> 1):
+            left, right = _combined_pair(belief + i * stride, 0, int(belief[COUNT]), root + 2 * BYTES * pair, stride)
+            store(target + (i * stride + 2 * BYTES * pair), left)
+            store(target + (i * stride + 2 * BYTES * pair + BYTES), right)
 
 
 def _smooth(sizes: Sizes, window: Window, arrays: Backward) -> None:

@@ -207,7 +207,7 @@ class Solver:
 
     def smooth(self, wanted: Collection[str] = ()) -> Moments:
         """As `filter`, but the state's moments are given all the readings. `wanted` may have "cross_covariance"."""
-        moments, carried = self._moments([*wanted, "mean"], self.steps), self._zeros(self.plan.width + 1)
+        moments, carried = self._moments([*wanted, "mean"], self.steps), self._zeros(self.plan.width + 2)
         self.may_collapse = self._is_worth_collapsing(wanted)
 
         def arrays(first: int, tape: Array) -> Backward:

@@ -35,6 +35,8 @@ def log_density(
         except Refusal as refused:
             raise with_remedy(refused, given, REMEDY) from None
     xp, each = runner.device.xp, [name for name in {*outputs, "log_density"} if name != "total"]
+    if not batch_length(given):  # What an empty batch shares may be singular, and is of no account.
+        given = GivenGaussian("variance", given.vector, xp.ones((0, given.dimension)), given.place)
     marks = runner.map(lambda found: {"": found}, [ReadBy(given, _has_null_directions)], given.width)[""]
     if not any_true(runner.device, marks):
         return scores.log_density(runner, x, given, all_pairs, has_missing, outputs)
@@ -46,6 +48,8 @@ def log_density(
         return _on_support(runner, points, gaussians, all_pairs, has_missing, each)
 
     if all_pairs:
+        # Checked whole, so that a faulty item is named by its place in the batch that was sent.
+        runner.map(lambda mean: {}, [ReadBy(given, GivenGaussian.read_mean)], given.width)
         ways = (partial(_by_gaussian, runner, way, x) for way in (definite, on_support))
         results = _swapped(runner, in_parts(runner, next(ways), next(ways), marks, [given]))
     else:
@@ -117,7 +121,6 @@ def _on_support(
 
     if not all_pairs:
         return paired(x, given)
-    runner.map(lambda mean: {}, [ReadBy(given, GivenGaussian.read_mean)], given.width)  # To name each faulty item.
     columns = []
     for item in range(batch_length(given)):
         runner.watch.checkpoint()

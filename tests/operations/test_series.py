@@ -295,6 +295,7 @@ def test_many_readings_of_few_states_are_collapsed_only_where_that_is_right(kind
 
 
 UNSEEN = [
+    {"transition": [[0.68, 0.24], [0.24, 0.82]], "observation": [[0.6, 0.8]]},
     {"observation": [[0.0, 1.0]]},
     {"transition": np.eye(2), "observation": [[0.3, 0.7]]},
     {"transition": np.outer([0.3, 0.7], [0.1, 0.9])},

@@ -11,7 +11,7 @@ from gaussnode.engines.protocol import Array
 from gaussnode.models.series.chain import Plan, Solver, Sums, during
 from gaussnode.models.series.collapse import lower_root
 from gaussnode.models.series.continuous import discretised
-from gaussnode.models.series.system import NOISES, chain_of, intervals_of, offset_of
+from gaussnode.models.series.system import NOISES, Field, chain_of, intervals_of, offset_of
 
 How = Literal["full", "diagonal", "scale"]
 # A reading that is predicted to within this share of its size is predicted exactly, but for rounding.
@@ -158,16 +158,16 @@ class Likelihood:
         def taken(array: Array) -> Array:
             return array if len(array) == 1 else array[items]
 
-        fields = {name: partial(during, each) for name, each in self._fields(items, points).items()}
+        fields = self.fields_at(items, points)
         times = None if self.times is None else taken(self.times)
         initial = self.initial and (taken(self.initial[0]), taken(self.initial[1]))
         return Solver(chain_of(self.runner.device, self.y[items], fields, self.plan.states, times, initial), checkpoint)
 
-    def _fields(self, items: Array, points: Array) -> dict[str, Array]:
+    def fields_at(self, items: Array, points: Array) -> dict[str, Field]:
         fields = {name: each if len(each) == 1 else each[items] for name, each in self.fields.items()}
         for name, value in self.values(items, points).items():
             fields[name] = value.reshape(len(items), *fields[name].shape[1:])
-        return fields
+        return {name: partial(during, each) for name, each in fields.items()}
 
     @property
     def item_numbers(self) -> int:
@@ -214,7 +214,7 @@ class Likelihood:
         """From the gradients by each step's transition to those by the drift, the diffusion and the offset's rate."""
         assert self.times is not None
         states, times = self.plan.states, self.times if len(self.times) == 1 else self.times[items]
-        fields = {name: partial(during, each) for name, each in self._fields(items, points).items()}
+        fields = self.fields_at(items, points)
         drifts = [each for each in self.learned if each.name == "drift"]
         count, steps = moves.values.shape[:2]
         total = _Equation(np.zeros((count, states)), *np.zeros((4, count, states, states)))

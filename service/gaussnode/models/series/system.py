@@ -10,6 +10,7 @@ from gaussnode.beliefs.covariance import semidefinite
 from gaussnode.engines.protocol import Array, Engine
 from gaussnode.models.series.chain import Chain, Linear
 from gaussnode.models.series.continuous import discretised
+from gaussnode.models.series.rows import ROUNDING
 
 # A field during some steps: (items or 1, steps or 1, …). A noise is a root of its covariance, and a variance is an sd.
 Field: TypeAlias = Callable[[slice], Array]
@@ -28,6 +29,22 @@ def roots(engine: Engine, covariances: Array) -> Array:
     finite = np.isfinite(matrices).all(axis=(1, 2), keepdims=True)
     found = semidefinite.from_entries(engine, np.where(finite, matrices, 0.0))[0].root
     return square(np.where(finite, found, np.nan)).reshape(covariances.shape)
+
+
+def has_hidden_mode(fields: Mapping[str, Field]) -> Array:
+    """(items or 1): a constant system has an eigenvector whose readings cancel, so they never determine the state.
+
+    The filter alone can miss one that decays, since its rounding in the other directions outlives it.
+    """
+    moves, sensor = (fields.get("transition") or fields["drift"])(slice(2)), fields["observation"](slice(2))
+    if moves.shape[1] != 1 or sensor.shape[1] != 1 or moves.shape[2] == 1:
+        return np.zeros(1, bool)
+    try:
+        modes = np.linalg.eig(moves[:, 0]).eigenvectors
+    except np.linalg.LinAlgError:  # Entries near the end of a double's range. The filter then decides alone.
+        return np.zeros(1, bool)
+    seen, terms = np.abs(sensor[:, 0] @ modes), np.abs(sensor[:, 0]) @ np.abs(modes)
+    return np.asarray(((seen <= ROUNDING * terms).all(axis=1) & terms.any(axis=1)).any(axis=1))
 
 
 def intervals_of(times: Array, steps: slice) -> Array:

@@ -19,7 +19,7 @@ from gaussnode.models.series import fit as fitting
 from gaussnode.models.series.chain import Moments, Plan, Solver, during
 from gaussnode.models.series.collapse import lower_root
 from gaussnode.models.series.likelihood import How, Likelihood
-from gaussnode.models.series.system import NOISES, Field, chain_of, roots, square
+from gaussnode.models.series.system import NOISES, Field, chain_of, has_hidden_mode, roots, square
 from gaussnode.operations.jobs.inputs import GivenGaussian
 
 # The numbers in the covariances that are factorised at once.
@@ -146,7 +146,9 @@ class Given(NamedTuple):
         )
 
 
-def _faults(device: Device, solver: Solver) -> Status:
+def _faults(device: Device, solver: Solver, fields: Mapping[str, Field]) -> Status:
+    flat = np.maximum(solver.undetermined, solver.chain.initial is None and has_hidden_mode(fields))
+
     def contradicted(item: int, _: int) -> str:
         return (
             f"Step {solver.contradiction[item]} has a reading with no noise that differs from what was already known "
@@ -155,14 +157,14 @@ def _faults(device: Device, solver: Solver) -> Status:
 
     def undetermined(item: int, _: int) -> str:
         return (
-            f"The readings leave {solver.undetermined[item]} of the first state's {solver.plan.states} directions "
+            f"The readings leave {flat[item]} of the first state's {solver.plan.states} directions "
             "undetermined. Send `initial` or more readings, or drop a state that they do not show."
         )
 
     return (
         _overflow(device, solver)
         + failing(device, solver.contradiction >= 0, "out_of_range", contradicted)
-        + failing(device, solver.undetermined > 0, "degenerate_data", undetermined)
+        + failing(device, flat > 0, "degenerate_data", undetermined)
     )
 
 
@@ -209,7 +211,7 @@ def track(
         fields = {each.name: field for each, field in zip(given.fields, read, strict=True)}
         solver = Solver(chain_of(device, y, fields, given.plan.states, times, initial), runner.watch.checkpoint, limits)
         moments = solver.smooth(wanted) if smooths else solver.filter(wanted)
-        status, ahead = _faults(device, solver), horizon * ("forecast" in outputs)
+        status, ahead = _faults(device, solver, fields), horizon * ("forecast" in outputs)
         results = {"log_likelihood": solver.log_likelihood} | _per_step(device, moments, outputs)
         # With regular steps, `next` is a step past the last reading.
         forecasts = [solver.forecast(1)] if ahead and times is None else []
@@ -247,7 +249,8 @@ def fit(runner: Runner, given: Given, learn: Mapping[str, How], schedule: Schedu
         solver.filter()
         too_few = likelihood.readings[items].sum(axis=1) <= given.plan.states * (initial is None)
         reason = "There are too few readings to learn from, once those that fix the first state are counted. Send more."
-        require(device, _faults(device, solver) + failing(device, too_few, "degenerate_data", reason), given.place)
+        status = _faults(device, solver, likelihood.fields_at(items, points))
+        require(device, status + failing(device, too_few, "degenerate_data", reason), given.place)
         return {}
 
     runner.map(check, [items, fitting.with_every_noise(likelihood, items)], likelihood.item_numbers, arrange=False)

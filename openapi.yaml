@@ -1517,6 +1517,187 @@ paths:
         '422': {$ref: '#/components/responses/Error422'}
         '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
+  /v1/series/filter:
+    post:
+      operationId: seriesFilter
+      summary: The Kalman filter over a whole series
+      tags: [series]
+      parameters:
+      - {$ref: '#/components/parameters/engine'}
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: '#/components/schemas/FilterRequest'}
+            example:
+              y:
+              - [4.2]
+              - [3.9]
+              - [null]
+              - [5.1]
+              - [5.6]
+              system:
+                transition:
+                - [1.0]
+                transition_noise:
+                - [0.5]
+                observation:
+                - [1.0]
+                observation_variance: [2.0]
+              horizon: 2
+          application/vnd.msgpack:
+            schema: {$ref: '#/components/schemas/PackedFilterRequest'}
+      responses:
+        '200':
+          description: The Kalman filter over a whole series.
+          headers:
+            Gaussnode-Engine: {$ref: '#/components/headers/Gaussnode-Engine'}
+            Server-Timing: {$ref: '#/components/headers/Server-Timing'}
+          content:
+            application/json:
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/FilterResultSingle'}
+                - {$ref: '#/components/schemas/FilterResultBatch'}
+                - {$ref: '#/components/schemas/FilterResultSkipped'}
+            application/vnd.msgpack:
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/PackedFilterResultSingle'}
+                - {$ref: '#/components/schemas/PackedFilterResultBatch'}
+                - {$ref: '#/components/schemas/PackedFilterResultSkipped'}
+        '400': {$ref: '#/components/responses/Error400'}
+        '401': {$ref: '#/components/responses/Error401'}
+        '406': {$ref: '#/components/responses/Error406'}
+        '408': {$ref: '#/components/responses/Error408'}
+        '413': {$ref: '#/components/responses/Error413'}
+        '415': {$ref: '#/components/responses/Error415'}
+        '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
+        '503': {$ref: '#/components/responses/Error503'}
+  /v1/series/smooth:
+    post:
+      operationId: seriesSmooth
+      summary: The states of a series, given all its readings
+      tags: [series]
+      parameters:
+      - {$ref: '#/components/parameters/engine'}
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: '#/components/schemas/SmoothRequest'}
+            example:
+              y:
+              - [4.2]
+              - [3.9]
+              - [null]
+              - [5.1]
+              - [5.6]
+              system:
+                transition:
+                - [1.0]
+                transition_noise:
+                - [0.5]
+                observation:
+                - [1.0]
+                observation_variance: [2.0]
+              horizon: 2
+          application/vnd.msgpack:
+            schema: {$ref: '#/components/schemas/PackedSmoothRequest'}
+      responses:
+        '200':
+          description: The states of a series, given all its readings.
+          headers:
+            Gaussnode-Engine: {$ref: '#/components/headers/Gaussnode-Engine'}
+            Server-Timing: {$ref: '#/components/headers/Server-Timing'}
+          content:
+            application/json:
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/SmoothResultSingle'}
+                - {$ref: '#/components/schemas/SmoothResultBatch'}
+                - {$ref: '#/components/schemas/SmoothResultSkipped'}
+            application/vnd.msgpack:
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/PackedSmoothResultSingle'}
+                - {$ref: '#/components/schemas/PackedSmoothResultBatch'}
+                - {$ref: '#/components/schemas/PackedSmoothResultSkipped'}
+        '400': {$ref: '#/components/responses/Error400'}
+        '401': {$ref: '#/components/responses/Error401'}
+        '406': {$ref: '#/components/responses/Error406'}
+        '408': {$ref: '#/components/responses/Error408'}
+        '413': {$ref: '#/components/responses/Error413'}
+        '415': {$ref: '#/components/responses/Error415'}
+        '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
+        '503': {$ref: '#/components/responses/Error503'}
+  /v1/series/fit:
+    post:
+      operationId: seriesFit
+      summary: The system under which a series is likeliest
+      tags: [series]
+      parameters:
+      - {$ref: '#/components/parameters/engine'}
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: '#/components/schemas/SeriesFitRequest'}
+            example:
+              y:
+              - [4.2]
+              - [3.9]
+              - [null]
+              - [5.1]
+              - [5.6]
+              - [5.0]
+              - [6.3]
+              - [5.9]
+              - [7.2]
+              - [6.6]
+              system:
+                transition:
+                - [1.0]
+                transition_noise:
+                - [0.5]
+                observation:
+                - [1.0]
+                observation_variance: [2.0]
+              learn: {transition_noise: scale, observation_variance: scale}
+          application/vnd.msgpack:
+            schema: {$ref: '#/components/schemas/PackedSeriesFitRequest'}
+      responses:
+        '200':
+          description: The system under which a series is likeliest.
+          headers:
+            Gaussnode-Engine: {$ref: '#/components/headers/Gaussnode-Engine'}
+            Server-Timing: {$ref: '#/components/headers/Server-Timing'}
+          content:
+            application/json:
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/SeriesFitResultSingle'}
+                - {$ref: '#/components/schemas/SeriesFitResultBatch'}
+                - {$ref: '#/components/schemas/SeriesFitResultSkipped'}
+            application/vnd.msgpack:
+              schema:
+                anyOf:
+                - {$ref: '#/components/schemas/PackedSeriesFitResultSingle'}
+                - {$ref: '#/components/schemas/PackedSeriesFitResultBatch'}
+                - {$ref: '#/components/schemas/PackedSeriesFitResultSkipped'}
+            application/x-ndjson:
+              schema: {type: string, description: 'Lines of {"iteration", "cost"}, and then one of {"result"} or {"error"}.'}
+        '400': {$ref: '#/components/responses/Error400'}
+        '401': {$ref: '#/components/responses/Error401'}
+        '406': {$ref: '#/components/responses/Error406'}
+        '408': {$ref: '#/components/responses/Error408'}
+        '413': {$ref: '#/components/responses/Error413'}
+        '415': {$ref: '#/components/responses/Error415'}
+        '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
+        '503': {$ref: '#/components/responses/Error503'}
   /v1/table:
     post:
       operationId: table
@@ -2404,6 +2585,266 @@ components:
         cupy: {$ref: '#/components/schemas/EngineInfo', description: The GPU engine.}
       required: [numpy, cupy]
       additionalProperties: false
+    FilterRequest:
+      type: object
+      properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        y:
+          description: '(T, M): the readings. A null is a gap in that coordinate; pad shorter series of a batch with them.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+        system: {$ref: '#/components/schemas/System', description: 'The model''s fields that do not change with time. Default:
+            `{"transition": null, "transition_noise": null, "transition_offset": null, "drift": null, "diffusion": null, "observation":
+            null, "observation_noise": null, "observation_variance": null, "observation_offset": null}`.'}
+        varying:
+          description: Those that do. A field is in one or the other.
+          anyOf:
+          - {$ref: '#/components/schemas/Varying'}
+          - {type: 'null'}
+        initial:
+          description: 'The state at the first reading, which may be singular. Without it, nothing is assumed: the start is
+            diffuse.'
+          anyOf:
+          - {$ref: '#/components/schemas/Gaussian'}
+          - {type: 'null'}
+        times:
+          description: '(T + horizon), not decreasing: the time of each step, for a system with `drift` and `diffusion`.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - {type: 'null'}
+        horizon: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'The steps past the readings
+            to forecast. Default: `0`.'}
+        gate:
+          description: A step whose tail probability is below this is treated as a gap.
+          anyOf:
+          - {type: number, minimum: 0, exclusiveMaximum: 1}
+          - {type: 'null'}
+        outputs:
+          type: array
+          items:
+            enum: [log_likelihood, mean, variance, covariance, next, forecast, predicted, log_tail_probability, rejected]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["log_likelihood", "mean", "variance",
+            "next", "forecast"]`.'
+      required: [y]
+      additionalProperties: false
+    FilterResultBatch:
+      type: object
+      description: A number that the readings so far leave undetermined is null.
+      properties:
+        log_likelihood:
+          description: ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.
+          type: array
+          items: {type: number, format: double}
+        mean:
+          description: '(T, D): of each state, given the readings up to its own.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        variance:
+          description: '(T, D): of the same.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        covariance:
+          description: '(T, D, D): of the same.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+        next: {$ref: '#/components/schemas/NextOutBatch', description: 'The state a step after the last reading; with `times`,
+            at the last reading.'}
+        forecast: {$ref: '#/components/schemas/ForecastOutBatch', description: 'The readings to come, if `horizon` is above
+            0.'}
+        predicted: {$ref: '#/components/schemas/PredictedOutBatch', description: 'Each reading, from the earlier steps.'}
+        log_tail_probability:
+          description: '(T): the log of the chance of a step this far from its prediction, or further. 0 at a gap.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        rejected:
+          description: '(T): true where `gate` made a step a gap.'
+          type: array
+          items:
+            type: array
+            items: {type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    FilterResultSingle:
+      type: object
+      description: A number that the readings so far leave undetermined is null.
+      properties:
+        log_likelihood: {description: 'ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.', type: number, format: double}
+        mean:
+          description: '(T, D): of each state, given the readings up to its own.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        variance:
+          description: '(T, D): of the same.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        covariance:
+          description: '(T, D, D): of the same.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        next: {$ref: '#/components/schemas/NextOutSingle', description: 'The state a step after the last reading; with `times`,
+            at the last reading.'}
+        forecast: {$ref: '#/components/schemas/ForecastOutSingle', description: 'The readings to come, if `horizon` is above
+            0.'}
+        predicted: {$ref: '#/components/schemas/PredictedOutSingle', description: 'Each reading, from the earlier steps.'}
+        log_tail_probability:
+          description: '(T): the log of the chance of a step this far from its prediction, or further. 0 at a gap.'
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        rejected:
+          description: '(T): true where `gate` made a step a gap.'
+          type: array
+          items: {type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    FilterResultSkipped:
+      type: object
+      description: A number that the readings so far leave undetermined is null.
+      properties:
+        log_likelihood:
+          description: ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        mean:
+          description: '(T, D): of each state, given the readings up to its own.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        variance:
+          description: '(T, D): of the same.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        covariance:
+          description: '(T, D, D): of the same.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+        next: {$ref: '#/components/schemas/NextOutSkipped', description: 'The state a step after the last reading; with `times`,
+            at the last reading.'}
+        forecast: {$ref: '#/components/schemas/ForecastOutSkipped', description: 'The readings to come, if `horizon` is above
+            0.'}
+        predicted: {$ref: '#/components/schemas/PredictedOutSkipped', description: 'Each reading, from the earlier steps.'}
+        log_tail_probability:
+          description: '(T): the log of the chance of a step this far from its prediction, or further. 0 at a gap.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        rejected:
+          description: '(T): true where `gate` made a step a gap.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [boolean, 'null']
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
     FitRequest:
       type: object
       properties:
@@ -2691,6 +3132,80 @@ components:
             type: [number, 'null']
             format: double
       required: [count, ddof]
+      additionalProperties: false
+    ForecastOutBatch:
+      type: object
+      description: Each is (horizon, M).
+      properties:
+        mean:
+          description: Of each reading.
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        variance:
+          description: Of each reading, its noise included.
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+      required: [mean, variance]
+      additionalProperties: false
+    ForecastOutSingle:
+      type: object
+      description: Each is (horizon, M).
+      properties:
+        mean:
+          description: Of each reading.
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        variance:
+          description: Of each reading, its noise included.
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+      required: [mean, variance]
+      additionalProperties: false
+    ForecastOutSkipped:
+      type: object
+      description: Each is (horizon, M).
+      properties:
+        mean:
+          description: Of each reading.
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        variance:
+          description: Of each reading, its noise included.
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+      required: [mean, variance]
       additionalProperties: false
     Gaussian:
       type: object
@@ -3393,6 +3908,65 @@ components:
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
       required: [kl]
+      additionalProperties: false
+    Learn:
+      type: object
+      properties:
+        transition:
+          description: Needs `initial`.
+          anyOf:
+          - enum: [full, diagonal, scale]
+            type: string
+          - {type: 'null'}
+        transition_noise:
+          description: The covariance.
+          anyOf:
+          - enum: [full, diagonal, scale]
+            type: string
+          - {type: 'null'}
+        transition_offset:
+          description: A vector is its own diagonal.
+          anyOf:
+          - enum: [full, diagonal, scale]
+            type: string
+          - {type: 'null'}
+        drift:
+          description: Needs `initial`.
+          anyOf:
+          - enum: [full, diagonal, scale]
+            type: string
+          - {type: 'null'}
+        diffusion:
+          description: The covariance per unit of time.
+          anyOf:
+          - enum: [full, diagonal, scale]
+            type: string
+          - {type: 'null'}
+        observation:
+          description: Needs `initial`.
+          anyOf:
+          - enum: [full, diagonal, scale]
+            type: string
+          - {type: 'null'}
+        observation_noise:
+          description: The covariance.
+          anyOf:
+          - enum: [full, diagonal, scale]
+            type: string
+          - {type: 'null'}
+        observation_variance:
+          description: A vector is its own diagonal.
+          anyOf:
+          - enum: [full, diagonal, scale]
+            type: string
+          - {type: 'null'}
+        observation_offset:
+          description: A vector is its own diagonal.
+          anyOf:
+          - enum: [full, diagonal, scale]
+            type: string
+          - {type: 'null'}
+      description: 'How to estimate each field: every entry, the diagonal entries that were not sent as 0, or a multiple.'
       additionalProperties: false
     LogDensityRequest:
       type: object
@@ -4191,6 +4765,78 @@ components:
           type: array
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
+      additionalProperties: false
+    NextOutBatch:
+      type: object
+      description: A Gaussian, to send as `initial` with the next readings.
+      properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
+        mean:
+          description: (D).
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+        covariance_cholesky:
+          description: (D, D), lower triangular, with no negative diagonal.
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+      required: [mean, covariance_cholesky]
+      additionalProperties: false
+    NextOutSingle:
+      type: object
+      description: A Gaussian, to send as `initial` with the next readings.
+      properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
+        mean:
+          description: (D).
+          type: array
+          items: {type: number, format: double}
+        covariance_cholesky:
+          description: (D, D), lower triangular, with no negative diagonal.
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+      required: [mean, covariance_cholesky]
+      additionalProperties: false
+    NextOutSkipped:
+      type: object
+      description: A Gaussian, to send as `initial` with the next readings.
+      properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
+        mean:
+          description: (D).
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        covariance_cholesky:
+          description: (D, D), lower triangular, with no negative diagonal.
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+      required: [mean, covariance_cholesky]
       additionalProperties: false
     NoiseEnds:
       type: object
@@ -5031,6 +5677,163 @@ components:
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
       additionalProperties: false
+    PackedFilterRequest:
+      type: object
+      properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        y:
+          description: '(T, M): the readings. A null is a gap in that coordinate; pad shorter series of a batch with them.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+        system: {$ref: '#/components/schemas/PackedSystem', description: 'The model''s fields that do not change with time.
+            Default: `{"transition": null, "transition_noise": null, "transition_offset": null, "drift": null, "diffusion":
+            null, "observation": null, "observation_noise": null, "observation_variance": null, "observation_offset": null}`.'}
+        varying:
+          description: Those that do. A field is in one or the other.
+          anyOf:
+          - {$ref: '#/components/schemas/PackedVarying'}
+          - {type: 'null'}
+        initial:
+          description: 'The state at the first reading, which may be singular. Without it, nothing is assumed: the start is
+            diffuse.'
+          anyOf:
+          - {$ref: '#/components/schemas/PackedGaussian'}
+          - {type: 'null'}
+        times:
+          description: '(T + horizon), not decreasing: the time of each step, for a system with `drift` and `diffusion`.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        horizon: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'The steps past the readings
+            to forecast. Default: `0`.'}
+        gate:
+          description: A step whose tail probability is below this is treated as a gap.
+          anyOf:
+          - {type: number, minimum: 0, exclusiveMaximum: 1}
+          - {type: 'null'}
+        outputs:
+          type: array
+          items:
+            enum: [log_likelihood, mean, variance, covariance, next, forecast, predicted, log_tail_probability, rejected]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["log_likelihood", "mean", "variance",
+            "next", "forecast"]`.'
+      required: [y]
+      additionalProperties: false
+    PackedFilterResultBatch:
+      type: object
+      description: A number that the readings so far leave undetermined is null.
+      properties:
+        log_likelihood: {description: 'ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.', $ref: '#/components/schemas/PackedArray'}
+        mean: {description: '(T, D): of each state, given the readings up to its own.', $ref: '#/components/schemas/PackedArray'}
+        variance: {description: '(T, D): of the same.', $ref: '#/components/schemas/PackedArray'}
+        covariance: {description: '(T, D, D): of the same.', $ref: '#/components/schemas/PackedArray'}
+        next: {$ref: '#/components/schemas/PackedNextOut', description: 'The state a step after the last reading; with `times`,
+            at the last reading.'}
+        forecast: {$ref: '#/components/schemas/PackedForecastOut', description: 'The readings to come, if `horizon` is above
+            0.'}
+        predicted: {$ref: '#/components/schemas/PackedPredictedOut', description: 'Each reading, from the earlier steps.'}
+        log_tail_probability: {description: '(T): the log of the chance of a step this far from its prediction, or further.
+            0 at a gap.', $ref: '#/components/schemas/PackedArray'}
+        rejected:
+          description: '(T): true where `gate` made a step a gap.'
+          type: array
+          items:
+            type: array
+            items: {type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedFilterResultSingle:
+      type: object
+      description: A number that the readings so far leave undetermined is null.
+      properties:
+        log_likelihood: {description: 'ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.', type: number, format: double}
+        mean: {description: '(T, D): of each state, given the readings up to its own.', $ref: '#/components/schemas/PackedArray'}
+        variance: {description: '(T, D): of the same.', $ref: '#/components/schemas/PackedArray'}
+        covariance: {description: '(T, D, D): of the same.', $ref: '#/components/schemas/PackedArray'}
+        next: {$ref: '#/components/schemas/PackedNextOut', description: 'The state a step after the last reading; with `times`,
+            at the last reading.'}
+        forecast: {$ref: '#/components/schemas/PackedForecastOut', description: 'The readings to come, if `horizon` is above
+            0.'}
+        predicted: {$ref: '#/components/schemas/PackedPredictedOut', description: 'Each reading, from the earlier steps.'}
+        log_tail_probability: {description: '(T): the log of the chance of a step this far from its prediction, or further.
+            0 at a gap.', $ref: '#/components/schemas/PackedArray'}
+        rejected:
+          description: '(T): true where `gate` made a step a gap.'
+          type: array
+          items: {type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedFilterResultSkipped:
+      type: object
+      description: A number that the readings so far leave undetermined is null.
+      properties:
+        log_likelihood: {description: 'ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.', $ref: '#/components/schemas/PackedArray'}
+        mean: {description: '(T, D): of each state, given the readings up to its own.', $ref: '#/components/schemas/PackedArray'}
+        variance: {description: '(T, D): of the same.', $ref: '#/components/schemas/PackedArray'}
+        covariance: {description: '(T, D, D): of the same.', $ref: '#/components/schemas/PackedArray'}
+        next: {$ref: '#/components/schemas/PackedNextOut', description: 'The state a step after the last reading; with `times`,
+            at the last reading.'}
+        forecast: {$ref: '#/components/schemas/PackedForecastOut', description: 'The readings to come, if `horizon` is above
+            0.'}
+        predicted: {$ref: '#/components/schemas/PackedPredictedOut', description: 'Each reading, from the earlier steps.'}
+        log_tail_probability: {description: '(T): the log of the chance of a step this far from its prediction, or further.
+            0 at a gap.', $ref: '#/components/schemas/PackedArray'}
+        rejected:
+          description: '(T): true where `gate` made a step a gap.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [boolean, 'null']
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
     PackedFitRequest:
       type: object
       properties:
@@ -5254,6 +6057,14 @@ components:
         gap_shrinkage: {description: 'How far they were shrunk before that, by filling nulls from a shrunk covariance.', $ref: '#/components/schemas/PackedArray'}
         correlation: {description: 'The root mean square of the correlations, if the shrinkage left nothing of them.', $ref: '#/components/schemas/PackedArray'}
       required: [count, ddof]
+      additionalProperties: false
+    PackedForecastOut:
+      type: object
+      description: Each is (horizon, M).
+      properties:
+        mean: {description: Of each reading., $ref: '#/components/schemas/PackedArray'}
+        variance: {description: 'Of each reading, its noise included.', $ref: '#/components/schemas/PackedArray'}
+      required: [mean, variance]
       additionalProperties: false
     PackedGaussian:
       type: object
@@ -6349,6 +7160,18 @@ components:
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
       additionalProperties: false
+    PackedNextOut:
+      type: object
+      description: A Gaussian, to send as `initial` with the next readings.
+      properties:
+        names:
+          description: '(D): the names of the coordinates, if the data or a Gaussian that was sent had any.'
+          type: array
+          items: {type: string}
+        mean: {description: (D)., $ref: '#/components/schemas/PackedArray'}
+        covariance_cholesky: {description: '(D, D), lower triangular, with no negative diagonal.', $ref: '#/components/schemas/PackedArray'}
+      required: [mean, covariance_cholesky]
+      additionalProperties: false
     PackedNoiseEnds:
       type: object
       properties:
@@ -6959,6 +7782,14 @@ components:
           type: array
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
+      additionalProperties: false
+    PackedPredictedOut:
+      type: object
+      description: Each is (T, M).
+      properties:
+        mean: {description: Of each reading., $ref: '#/components/schemas/PackedArray'}
+        variance: {description: 'Of each reading, its noise included.', $ref: '#/components/schemas/PackedArray'}
+      required: [mean, variance]
       additionalProperties: false
     PackedProbabilityRequest:
       type: object
@@ -7650,6 +8481,308 @@ components:
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
       additionalProperties: false
+    PackedSeriesFitRequest:
+      type: object
+      properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        y:
+          description: '(T, M): the readings. A null is a gap in that coordinate; pad shorter series of a batch with them.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+        system: {$ref: '#/components/schemas/PackedSystem', description: 'The model''s fields that do not change with time.
+            Default: `{"transition": null, "transition_noise": null, "transition_offset": null, "drift": null, "diffusion":
+            null, "observation": null, "observation_noise": null, "observation_variance": null, "observation_offset": null}`.'}
+        varying:
+          description: Those that do. A field is in one or the other.
+          anyOf:
+          - {$ref: '#/components/schemas/PackedVarying'}
+          - {type: 'null'}
+        initial:
+          description: 'The state at the first reading, which may be singular. Without it, nothing is assumed: the start is
+            diffuse.'
+          anyOf:
+          - {$ref: '#/components/schemas/PackedGaussian'}
+          - {type: 'null'}
+        times:
+          description: '(T + horizon), not decreasing: the time of each step, for a system with `drift` and `diffusion`.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        horizon: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'The steps past the readings
+            to forecast. Default: `0`.'}
+        max_iterations: {type: integer, maximum: 100000, minimum: 1, description: 'The most sweeps. Default: `1000`.'}
+        tolerance: {type: number, minimum: 0, description: 'The fall of the cost, per observation and sweep, at which the
+            fit has converged. 0 runs every sweep. Default: `1e-06`.'}
+        max_seconds:
+          description: 'After this, or the service''s own limit, the fit returns its state with `converged: false`.'
+          anyOf:
+          - {type: number, exclusiveMinimum: 0}
+          - {type: 'null'}
+        learn: {$ref: '#/components/schemas/Learn', description: 'The fields of `system` to estimate. What was sent is the
+            start, and may be wrong by many orders.'}
+        outputs:
+          type: array
+          items:
+            enum: [system, log_likelihood, cost, cost_trace, iterations, converged]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["system", "log_likelihood", "cost",
+            "cost_trace", "iterations", "converged"]`.'
+      required: [y, learn]
+      additionalProperties: false
+    PackedSeriesFitResultBatch:
+      type: object
+      description: Each series of a batch has its own estimate, and a finished trace repeats its last cost.
+      properties:
+        system: {$ref: '#/components/schemas/PackedSystemOut', description: 'Valid input for any series route, unchanged.'}
+        log_likelihood: {description: 'ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.', $ref: '#/components/schemas/PackedArray'}
+        cost: {description: Minus `log_likelihood`., $ref: '#/components/schemas/PackedArray'}
+        cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
+        iterations:
+          description: The sweeps that were run.
+          type: array
+          items: {type: integer, format: int64}
+        converged:
+          description: False if the fit ran out of sweeps or time first.
+          type: array
+          items: {type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedSeriesFitResultSingle:
+      type: object
+      description: Each series of a batch has its own estimate, and a finished trace repeats its last cost.
+      properties:
+        system: {$ref: '#/components/schemas/PackedSystemOut', description: 'Valid input for any series route, unchanged.'}
+        log_likelihood: {description: 'ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.', type: number, format: double}
+        cost: {description: Minus `log_likelihood`., type: number, format: double}
+        cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
+        iterations: {description: The sweeps that were run., type: integer, format: int64}
+        converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedSeriesFitResultSkipped:
+      type: object
+      description: Each series of a batch has its own estimate, and a finished trace repeats its last cost.
+      properties:
+        system: {$ref: '#/components/schemas/PackedSystemOut', description: 'Valid input for any series route, unchanged.'}
+        log_likelihood: {description: 'ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.', $ref: '#/components/schemas/PackedArray'}
+        cost: {description: Minus `log_likelihood`., $ref: '#/components/schemas/PackedArray'}
+        cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
+        iterations:
+          description: The sweeps that were run.
+          type: array
+          items:
+            type: [integer, 'null']
+            format: int64
+        converged:
+          description: False if the fit ran out of sweeps or time first.
+          type: array
+          items:
+            type: [boolean, 'null']
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedSmoothRequest:
+      type: object
+      properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        y:
+          description: '(T, M): the readings. A null is a gap in that coordinate; pad shorter series of a batch with them.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+        system: {$ref: '#/components/schemas/PackedSystem', description: 'The model''s fields that do not change with time.
+            Default: `{"transition": null, "transition_noise": null, "transition_offset": null, "drift": null, "diffusion":
+            null, "observation": null, "observation_noise": null, "observation_variance": null, "observation_offset": null}`.'}
+        varying:
+          description: Those that do. A field is in one or the other.
+          anyOf:
+          - {$ref: '#/components/schemas/PackedVarying'}
+          - {type: 'null'}
+        initial:
+          description: 'The state at the first reading, which may be singular. Without it, nothing is assumed: the start is
+            diffuse.'
+          anyOf:
+          - {$ref: '#/components/schemas/PackedGaussian'}
+          - {type: 'null'}
+        times:
+          description: '(T + horizon), not decreasing: the time of each step, for a system with `drift` and `diffusion`.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        horizon: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'The steps past the readings
+            to forecast. Default: `0`.'}
+        gate:
+          description: A step whose tail probability is below this is treated as a gap.
+          anyOf:
+          - {type: number, minimum: 0, exclusiveMaximum: 1}
+          - {type: 'null'}
+        outputs:
+          type: array
+          items:
+            enum: [log_likelihood, mean, variance, covariance, next, forecast, predicted, log_tail_probability, rejected]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["log_likelihood", "mean", "variance",
+            "next", "forecast"]`.'
+      required: [y]
+      additionalProperties: false
+    PackedSmoothResultBatch:
+      type: object
+      description: A number that the readings so far leave undetermined is null.
+      properties:
+        log_likelihood: {description: 'ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.', $ref: '#/components/schemas/PackedArray'}
+        mean: {description: '(T, D): of each state, given all the readings.', $ref: '#/components/schemas/PackedArray'}
+        variance: {description: '(T, D): of the same.', $ref: '#/components/schemas/PackedArray'}
+        covariance: {description: '(T, D, D): of the same.', $ref: '#/components/schemas/PackedArray'}
+        next: {$ref: '#/components/schemas/PackedNextOut', description: 'The state a step after the last reading; with `times`,
+            at the last reading.'}
+        forecast: {$ref: '#/components/schemas/PackedForecastOut', description: 'The readings to come, if `horizon` is above
+            0.'}
+        predicted: {$ref: '#/components/schemas/PackedPredictedOut', description: 'Each reading, from the earlier steps.'}
+        log_tail_probability: {description: '(T): the log of the chance of a step this far from its prediction, or further.
+            0 at a gap.', $ref: '#/components/schemas/PackedArray'}
+        rejected:
+          description: '(T): true where `gate` made a step a gap.'
+          type: array
+          items:
+            type: array
+            items: {type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedSmoothResultSingle:
+      type: object
+      description: A number that the readings so far leave undetermined is null.
+      properties:
+        log_likelihood: {description: 'ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.', type: number, format: double}
+        mean: {description: '(T, D): of each state, given all the readings.', $ref: '#/components/schemas/PackedArray'}
+        variance: {description: '(T, D): of the same.', $ref: '#/components/schemas/PackedArray'}
+        covariance: {description: '(T, D, D): of the same.', $ref: '#/components/schemas/PackedArray'}
+        next: {$ref: '#/components/schemas/PackedNextOut', description: 'The state a step after the last reading; with `times`,
+            at the last reading.'}
+        forecast: {$ref: '#/components/schemas/PackedForecastOut', description: 'The readings to come, if `horizon` is above
+            0.'}
+        predicted: {$ref: '#/components/schemas/PackedPredictedOut', description: 'Each reading, from the earlier steps.'}
+        log_tail_probability: {description: '(T): the log of the chance of a step this far from its prediction, or further.
+            0 at a gap.', $ref: '#/components/schemas/PackedArray'}
+        rejected:
+          description: '(T): true where `gate` made a step a gap.'
+          type: array
+          items: {type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    PackedSmoothResultSkipped:
+      type: object
+      description: A number that the readings so far leave undetermined is null.
+      properties:
+        log_likelihood: {description: 'ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.', $ref: '#/components/schemas/PackedArray'}
+        mean: {description: '(T, D): of each state, given all the readings.', $ref: '#/components/schemas/PackedArray'}
+        variance: {description: '(T, D): of the same.', $ref: '#/components/schemas/PackedArray'}
+        covariance: {description: '(T, D, D): of the same.', $ref: '#/components/schemas/PackedArray'}
+        next: {$ref: '#/components/schemas/PackedNextOut', description: 'The state a step after the last reading; with `times`,
+            at the last reading.'}
+        forecast: {$ref: '#/components/schemas/PackedForecastOut', description: 'The readings to come, if `horizon` is above
+            0.'}
+        predicted: {$ref: '#/components/schemas/PackedPredictedOut', description: 'Each reading, from the earlier steps.'}
+        log_tail_probability: {description: '(T): the log of the chance of a step this far from its prediction, or further.
+            0 at a gap.', $ref: '#/components/schemas/PackedArray'}
+        rejected:
+          description: '(T): true where `gate` made a step a gap.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [boolean, 'null']
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
     PackedStatisticsRequest:
       type: object
       properties:
@@ -7864,6 +8997,149 @@ components:
           $ref: '#/components/schemas/PackedArray'}
       required: [count, mean, scatter]
       additionalProperties: false
+    PackedSystem:
+      type: object
+      properties:
+        transition:
+          description: '(D, D): the next state is transition·x + transition_offset + noise.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        transition_noise:
+          description: '(D, D): the covariance of that noise. It may be singular.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        transition_offset:
+          description: (D), such as the effect of a control. With `times`, it is per unit of time.
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        drift:
+          description: '(D, D), with `times` and in place of `transition`: dx = drift·x dt + noise.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        diffusion:
+          description: '(D, D), in place of `transition_noise`: the covariance of that noise per unit of time.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        observation:
+          description: '(M, D): y is observation·x + observation_offset + noise.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        observation_noise:
+          description: '(M, M): the covariance of that noise. It may be singular.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        observation_variance:
+          description: (M), in place of `observation_noise`, for independent noise.
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        observation_offset:
+          description: (M).
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+      description: The fields that do not change with time. Each may have a batch axis.
+      additionalProperties: false
+    PackedSystemOut:
+      type: object
+      description: The fields that were sent in `system`.
+      properties:
+        transition: {description: '(D, D): the next state is transition·x + transition_offset + noise.', $ref: '#/components/schemas/PackedArray'}
+        transition_noise: {description: '(D, D): the covariance of that noise. It may be singular.', $ref: '#/components/schemas/PackedArray'}
+        transition_offset: {description: '(D), such as the effect of a control. With `times`, it is per unit of time.', $ref: '#/components/schemas/PackedArray'}
+        drift: {description: '(D, D), with `times` and in place of `transition`: dx = drift·x dt + noise.', $ref: '#/components/schemas/PackedArray'}
+        diffusion: {description: '(D, D), in place of `transition_noise`: the covariance of that noise per unit of time.',
+          $ref: '#/components/schemas/PackedArray'}
+        observation: {description: '(M, D): y is observation·x + observation_offset + noise.', $ref: '#/components/schemas/PackedArray'}
+        observation_noise: {description: '(M, M): the covariance of that noise. It may be singular.', $ref: '#/components/schemas/PackedArray'}
+        observation_variance: {description: '(M), in place of `observation_noise`, for independent noise.', $ref: '#/components/schemas/PackedArray'}
+        observation_offset: {description: (M)., $ref: '#/components/schemas/PackedArray'}
+      additionalProperties: false
     PackedTableResult:
       type: object
       properties:
@@ -8056,6 +9332,179 @@ components:
           type: array
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
+      additionalProperties: false
+    PackedVarying:
+      type: object
+      properties:
+        transition:
+          description: (N, D, D).
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        transition_noise:
+          description: (N, D, D).
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        transition_offset:
+          description: (N, D).
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        drift:
+          description: (N, D, D).
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        diffusion:
+          description: (N, D, D).
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        observation:
+          description: (N, M, D).
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        observation_noise:
+          description: (N, M, M). The row and column of a null reading may be null.
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: [number, 'null']
+                    format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        observation_variance:
+          description: (N, M). That of a null reading may be null.
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        observation_offset:
+          description: (N, M).
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+      description: The fields of `system` that change with time. N is T + `horizon`, and a transition leads from t to t +
+        1.
       additionalProperties: false
     PackedVectorCostRequest:
       type: object
@@ -9328,6 +10777,80 @@ components:
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
       additionalProperties: false
+    PredictedOutBatch:
+      type: object
+      description: Each is (T, M).
+      properties:
+        mean:
+          description: Of each reading.
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        variance:
+          description: Of each reading, its noise included.
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+      required: [mean, variance]
+      additionalProperties: false
+    PredictedOutSingle:
+      type: object
+      description: Each is (T, M).
+      properties:
+        mean:
+          description: Of each reading.
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        variance:
+          description: Of each reading, its noise included.
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+      required: [mean, variance]
+      additionalProperties: false
+    PredictedOutSkipped:
+      type: object
+      description: Each is (T, M).
+      properties:
+        mean:
+          description: Of each reading.
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        variance:
+          description: Of each reading, its noise included.
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+      required: [mean, variance]
+      additionalProperties: false
     ProbabilityRequest:
       type: object
       properties:
@@ -10205,6 +11728,440 @@ components:
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
       additionalProperties: false
+    SeriesFitRequest:
+      type: object
+      properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        y:
+          description: '(T, M): the readings. A null is a gap in that coordinate; pad shorter series of a batch with them.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+        system: {$ref: '#/components/schemas/System', description: 'The model''s fields that do not change with time. Default:
+            `{"transition": null, "transition_noise": null, "transition_offset": null, "drift": null, "diffusion": null, "observation":
+            null, "observation_noise": null, "observation_variance": null, "observation_offset": null}`.'}
+        varying:
+          description: Those that do. A field is in one or the other.
+          anyOf:
+          - {$ref: '#/components/schemas/Varying'}
+          - {type: 'null'}
+        initial:
+          description: 'The state at the first reading, which may be singular. Without it, nothing is assumed: the start is
+            diffuse.'
+          anyOf:
+          - {$ref: '#/components/schemas/Gaussian'}
+          - {type: 'null'}
+        times:
+          description: '(T + horizon), not decreasing: the time of each step, for a system with `drift` and `diffusion`.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - {type: 'null'}
+        horizon: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'The steps past the readings
+            to forecast. Default: `0`.'}
+        max_iterations: {type: integer, maximum: 100000, minimum: 1, description: 'The most sweeps. Default: `1000`.'}
+        tolerance: {type: number, minimum: 0, description: 'The fall of the cost, per observation and sweep, at which the
+            fit has converged. 0 runs every sweep. Default: `1e-06`.'}
+        max_seconds:
+          description: 'After this, or the service''s own limit, the fit returns its state with `converged: false`.'
+          anyOf:
+          - {type: number, exclusiveMinimum: 0}
+          - {type: 'null'}
+        learn: {$ref: '#/components/schemas/Learn', description: 'The fields of `system` to estimate. What was sent is the
+            start, and may be wrong by many orders.'}
+        outputs:
+          type: array
+          items:
+            enum: [system, log_likelihood, cost, cost_trace, iterations, converged]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["system", "log_likelihood", "cost",
+            "cost_trace", "iterations", "converged"]`.'
+      required: [y, learn]
+      additionalProperties: false
+    SeriesFitResultBatch:
+      type: object
+      description: Each series of a batch has its own estimate, and a finished trace repeats its last cost.
+      properties:
+        system: {$ref: '#/components/schemas/SystemOutBatch', description: 'Valid input for any series route, unchanged.'}
+        log_likelihood:
+          description: ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.
+          type: array
+          items: {type: number, format: double}
+        cost:
+          description: Minus `log_likelihood`.
+          type: array
+          items: {type: number, format: double}
+        cost_trace:
+          description: The cost after each sweep. It never rises.
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+        iterations:
+          description: The sweeps that were run.
+          type: array
+          items: {type: integer, format: int64}
+        converged:
+          description: False if the fit ran out of sweeps or time first.
+          type: array
+          items: {type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    SeriesFitResultSingle:
+      type: object
+      description: Each series of a batch has its own estimate, and a finished trace repeats its last cost.
+      properties:
+        system: {$ref: '#/components/schemas/SystemOutSingle', description: 'Valid input for any series route, unchanged.'}
+        log_likelihood: {description: 'ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.', type: number, format: double}
+        cost: {description: Minus `log_likelihood`., type: number, format: double}
+        cost_trace:
+          description: The cost after each sweep. It never rises.
+          type: array
+          items: {type: number, format: double}
+        iterations: {description: The sweeps that were run., type: integer, format: int64}
+        converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    SeriesFitResultSkipped:
+      type: object
+      description: Each series of a batch has its own estimate, and a finished trace repeats its last cost.
+      properties:
+        system: {$ref: '#/components/schemas/SystemOutSkipped', description: 'Valid input for any series route, unchanged.'}
+        log_likelihood:
+          description: ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        cost:
+          description: Minus `log_likelihood`.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        cost_trace:
+          description: The cost after each sweep. It never rises.
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        iterations:
+          description: The sweeps that were run.
+          type: array
+          items:
+            type: [integer, 'null']
+            format: int64
+        converged:
+          description: False if the fit ran out of sweeps or time first.
+          type: array
+          items:
+            type: [boolean, 'null']
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    SmoothRequest:
+      type: object
+      properties:
+        on_error:
+          enum: [fail, skip]
+          type: string
+          description: 'With "skip", an item whose values are at fault is null in the results, and is left out of sums. Default:
+            `"fail"`.'
+        y:
+          description: '(T, M): the readings. A null is a gap in that coordinate; pad shorter series of a batch with them.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+        system: {$ref: '#/components/schemas/System', description: 'The model''s fields that do not change with time. Default:
+            `{"transition": null, "transition_noise": null, "transition_offset": null, "drift": null, "diffusion": null, "observation":
+            null, "observation_noise": null, "observation_variance": null, "observation_offset": null}`.'}
+        varying:
+          description: Those that do. A field is in one or the other.
+          anyOf:
+          - {$ref: '#/components/schemas/Varying'}
+          - {type: 'null'}
+        initial:
+          description: 'The state at the first reading, which may be singular. Without it, nothing is assumed: the start is
+            diffuse.'
+          anyOf:
+          - {$ref: '#/components/schemas/Gaussian'}
+          - {type: 'null'}
+        times:
+          description: '(T + horizon), not decreasing: the time of each step, for a system with `drift` and `diffusion`.'
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - {type: 'null'}
+        horizon: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'The steps past the readings
+            to forecast. Default: `0`.'}
+        gate:
+          description: A step whose tail probability is below this is treated as a gap.
+          anyOf:
+          - {type: number, minimum: 0, exclusiveMaximum: 1}
+          - {type: 'null'}
+        outputs:
+          type: array
+          items:
+            enum: [log_likelihood, mean, variance, covariance, next, forecast, predicted, log_tail_probability, rejected]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["log_likelihood", "mean", "variance",
+            "next", "forecast"]`.'
+      required: [y]
+      additionalProperties: false
+    SmoothResultBatch:
+      type: object
+      description: A number that the readings so far leave undetermined is null.
+      properties:
+        log_likelihood:
+          description: ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.
+          type: array
+          items: {type: number, format: double}
+        mean:
+          description: '(T, D): of each state, given all the readings.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        variance:
+          description: '(T, D): of the same.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        covariance:
+          description: '(T, D, D): of the same.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+        next: {$ref: '#/components/schemas/NextOutBatch', description: 'The state a step after the last reading; with `times`,
+            at the last reading.'}
+        forecast: {$ref: '#/components/schemas/ForecastOutBatch', description: 'The readings to come, if `horizon` is above
+            0.'}
+        predicted: {$ref: '#/components/schemas/PredictedOutBatch', description: 'Each reading, from the earlier steps.'}
+        log_tail_probability:
+          description: '(T): the log of the chance of a step this far from its prediction, or further. 0 at a gap.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        rejected:
+          description: '(T): true where `gate` made a step a gap.'
+          type: array
+          items:
+            type: array
+            items: {type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    SmoothResultSingle:
+      type: object
+      description: A number that the readings so far leave undetermined is null.
+      properties:
+        log_likelihood: {description: 'ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.', type: number, format: double}
+        mean:
+          description: '(T, D): of each state, given all the readings.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        variance:
+          description: '(T, D): of the same.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        covariance:
+          description: '(T, D, D): of the same.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        next: {$ref: '#/components/schemas/NextOutSingle', description: 'The state a step after the last reading; with `times`,
+            at the last reading.'}
+        forecast: {$ref: '#/components/schemas/ForecastOutSingle', description: 'The readings to come, if `horizon` is above
+            0.'}
+        predicted: {$ref: '#/components/schemas/PredictedOutSingle', description: 'Each reading, from the earlier steps.'}
+        log_tail_probability:
+          description: '(T): the log of the chance of a step this far from its prediction, or further. 0 at a gap.'
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        rejected:
+          description: '(T): true where `gate` made a step a gap.'
+          type: array
+          items: {type: boolean}
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
+    SmoothResultSkipped:
+      type: object
+      description: A number that the readings so far leave undetermined is null.
+      properties:
+        log_likelihood:
+          description: ln p(y), or ln ∫ p(y | x₀) dx₀ with no `initial`.
+          type: array
+          items:
+            type: [number, 'null']
+            format: double
+        mean:
+          description: '(T, D): of each state, given all the readings.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        variance:
+          description: '(T, D): of the same.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        covariance:
+          description: '(T, D, D): of the same.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+        next: {$ref: '#/components/schemas/NextOutSkipped', description: 'The state a step after the last reading; with `times`,
+            at the last reading.'}
+        forecast: {$ref: '#/components/schemas/ForecastOutSkipped', description: 'The readings to come, if `horizon` is above
+            0.'}
+        predicted: {$ref: '#/components/schemas/PredictedOutSkipped', description: 'Each reading, from the earlier steps.'}
+        log_tail_probability:
+          description: '(T): the log of the chance of a step this far from its prediction, or further. 0 at a gap.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        rejected:
+          description: '(T): true where `gate` made a step a gap.'
+          type: array
+          items:
+            type: array
+            items:
+              type: [boolean, 'null']
+        failed:
+          type: array
+          items: {type: integer, format: int64}
+          description: 'If items are skipped: which, ascending.'
+        errors:
+          type: array
+          items: {$ref: '#/components/schemas/ProblemOffender'}
+          description: Why, for the first 100.
+      additionalProperties: false
     StatisticsRequest:
       type: object
       properties:
@@ -10511,6 +12468,338 @@ components:
             format: double
       required: [count, mean, scatter]
       additionalProperties: false
+    System:
+      type: object
+      properties:
+        transition:
+          description: '(D, D): the next state is transition·x + transition_offset + noise.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {type: 'null'}
+        transition_noise:
+          description: '(D, D): the covariance of that noise. It may be singular.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {type: 'null'}
+        transition_offset:
+          description: (D), such as the effect of a control. With `times`, it is per unit of time.
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - {type: 'null'}
+        drift:
+          description: '(D, D), with `times` and in place of `transition`: dx = drift·x dt + noise.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {type: 'null'}
+        diffusion:
+          description: '(D, D), in place of `transition_noise`: the covariance of that noise per unit of time.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {type: 'null'}
+        observation:
+          description: '(M, D): y is observation·x + observation_offset + noise.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {type: 'null'}
+        observation_noise:
+          description: '(M, M): the covariance of that noise. It may be singular.'
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {type: 'null'}
+        observation_variance:
+          description: (M), in place of `observation_noise`, for independent noise.
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - {type: 'null'}
+        observation_offset:
+          description: (M).
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - {type: 'null'}
+      description: The fields that do not change with time. Each may have a batch axis.
+      additionalProperties: false
+    SystemOutBatch:
+      type: object
+      description: The fields that were sent in `system`.
+      properties:
+        transition:
+          description: '(D, D): the next state is transition·x + transition_offset + noise.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+        transition_noise:
+          description: '(D, D): the covariance of that noise. It may be singular.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+        transition_offset:
+          description: (D), such as the effect of a control. With `times`, it is per unit of time.
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+        drift:
+          description: '(D, D), with `times` and in place of `transition`: dx = drift·x dt + noise.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+        diffusion:
+          description: '(D, D), in place of `transition_noise`: the covariance of that noise per unit of time.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+        observation:
+          description: '(M, D): y is observation·x + observation_offset + noise.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+        observation_noise:
+          description: '(M, M): the covariance of that noise. It may be singular.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+        observation_variance:
+          description: (M), in place of `observation_noise`, for independent noise.
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+        observation_offset:
+          description: (M).
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+      additionalProperties: false
+    SystemOutSingle:
+      type: object
+      description: The fields that were sent in `system`.
+      properties:
+        transition:
+          description: '(D, D): the next state is transition·x + transition_offset + noise.'
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+        transition_noise:
+          description: '(D, D): the covariance of that noise. It may be singular.'
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+        transition_offset:
+          description: (D), such as the effect of a control. With `times`, it is per unit of time.
+          type: array
+          items: {type: number, format: double}
+        drift:
+          description: '(D, D), with `times` and in place of `transition`: dx = drift·x dt + noise.'
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+        diffusion:
+          description: '(D, D), in place of `transition_noise`: the covariance of that noise per unit of time.'
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+        observation:
+          description: '(M, D): y is observation·x + observation_offset + noise.'
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+        observation_noise:
+          description: '(M, M): the covariance of that noise. It may be singular.'
+          type: array
+          items:
+            type: array
+            items: {type: number, format: double}
+        observation_variance:
+          description: (M), in place of `observation_noise`, for independent noise.
+          type: array
+          items: {type: number, format: double}
+        observation_offset:
+          description: (M).
+          type: array
+          items: {type: number, format: double}
+      additionalProperties: false
+    SystemOutSkipped:
+      type: object
+      description: The fields that were sent in `system`.
+      properties:
+        transition:
+          description: '(D, D): the next state is transition·x + transition_offset + noise.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        transition_noise:
+          description: '(D, D): the covariance of that noise. It may be singular.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        transition_offset:
+          description: (D), such as the effect of a control. With `times`, it is per unit of time.
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        drift:
+          description: '(D, D), with `times` and in place of `transition`: dx = drift·x dt + noise.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        diffusion:
+          description: '(D, D), in place of `transition_noise`: the covariance of that noise per unit of time.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        observation:
+          description: '(M, D): y is observation·x + observation_offset + noise.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        observation_noise:
+          description: '(M, M): the covariance of that noise. It may be singular.'
+          type: array
+          items:
+            type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+        observation_variance:
+          description: (M), in place of `observation_noise`, for independent noise.
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+        observation_offset:
+          description: (M).
+          type: array
+          items:
+            type: array
+            items:
+              type: [number, 'null']
+              format: double
+      additionalProperties: false
     TableResult:
       type: object
       properties:
@@ -10740,6 +13029,170 @@ components:
           type: array
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
+      additionalProperties: false
+    Varying:
+      type: object
+      properties:
+        transition:
+          description: (N, D, D).
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - {type: 'null'}
+        transition_noise:
+          description: (N, D, D).
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - {type: 'null'}
+        transition_offset:
+          description: (N, D).
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {type: 'null'}
+        drift:
+          description: (N, D, D).
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - {type: 'null'}
+        diffusion:
+          description: (N, D, D).
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - {type: 'null'}
+        observation:
+          description: (N, M, D).
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - {type: 'null'}
+        observation_noise:
+          description: (N, M, M). The row and column of a null reading may be null.
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: [number, 'null']
+                    format: double
+          - {type: 'null'}
+        observation_variance:
+          description: (N, M). That of a null reading may be null.
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items:
+                type: [number, 'null']
+                format: double
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+          - {type: 'null'}
+        observation_offset:
+          description: (N, M).
+          anyOf:
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - {type: 'null'}
+      description: The fields of `system` that change with time. N is T + `horizon`, and a transition leads from t to t +
+        1.
       additionalProperties: false
     VectorCostRequest:
       type: object

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import servers
 
-SECTIONS = ("http", "overhead", "routes", "threads", "memory", "kernels")
+SECTIONS = ("http", "overhead", "routes", "series", "threads", "memory", "kernels")
 parser = argparse.ArgumentParser(prog="make benchmark ARGS=", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
 parser.add_argument("--route", default="", help="a pattern for the routes to time")
@@ -18,7 +18,7 @@ options = parser.parse_args()
 
 # Before the peers are imported, so that each sizes its thread pools for one core.
 os.sched_setaffinity(0, {servers.CLIENT_CORE})
-from benchmarks import kernels, over_http, routes  # noqa: E402
+from benchmarks import kernels, over_http, routes, series  # noqa: E402
 from benchmarks.cases import Cases  # noqa: E402
 from benchmarks.low_rank import LowRankCases  # noqa: E402
 from gaussnode.allocator import keep_freed_memory  # noqa: E402
@@ -29,7 +29,7 @@ keep_freed_memory()
 engine, cases = NumpyEngine(), Cases(options.seed)
 processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].splitlines()[0].strip("\t :")
 packages = ", ".join(
-    f"{name} {version(name)}" for name in ("numpy", "scipy", "torch", "jax", "scikit-learn", "statsmodels")
+    f"{name} {version(name)}" for name in ("numpy", "scipy", "torch", "jax", "scikit-learn", "statsmodels", "dynamax")
 )
 print(f"Seed {options.seed}; {processor}, {len(servers.CORES)} cores; Python {platform.python_version()}; {packages}.")
 
@@ -43,5 +43,8 @@ for section in ("overhead", "threads", "memory"):
 if "routes" in options.only:
     with servers.gaussnode() as ours, servers.fastapi() as fastapi:
         routes.table([cases, LowRankCases(options.seed)], ours, fastapi, options.route)
+if "series" in options.only:
+    with servers.gaussnode() as ours:
+        series.table(options.seed, ours)
 if "kernels" in options.only:
     kernels.table(cases, engine)

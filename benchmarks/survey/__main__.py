@@ -8,7 +8,7 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-MODELS = ("anomaly", "mixture", "regression", "volatility")
+MODELS = ("anomaly", "mixture", "regression", "volatility", "series")
 
 
 def main() -> None:

@@ -50,6 +50,7 @@ def test_python_prints_what_its_comments_say(url, capsys, text):
         ("anomaly_scoring", r"benign: \d% flagged.*\nmalignant: [789]\d% flagged"),
         ("sensor_fusion", r"second 5: position within 1\.0 mm"),
         ("message_passing", r"sweep 10: cost 313\.22.*\n97% of the flowers"),
+        ("seasonal_forecast", r"2[2-4] of the 24 held-out months"),
     ],
 )
 def test_an_example_script(url, monkeypatch, tmp_path, capsys, name, says):

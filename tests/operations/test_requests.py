@@ -374,6 +374,8 @@ def test_any_odd_request_is_answered_without_nan_or_refused(path):
             continue
         answered += 1
         exempt = ("kind", "z_scores", "innovation", "tail_dof", *["log_density"] * (path == "volatility/score"))
+        # Before the first reading, a diffuse state is undetermined.
+        exempt += ("mean", "variance") * (path == "series/filter" and request["y"][0] == [None])
         assert not any(np.isnan(value).any() for place, value in leaves(results) if place[-1] not in exempt)
         if "gaussian" in results and path != "gaussian/product":
             call(engine, "gaussian/moments", gaussian=results["gaussian"], outputs=["mean"])

@@ -52,6 +52,9 @@ ROUTES = {
     "mixture/score": ({"x": [1.0]}, "/x"),
     "regression/predict": ({"x": [2.5], "y": 6.0}, "/x /y"),
     "volatility/fit": ({"max_iterations": 2, "heavy_tails": False}, "/y"),
+    "series/filter": ({}, "/y /system/transition_noise /system/observation_variance"),
+    "series/smooth": ({"initial": {"mean": [4.0], "variance": [9.0]}}, "/y /system/observation /initial/variance"),
+    "series/fit": ({"max_iterations": 2}, "/y /system/transition_noise"),
     "volatility/score": ({}, "/y /model/innovation_std /model/state/variance"),
 }
 FIELDS = [(path, pointer) for path, (_, pointers) in ROUTES.items() for pointer in pointers.split()]

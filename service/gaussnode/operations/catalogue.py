@@ -9,26 +9,18 @@ from gaussnode.operations import (
     probability,
     regression,
     scalar_node,
+    series,
     vector_node,
     volatility,
 )
 from gaussnode.operations.operation import Operation
 from gaussnode.operations.route import Route
 
+_GAUSSIANS = (densities, algebra, probability, fitting)
+_MODELS = (anomaly, mixture, regression, volatility, series)
 OPERATIONS = {
     route.path: Operation(route)
-    for module in (
-        densities,
-        algebra,
-        probability,
-        fitting,
-        vector_node,
-        scalar_node,
-        anomaly,
-        mixture,
-        regression,
-        volatility,
-    )
+    for module in (*_GAUSSIANS, vector_node, scalar_node, *_MODELS)
     for route in vars(module).values()
     if isinstance(route, type) and issubclass(route, Route) and hasattr(route, "path")
 }

@@ -57,6 +57,24 @@ lower_builtin(operator.add, _AddressType, types.Integer)(_moved)
 address_of, as_integer = intrinsic(_address_of), intrinsic(_as_integer)
 
 
+def _double_at(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    index = context.cast(builder, values[1], signature.args[1], types.intp)
+    return builder.gep(builder.bitcast(values[0], ir.DoubleType().as_pointer()), [index])
+
+
+def _set_double(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    value = context.cast(builder, values[2], signature.args[2], types.float64)
+    builder.store(value, _double_at(context, builder, signature, values), align=1)
+    return context.get_dummy_value()
+
+
+# address[i] is the i-th double from there.
+type_callable(operator.getitem)(lambda _: lambda address, index: types.float64 if address == ADDRESS else None)
+type_callable(operator.setitem)(lambda _: lambda address, index, value: types.void if address == ADDRESS else None)
+lower_builtin(operator.getitem, _AddressType, types.Integer)(lambda *given: given[1].load(_double_at(*given), align=1))
+lower_builtin(operator.setitem, _AddressType, types.Integer, types.Any)(_set_double)
+
+
 class _VectorType(types.Type):  # type: ignore[misc]
     def __init__(self, element: Any, lanes: int = LANES) -> None:
         self.element, self.lanes = element, lanes
@@ -203,6 +221,19 @@ def load_repeated(builder: Any, address: Any) -> Any:
 def prefetch(builder: Any, address: Any) -> None:
     """Start to bring this address into the cache. It need not be a valid one."""
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, address), _INDEX(0), _INDEX(3), _INDEX(1))
+
+
+def _short_loops(_: Any) -> Any:
+    """Call it in a function whose loops go round a few times. LLVM then neither unrolls nor vectorises them."""
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        builder.function.attributes.add("optsize")
+        return context.get_dummy_value()
+
+    return types.void(), generate
+
+
+short_loops = intrinsic(_short_loops)
 
 
 @_instruction(_DOUBLES, _DOUBLES)

@@ -130,7 +130,10 @@ class _Components:
                 return {"type": kind, "enum": [each.constant], "description": each.description}
             array = {"x-result": {"rank": len(each.axes), "batch": each.batch, "item": each.item}}
             either = {"anyOf": [array, self.describe(each.or_fields)]} if each.or_fields else array
-            return (self.describe(each.fields) if each.fields else either) | {"description": each.description}
+            own = self.describe(each.fields) if each.fields else either
+            return ({"type": "object", "additionalProperties": own} if each.by_name else own) | {
+                "description": each.description
+            }
 
         properties = {name: field(each) for name, each in answer.fields.items()} | (more or {})
         schema = {"type": "object", "description": answer.description, "properties": properties}
@@ -166,7 +169,12 @@ class _Components:
             shapes = [_nested(array["item"], rank) for rank in array["ranks"]]
             schema |= _either(shapes + [_ref("PackedArray")] * packed + _tables(packed) * array["table"])
         if result := schema.pop("x-result", None):
-            extra = {"request": [1 if batch == _SKIPPED else batch or 0], "none": [0], "own": [0, 1]}
+            extra = {
+                "request": [1 if batch == _SKIPPED else batch or 0],
+                "none": [0],
+                "own": [0, 1],
+                "any": list(range(8)),
+            }
             ranks = [result["rank"] + axes for axes in extra[result["batch"]]]
             packs, item = packed and result["item"].endswith("Number"), result["item"]
             item = "Maybe" + item.removeprefix("Maybe") if batch == _SKIPPED and result["batch"] != "none" else item

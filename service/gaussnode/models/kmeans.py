@@ -53,6 +53,21 @@ def cluster(
     return result
 
 
+def nearest_centres(
+    points: Array, size: int, random: np.random.Generator, keep_going: Callable[[], bool], runs: int = 1
+) -> Array:
+    """For each of the `points` (N, D), the nearest of up to `size` centres, from the best of `runs` on a sample."""
+    rows, weights = sample_rows(len(points), None, random)
+    sample, found = on_a_grid(points[rows].T), []
+    for _ in range(runs):
+        labels = cluster(sample, weights, size, overseeded(size), random, keep_going)
+        centres = np.stack([points[rows[labels == label]].mean(axis=0) for label in range(labels.max() + 1)])
+        found.append((float(((sample.T - centres[labels]) ** 2).sum()), centres))
+    centres = min(found, key=lambda each: round(each[0], 6))[1]
+    nearest: Array = (points @ centres.T - 0.5 * (centres * centres).sum(axis=1)).argmax(axis=1)
+    return nearest
+
+
 def _seeds(
     points: Array, weights: Array, count: int, random: np.random.Generator, keep_going: Callable[[], bool]
 ) -> Array:

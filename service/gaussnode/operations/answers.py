@@ -8,8 +8,8 @@ class Result(NamedTuple):
 
     description: str
     axes: str = ""
-    batch: Literal["request", "none", "own"] = "request"
-    """Whether it has the batch axes of the request, none, or that of one input."""
+    batch: Literal["request", "none", "own", "any"] = "request"
+    """Whether it has the batch axes of the request, none, that of one input, or as many as a node has plates."""
     unbounded: bool = False
     """A log-probability, distance, divergence or cost, which saturates and is no error when it overflows."""
     item: Literal["Number", "MaybeNumber", "Integer", "Boolean", "Text", "Categories"] = "Number"
@@ -21,6 +21,8 @@ class Result(NamedTuple):
     """Whether it comes when `outputs` is not sent."""
     constant: str | int | None = None
     """Its value in every answer, if it has only one. No job returns it."""
+    by_name: bool = False
+    """It is an object with one of these under each of the user's names."""
 
 
 class Fields:
@@ -31,13 +33,14 @@ class Fields:
 
     def at(self, path: str) -> Result:
         first, _, rest = path.partition("/")
+        rest = rest.partition("/")[2] if self.fields[first].by_name else rest
         inner = self.fields[first].fields or self.fields[first].or_fields
         return inner.at(rest) if inner and rest else self.fields[first]
 
     def leaves(self, prefix: str = "") -> dict[str, Result]:
         """Every field that is not an object, by its path."""
         found: dict[str, Result] = {}
-        for name, each in self.fields.items():
+        for name, each in ((name, each) for name, each in self.fields.items() if not each.by_name):
             found |= each.fields.leaves(f"{prefix}{name}/") if each.fields else {prefix + name: each}
         return found
 

@@ -11,12 +11,24 @@ from gaussnode.operations import (
     vector_node,
     volatility,
 )
+from gaussnode.operations.graph import route as graph
 from gaussnode.operations.operation import Operation
 from gaussnode.operations.route import Route
 
 OPERATIONS = {
     route.path: Operation(route)
-    for module in (densities, algebra, fitting, vector_node, scalar_node, anomaly, mixture, regression, volatility)
+    for module in (
+        densities,
+        algebra,
+        fitting,
+        vector_node,
+        scalar_node,
+        anomaly,
+        mixture,
+        regression,
+        volatility,
+        graph,
+    )
     for route in vars(module).values()
     if isinstance(route, type) and issubclass(route, Route) and hasattr(route, "path")
 }

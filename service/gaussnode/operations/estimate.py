@@ -26,6 +26,8 @@ class Estimate(NamedTuple):
     """Numbers held at once beside the inputs and results, apart from cache-sized blocks."""
     launches: int = LAUNCHES
     """About how many kernels a GPU would run. Each costs microseconds, however little it does."""
+    remedy: str = ""
+    """What makes the job smaller, if that is not to split its batch."""
 
     def memory(self, bytes_per_result: int) -> int:
         return 8 * self.scratch + bytes_per_result * self.results
@@ -33,17 +35,20 @@ class Estimate(NamedTuple):
     def enforce(self, limits: Limits) -> None:
         if self.dimension > limits.max_dimension:
             what = f"The dimension is {self.dimension:,}"
-            raise too_large(what, limits.max_dimension, "max_dimension", "If this is a batch, add its axis.")
+            raise too_large(
+                what, limits.max_dimension, "max_dimension", self.remedy or "If this is a batch, add its axis."
+            )
         if self.inputs > limits.max_input_numbers:
             raise too_large(f"The request has {self.inputs:,} numbers", limits.max_input_numbers, "max_input_numbers")
         if self.results > limits.max_result_numbers:
             what, remedy = f"The result would have {self.results:,} numbers", "Split the batch, or narrow `outputs`."
             raise too_large(what, limits.max_result_numbers, "max_result_numbers", remedy)
+        smaller = self.remedy or "Split the request."
         if self.work > limits.max_work:
-            raise too_large(f"The work would be about {self.work:.3g} operations", limits.max_work, "max_work")
+            raise too_large(f"The work would be about {self.work:.3g} operations", limits.max_work, "max_work", smaller)
         if 8 * self.scratch > limits.max_scratch_bytes:
             what = f"The work would need about {8 * self.scratch:,} bytes"
-            raise too_large(what, limits.max_scratch_bytes, "max_scratch_bytes")
+            raise too_large(what, limits.max_scratch_bytes, "max_scratch_bytes", smaller)
 
 
 def matrix_work(dimension: int) -> int:

@@ -45,11 +45,11 @@ class Operation:
         except ValidationError as error:
             raise refusal_from(error, self.request) from None
         labels = request.meet()
-        estimate, work, arguments, shapes, _, _ = request.prepare()
+        estimate, work, arguments, shapes, _, own_labels = request.prepare()
         if skips:
             estimate = estimate._replace(scratch=estimate.scratch + estimate.inputs + estimate.results)
         estimate.enforce(limits)
-        return Job(estimate, work, arguments, shapes, request, labels)
+        return Job(estimate, work, arguments, shapes, request, own_labels or labels)
 
     def run(self, job: Job, device: Device, watch: Watch) -> Document:
         runner, request, document = Runner(device, watch), job.request, Document()
@@ -73,7 +73,8 @@ class Operation:
 
     def _texts(self, labels: Labels) -> dict[str, Any]:
         """The results that are no job's."""
-        named = {path: labels.get(path, labels.get(path.rpartition("/")[2])) for path in self.label_paths}
+        named = {path: labels.get(path.rpartition("/")[2]) for path in self.label_paths}
+        named |= {path: text for path, text in labels.items() if "/" in path}
         return self.constants | {path: text for path, text in named.items() if text}
 
     def _refuse_overflow(self, path: str, value: Array) -> None:

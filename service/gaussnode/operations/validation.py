@@ -35,12 +35,9 @@ def _offenders(error: ErrorDetails, request: type[BaseModel]) -> Iterator[Offend
 def _explain(error: ErrorDetails, path: Sequence[str | int], request: type[BaseModel]) -> tuple[Code, str]:
     kind, given = error["type"], error["input"]
     if kind == "extra_forbidden":
-        known = _field_names(request, path[:-1])
-        near = get_close_matches(str(path[-1]), known, n=1)
         if len(path) > 1 and path[-1] == path[-2]:
             return "invalid_request", f"This is a whole result. Send only its `{path[-1]}`."
-        advice = f"Did you mean `{near[0]}`?" if near else f"The fields here are: {', '.join(known)}."
-        return "invalid_request", f"This field is unknown. {advice}"
+        return "invalid_request", unknown_field(str(path[-1]), _field_names(request, path[:-1]))
     if isinstance(given, Unreadable):
         return given.code, given.reason
     if kind == "missing":
@@ -51,6 +48,12 @@ def _explain(error: ErrorDetails, path: Sequence[str | int], request: type[BaseM
         "out_of_range" if kind in _RANGE_ERRORS else "not_finite" if kind == "finite_number" else "invalid_request"
     )
     return code, error["msg"].replace("Input should", "This must") + "."
+
+
+def unknown_field(name: str, known: list[str]) -> str:
+    near = get_close_matches(name[:_LONGEST_NAME], known, n=1)
+    advice = f"Did you mean `{near[0]}`?" if near else f"The fields here are: {', '.join(known)}."
+    return f"This field is unknown. {advice}"
 
 
 def _field_names(model: type[BaseModel], path: Sequence[str | int]) -> list[str]:

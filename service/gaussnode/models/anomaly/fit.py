@@ -127,7 +127,7 @@ def _best_split(runner: Runner, z: Array, rounding_variance: Array, random: np.r
     best, best_fits = tried(np.zeros(count, int))
     points = runner.to_host(xp.asinh(xp.where(xp.isnan(z), 0.0, z) / _local_spreads(runner, z)))
     for size in range(2, min(MOST_COMPONENTS, int(count / fewest)) + 1):
-        labels = _clustered(runner, points, size, random)
+        labels = kmeans.nearest_centres(points, size, random, runner.watch.keep_going)
         groups = [np.flatnonzero(labels == label) for label in range(size)]
         # A group that lies within one block cannot be held out.
         if not all(len(rows) >= fewest and np.ptp(edges.searchsorted(rows[[0, -1]], "right")) for rows in groups):
@@ -147,16 +147,6 @@ def _local_spreads(runner: Runner, z: Array) -> Array:
     columns = (tally(runner.device, z[:, column]) for column in range(z.shape[1]))
     spreads = np.array([each.median_gap() * each.values.shape[0] / RANGE_PER_SD for each in columns])
     return runner.to_device(np.clip(spreads, LEAST_SPREAD, 1.0))
-
-
-def _clustered(runner: Runner, points: Array, size: int, random: np.random.Generator) -> Array:
-    """The nearest of up to `size` centres, which k-means finds in a sample of the host `points` (N, D)."""
-    rows, weights = kmeans.sample_rows(len(points), None, random)
-    sample, seeds = kmeans.on_a_grid(points[rows].T), kmeans.overseeded(size)
-    labels = kmeans.cluster(sample, weights, size, seeds, random, runner.watch.keep_going)
-    centres = np.stack([points[rows[labels == label]].mean(axis=0) for label in range(labels.max() + 1)])
-    nearest: Array = (points @ centres.T - 0.5 * (centres * centres).sum(axis=1)).argmax(axis=1)
-    return nearest
 
 
 def _calibrated(runner: Runner, scales: Scales, split: Split, seen: Array) -> Model:

@@ -1,0 +1,5 @@
+"""Variational message passing on any graph of the nodes (Winn and Bishop, JMLR 6, 2005).
+
+`model`, `products` and `blocks` describe a graph and hold no numbers. `costs` gives its cost and messages, and
+`updates` turns messages into beliefs. `fit` repeats that from a `start`, with the moves that sweeps make slowly.
+"""

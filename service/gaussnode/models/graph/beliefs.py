@@ -1,0 +1,149 @@
+"""The data of a graph, and one state of the beliefs about its latent variables."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from gaussnode.batching.blocks import Runner
+from gaussnode.engines.protocol import Array
+from gaussnode.models.graph.algebra import Algebra, View
+from gaussnode.models.graph.blocks import Block, Source
+from gaussnode.models.graph.families import IMPOSSIBLE, Categorical, Conjugate, cost_of_data
+from gaussnode.models.graph.gaussians import Spread, Vectors
+from gaussnode.models.graph.model import Binding, GaussianFactor, Graph, Index, Reading, Variable
+from gaussnode.models.graph.named import Axes, Axis, Named, longest_last
+from gaussnode.models.graph.products import Covariance, Equal, Pair, Slot, variance_products
+
+T = TypeVar("T")
+
+
+class Problem:
+    """What every start of a fit shares."""
+
+    def __init__(self, runner: Runner, graph: Graph, blocks: list[Block], fixed: Sequence[Source]) -> None:
+        self.runner, self.graph, self.blocks, self.algebra = runner, graph, blocks, Algebra(runner.device)
+        self.block_of = {variable: block for block in blocks for variable in block.variables}
+        self.fixed = [self.uploaded_source(source) for source in fixed]
+        self.products = cache(lambda terms, paired: list(variance_products(terms, paired, self.block_of)))
+        self.data, self.known, self.known_log, self.view = map(
+            cache, (self._data, self._known, self._known_log, self._view)
+        )
+        self.known_costs = {each: cost_of_data(each) for each in graph.variables}
+        self.unknown: Vectors = {}
+        for variable in (each for each in graph.variables if each.latent and each.data is not None):
+            axes = variable.plates if variable.family == "categorical" else variable.axes
+            self.unknown[variable] = self.uploaded(1.0 * unknown_entries(graph, variable), axes)
+
+    def uploaded(self, values: Array, axes: Axes) -> Named:
+        order = longest_last(axes)
+        laid = np.asarray(np.transpose(values, [axes.index(axis) for axis in order]), order="C")
+        return Named(self.runner.to_device(laid), order, True)
+
+    def uploaded_source(self, source: Source) -> Source:
+        return source._replace(loadings={each: self.uploaded(*named[:2]) for each, named in source.loadings.items()})
+
+    def _data(self, variable: Variable) -> Named:
+        """With 0 for each null. A categorical's are indices."""
+        values = 1.0 * variable.make() if variable.make else variable.data
+        assert values is not None
+        values = np.where(nulls, 0.0, values) if (nulls := np.isnan(values)).any() else values
+        if variable.family == "categorical":
+            return self.uploaded(values.astype(np.int64), variable.plates)
+        return self.uploaded(values, variable.axes)
+
+    def index(self, index: Index) -> Named:
+        return self.algebra.positions(index) if isinstance(index, Axis) else self.known(index)
+
+    def _view(self, binding: Binding, present: Axes) -> View:
+        bound = {axis: to if isinstance(to, Axis) else self.known(to) for axis, to in binding if axis in present}
+        return View(self.algebra, bound)
+
+    def gather(self, named: Named, binding: Binding) -> Named:
+        view: View = self.view(binding, named.axes)
+        return view.gather(named)
+
+    def scatter(self, named: Named, binding: Binding) -> Named:
+        view: View = self.view(binding, tuple([axis for axis, _ in binding]))
+        return view.scatter(named)
+
+    def _known(self, slot: Reading | Equal) -> Named:
+        if isinstance(slot, Equal):
+            return self.algebra.equal(*map(self.index, slot))._replace(constant=True)
+        return self.gather(self.data(slot.variable), slot.binding)
+
+    def _known_log(self, reading: Reading) -> Named:
+        variable = reading.variable
+        assert variable.data is not None
+        if variable.family == "wishart":
+            logs = self.uploaded(np.linalg.slogdet(variable.data)[1] / variable.axes[-1].size, variable.plates)
+        else:
+            logs = self.uploaded(np.where(variable.data > 0, np.log(variable.data), IMPOSSIBLE), variable.axes)
+        return self.gather(logs, reading.binding)
+
+
+def unknown_entries(graph: Graph, variable: Variable) -> Array:
+    """The nulls that have a belief. The others are in rows that a mask integrates out."""
+    assert variable.data is not None
+    nulls: Array = np.isnan(variable.data)
+    if variable.family == "gaussian" and not variable.chain:
+        (factor,) = (each for each in graph.factors if each.variable is variable)
+        for mask in factor.masks:
+            assert mask.variable.data is not None
+            nulls = nulls & (mask.variable.data[..., None] > 0)
+    return nulls
+
+
+class Beliefs:
+    """A belief is never changed, only replaced. So a copy is cheap, and what was computed from one may be kept."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.algebra = problem, problem.algebra
+        self.means: Vectors = {}
+        self.spreads: dict[Block, Spread] = {}
+        self.conjugates: dict[Variable, Conjugate] = {}
+        self.categoricals: dict[Variable, Categorical] = {}
+        self.assumed: dict[GaussianFactor, Named] = {}
+        """At the start: squared errors that stand in for a factor's own."""
+        self._kept: dict[object, tuple[list[object], Any]] = {}
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        vars(twin).update({name: dict(value) for name, value in vars(self).items() if isinstance(value, dict)})
+        return twin
+
+    def kept(self, key: object, variables: Sequence[Variable], compute: Callable[[], T], means_only: bool = False) -> T:
+        """`compute()`, or its last result if the beliefs about these variables are the ones that it was made from."""
+        held: list[object] = [self.mean(each) for each in variables]
+        if not means_only:
+            held += [self.spreads.get(self.problem.block_of.get(each)) for each in variables]  # type: ignore[arg-type]
+        before, value = self._kept.get(key, (None, None))
+        if before is None or any(old is not new for old, new in zip(before, held, strict=True)):
+            self._kept[key] = held, (value := compute())
+        result: T = value  # type: ignore[assignment]
+        return result
+
+    def mean(self, variable: Variable) -> Named:
+        return self.means.get(variable) or (self.conjugates.get(variable) or self.categoricals[variable]).mean
+
+    def covariance(self, pair: Pair) -> Named:
+        block = self.problem.block_of[pair.first]
+        return self.spreads[block].covariance(self.algebra, pair, block.along[pair.first, pair.second])
+
+    def variance(self, variable: Variable) -> Named:
+        same = tuple((each, axis) for axis in variable.axes for each in (axis, axis.twin))
+        return self.problem.gather(self.covariance(Pair(variable, variable)), same)
+
+    def read(self, slot: Slot) -> Named:
+        if isinstance(slot, Covariance):
+            return self.problem.gather(self.covariance(slot.pair), slot.binding)
+        if isinstance(slot, Equal) or not slot.variable.latent:
+            return self.problem.known(slot)
+        return self.problem.gather(self.mean(slot.variable), slot.binding)
+
+    def read_log(self, reading: Reading) -> Named:
+        if not reading.variable.latent:
+            return self.problem.known_log(reading)
+        return self.problem.gather(self.conjugates[reading.variable].log_mean, reading.binding)

@@ -1,0 +1,161 @@
+"""Fitting a graph: sweeps that update each belief in turn, and moves that are kept only if the cost falls."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from gaussnode.engines.protocol import Array
+from gaussnode.errors import quoted, refusal
+from gaussnode.models.graph import pruning
+from gaussnode.models.graph.acceleration import Accelerator
+from gaussnode.models.graph.beliefs import Beliefs, Problem
+from gaussnode.models.graph.blocks import Block
+from gaussnode.models.graph.costs import node_costs
+from gaussnode.models.graph.families import CONJUGATES, IMPOSSIBLE
+from gaussnode.models.graph.model import Variable
+from gaussnode.models.graph.rotation import rotate
+from gaussnode.models.graph.start import Start, Stored, randomised
+from gaussnode.models.graph.symmetries import symmetries_of
+from gaussnode.models.graph.updates import update
+from gaussnode.models.loop import Fit, Outcome, Schedule, converge
+
+# A simpler state gets up to so many sweeps to win, while its last gain times PATIENCE would close the gap.
+TRIAL_SWEEPS, PATIENCE = 12, 8
+# So many more sweeps must stall too, since an accelerated one often gains much after one that gained little.
+CONFIRMING_SWEEPS = 3
+# The share of a cost that may be rounding.
+ROUNDING = 1e-14
+
+
+class Sweeper:
+    """Selectors first, then Gaussians from the data up, then what they rest on: log-precisions and the conjugates."""
+
+    def __init__(self, problem: Problem) -> None:
+        graph, self.problem = problem.graph, problem
+        free = [each for each in reversed(graph.variables) if each.free]
+        blocks = list(dict.fromkeys(problem.block_of[each] for each in free if each.family == "gaussian"))
+        blocks.sort(key=lambda block: not any(map(graph.is_local, block.free)))
+        self.selectors = [each for each in free if each.family == "categorical"]
+        self.means = [each for each in blocks if each.is_conjugate]
+        self.scales: list[Block | Variable] = [each for each in blocks if not each.is_conjugate]
+        self.scales += [each for each in free if each.family in CONJUGATES]
+        self.symmetries = list(symmetries_of(graph, problem.block_of))
+        # What is updated first does not depend on where it was.
+        lasting = self.means[not self.selectors and all(each.is_exact for each in self.means[:1]) :] + self.scales
+        self.extrapolated = [one for each in lasting for one in (each.free if isinstance(each, Block) else [each])]
+
+    def swept(self, before: Beliefs, rotates: bool, selects: bool = True) -> Beliefs:
+        beliefs = before.copy()
+        for each in [*self.selectors * selects, *self.means]:
+            update(beliefs, each)
+        turned = [each for members in self.symmetries if rotates and rotate(beliefs, members) for each in members]
+        for each in [*self.scales, *(self.problem.block_of[each.variable] for each in turned if each.plate)]:
+            update(beliefs, each)
+        return beliefs
+
+
+def _cost(beliefs: Beliefs) -> float:
+    total = sum(node_costs(beliefs).values())
+    return total if math.isfinite(total) else math.inf
+
+
+class Descent:
+    """Beliefs that have just been swept, and their cost."""
+
+    def __init__(self, sweeper: Sweeper, beliefs: Beliefs) -> None:
+        self.sweeper, self.accelerator = sweeper, Accelerator(sweeper.extrapolated)
+        self.beliefs, self.cost = beliefs, _cost(beliefs)
+
+    def advance(self) -> float:
+        """A sweep from a guess, or else from here, or else with no rotation. It gives the gain."""
+        guess, before = self.accelerator.guess(self.beliefs), self.cost
+        if guess and not self._tries(guess, True):
+            self.accelerator.reject()
+            guess = None
+        if not (guess or self._tries(self.beliefs, True)) and self.sweeper.symmetries:
+            self._tries(self.beliefs, False)
+        return before - self.cost
+
+    def _tries(self, origin: Beliefs, rotates: bool) -> bool:
+        beliefs = self.sweeper.swept(origin, rotates)
+        if is_kept := (cost := _cost(beliefs)) <= self.cost + ROUNDING * abs(self.cost):
+            self.accelerator.record(origin, beliefs)
+            self.beliefs, self.cost = beliefs, min(cost, self.cost)
+        return is_kept
+
+
+class GraphFit(Fit):
+    """One start."""
+
+    leap_period = 10
+
+    def __init__(self, sweeper: Sweeper, start: Start, least_gain: float) -> None:
+        self.sweeper, self.start, self.least_gain = sweeper, start, least_gain
+        self.descent: Descent | None = None
+        self.gain = math.inf
+
+    def sweep(self, active: Array) -> Array:
+        sweeper = self.sweeper
+        if self.descent is None:
+            first = self.start.beliefs_for([*sweeper.selectors, *sweeper.means, *sweeper.scales])
+            self.descent = Descent(sweeper, sweeper.swept(first, False))
+            _require_finite(self.descent)
+        else:
+            self.gain = self.descent.advance()
+        return np.array([self.descent.cost])
+
+    def leap(self, active: Array, keep_going: Callable[[], bool]) -> Array:
+        assert self.descent is not None
+        for _ in range(CONFIRMING_SWEEPS if self.gain < self.least_gain else 0):
+            if not (keep_going() and self.descent.advance() > 0):
+                break
+        while simpler := self._simpler(self.descent, keep_going):
+            self.descent = simpler
+        return np.array([self.descent.cost])
+
+    def _simpler(self, descent: Descent, keep_going: Callable[[], bool]) -> Descent | None:
+        # It must also beat what going on would gain, or it wins only because this state has not settled.
+        target = descent.cost - max(self.least_gain, PATIENCE * self.gain)
+        for beliefs in self._candidates(descent.beliefs):
+            if not keep_going():
+                break
+            trial = Descent(self.sweeper, self.sweeper.swept(self.sweeper.swept(beliefs, False, selects=False), True))
+            for _ in range(TRIAL_SWEEPS if trial.cost < math.inf else 0):
+                if trial.cost < target or not keep_going() or PATIENCE * trial.advance() < trial.cost - target:
+                    break
+            if trial.cost < target:
+                return trial
+        return None
+
+    def _candidates(self, beliefs: Beliefs) -> Iterator[Beliefs]:
+        for selector in self.sweeper.selectors:
+            if selector.data is None and selector in randomised(beliefs.problem.graph, Stored()):
+                yield from pruning.merged(beliefs, selector)
+        for members in self.sweeper.symmetries:
+            yield from pruning.thinned(beliefs, members)
+
+
+def _require_finite(descent: Descent) -> None:
+    for variable, cost in reversed(node_costs(descent.beliefs).items()):
+        if variable.family == "categorical" and not cost < -0.1 * IMPOSSIBLE and descent.cost < math.inf:
+            reason = f"The data of {quoted(variable.name)} has a value whose probability is 0. Give it one above 0."
+            raise refusal("out_of_range", reason, f"/nodes/{variable.name}")
+    if descent.cost == math.inf:
+        name = next(
+            each for each, cost in reversed(node_costs(descent.beliefs).items()) if not math.isfinite(cost)
+        ).name
+        reason = f"A belief about {quoted(name)} or its parents overflows, or is singular to rounding."
+        remedy = "Rescale the data, drop an input that the others determine, or use priors nearer to the data's scale."
+        raise refusal("ill_conditioned", f"{reason} {remedy}", f"/nodes/{name}")
+
+
+def fit(problem: Problem, stored: Stored, restarts: int, seed: int, schedule: Schedule) -> tuple[Beliefs, Outcome]:
+    graph, sweeper = problem.graph, Sweeper(problem)
+    rows = graph.rows.size if graph.rows else 1
+    starts = (Start(problem, stored, attempt, np.random.default_rng([seed, attempt])) for attempt in range(restarts))
+    fits = [GraphFit(sweeper, start, schedule.tolerance * rows) for start in starts]
+    outcome = converge(fits, np.array([float(rows)]), schedule, problem.runner.watch)
+    best = fits[outcome.winner[0]].descent
+    assert best is not None
+    return best.beliefs, outcome

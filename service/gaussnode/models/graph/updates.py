@@ -1,0 +1,138 @@
+"""Each belief's update, from the messages of the factors that it is in. None raises the cost."""
+
+from operator import add, sub
+
+from gaussnode.models.graph import costs, sums
+from gaussnode.models.graph.beliefs import Beliefs
+from gaussnode.models.graph.blocks import Block
+from gaussnode.models.graph.chains import GaussianChain, categorical_chain
+from gaussnode.models.graph.families import CONJUGATES, IMPOSSIBLE, from_log_odds
+from gaussnode.models.graph.gaussians import Elimination, HalfPrecision, Solver, Vectors
+from gaussnode.models.graph.model import CategoricalFactor, Variable
+from gaussnode.models.graph.named import Named
+
+# A damped step tries these lengths until the cost falls.
+STEP_LENGTHS = [0.25**power for power in range(16)]
+# A step that would gain less than this, in nats, is lost in rounding.
+NO_GAIN = 1e-10
+MOST_CONJUGATE_STEPS = 50
+
+
+def update(beliefs: Beliefs, what: Block | Variable) -> None:
+    beliefs.problem.runner.watch.checkpoint()
+    if isinstance(what, Block):
+        (_update_gaussians if what.is_conjugate else _update_log_precisions)(beliefs, what)
+    elif what.family == "categorical":
+        _update_categorical(beliefs, what)
+    else:
+        _update_conjugate(beliefs, what)
+
+
+def _update_conjugate(beliefs: Beliefs, variable: Variable) -> None:
+    problem, algebra, counts, spreads = beliefs.problem, beliefs.algebra, [], []
+    for factor in problem.graph.factors_with[variable]:
+        if isinstance(factor, CategoricalFactor):
+            counts.append(costs.message_to_dirichlet(beliefs, factor))
+        elif factor.precision:
+            (count, spread), binding = costs.message_to_precision(beliefs, factor), factor.precision.binding
+            counts.append(problem.scatter(count, binding[: len(variable.plates)]))
+            spreads.append(problem.scatter(spread, binding))
+    family = CONJUGATES[variable.family]
+    beliefs.conjugates[variable] = family.updated(algebra, variable, algebra.total(counts), algebra.total(spreads))
+
+
+def _update_categorical(beliefs: Beliefs, variable: Variable) -> None:
+    problem, algebra = beliefs.problem, beliefs.algebra
+    factors = problem.graph.factors_with[variable]
+    steps = [each for each in factors if isinstance(each, CategoricalFactor) and each.is_transition]
+    steps = [each for each in steps if each.variable is variable]
+    logs = algebra.total(
+        [costs.message_to_categorical(beliefs, each, variable) for each in factors if each not in steps]
+    )
+    if variable in problem.unknown:
+        seen = algebra.equal(problem.data(variable), algebra.positions(variable.axes[-1]))
+        logs = algebra.apply(
+            lambda a, b, c: algebra.xp.where(b + c > 0, a, 2 * IMPOSSIBLE), logs, seen, problem.unknown[variable]
+        )
+    if steps:
+        transitions = beliefs.read_log(steps[0].probabilities)
+        beliefs.categoricals[variable] = categorical_chain(algebra, variable, logs, transitions, *steps[0].choice)
+    else:
+        beliefs.categoricals[variable] = from_log_odds(algebra, variable, logs)
+
+
+def _solver(beliefs: Beliefs, block: Block, half: HalfPrecision) -> Solver:
+    problem = beliefs.problem
+    if block.variables[0].chain:
+        return GaussianChain(beliefs.algebra, block.levels[0], half, problem.unknown)
+    return Elimination(beliefs.algebra, block, half, problem.unknown, problem.fixed)
+
+
+def _move(beliefs: Beliefs, steps: Vectors, length: float = 1.0) -> None:
+    for variable, step in steps.items():
+        moved = add if length == 1 else lambda mean, change: mean + length * change
+        beliefs.means[variable] = beliefs.algebra.apply(moved, beliefs.means[variable], step)
+
+
+def _inner(beliefs: Beliefs, first: Vectors, second: Vectors) -> float:
+    return sum(float(beliefs.algebra.contract([first[each], second[each]], (), each.axes).values) for each in first)
+
+
+def _update_gaussians(beliefs: Beliefs, block: Block) -> None:
+    """The cost is quadratic in the means, so one Newton step is exact. As a step, it keeps its digits far from 0."""
+    pulls = costs.pulls_on(beliefs, block, block.factors)
+    gradients = sums.gradients(beliefs, block, pulls)
+    solver = _solver(beliefs, block, sums.half_precision(beliefs, block, pulls))
+    beliefs.spreads[block] = solver.spread
+    if block.is_exact:
+        _move(beliefs, solver.step(gradients))
+    else:
+        _conjugate_gradients(beliefs, block, solver, gradients)
+
+
+def _conjugate_gradients(beliefs: Beliefs, block: Block, solver: Solver, gradients: Vectors) -> None:
+    """Where independent entries are added up, their steps would overshoot if all were taken at once."""
+    algebra, (variable,) = beliefs.algebra, block.variables
+    direction, last_gain = algebra.number(0), 1.0
+
+    def plus(first: Named, times: float, second: Named) -> Named:
+        return algebra.apply(lambda a, b: a + times * b, first, second)
+
+    for _ in range(MOST_CONJUGATE_STEPS):
+        beliefs.problem.runner.watch.checkpoint()
+        step = solver.step(gradients)
+        if not (gain := -_inner(beliefs, gradients, step)) > NO_GAIN:
+            return
+        direction, last_gain, probe = plus(step[variable], gain / last_gain, direction), gain, beliefs.copy()
+        _move(probe, {variable: direction})
+        there = sums.gradients(probe, block, costs.pulls_on(probe, block, block.factors))
+        change = algebra.apply(sub, there[variable], gradients[variable])
+        if not (curvature := _inner(beliefs, {variable: direction}, {variable: change})) > 0:
+            return
+        _move(beliefs, {variable: direction}, gain / curvature)
+        gradients = {variable: plus(gradients[variable], gain / curvature, change)}
+
+
+def _update_log_precisions(beliefs: Beliefs, block: Block) -> None:
+    """A natural-gradient step: the natural parameters go part of the way to those of a Newton step."""
+    algebra = beliefs.algebra
+
+    def cost(state: Beliefs) -> float:
+        return sum(float(costs.cost_of(state, each)) for each in block.factors) - float(state.spreads[block].entropy)
+
+    if (before := beliefs.spreads[block].half_precision) is None:
+        before = sums.half_precision(beliefs, block, costs.pulls_on(beliefs, block, block.factors, wary=True))
+        beliefs.spreads[block] = _solver(beliefs, block, before).spread
+    pulls, now = costs.pulls_on(beliefs, block, block.factors), cost(beliefs)
+    gradients, half = sums.gradients(beliefs, block, pulls), sums.half_precision(beliefs, block, pulls)
+    for length in STEP_LENGTHS:
+        part = {
+            pair: algebra.apply(lambda a, b, at=length: a + at * (b - a), before[pair], half[pair]) for pair in half
+        }
+        trial, solver = beliefs.copy(), _solver(beliefs, block, half if length == 1 else part)
+        trial.spreads[block] = solver.spread
+        _move(trial, solver.step(gradients), length)
+        if (after := cost(trial)) <= now:
+            vars(beliefs).update(vars(trial))
+        if after <= now + NO_GAIN:
+            return

@@ -151,6 +151,7 @@ class View:
 
     def __init__(self, algebra: Algebra, binding: Mapping[Axis, Axis | Named]) -> None:
         self.algebra = algebra
+        self._last: tuple[Named, Named] | None = None
         uses = [axis for to in binding.values() for axis in ((to,) if isinstance(to, Axis) else to.axes)]
         # Two axes that get one name are a diagonal, which is picked out too.
         self.names = {axis: to for axis, to in binding.items() if isinstance(to, Axis) and uses.count(to) == 1}
@@ -165,6 +166,11 @@ class View:
         """`named` has exactly the axes that are bound."""
         if not self.picked:
             return named.renamed(self.names)
+        if self._last is None or self._last[0] is not named:
+            self._last = named, self._picked_from(named)
+        return self._last[1]
+
+    def _picked_from(self, named: Named) -> Named:
         algebra, rest = self.algebra, without(named.axes, self.picked)
         if self.index.shape[0] > size_of(rest):
             values, axes = algebra.xp.take(algebra.grouped(named, rest, self.picked), self.index, axis=1), rest

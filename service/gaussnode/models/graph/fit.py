@@ -22,6 +22,8 @@ from gaussnode.models.loop import Fit, Outcome, Schedule, converge
 
 # A simpler state gets up to so many sweeps to win, while its last gain times PATIENCE would close the gap.
 TRIAL_SWEEPS, PATIENCE = 12, 8
+# A start stays in the race while so many sweeps at its pace would gain its gap, and SAME_OPTIMUM nats.
+RACE_PATIENCE, SAME_OPTIMUM = 5, 10.0
 # So many more sweeps must stall too, since an accelerated one often gains much after one that gained little.
 CONFIRMING_SWEEPS = 3
 # The share of a cost that may be rounding.
@@ -66,6 +68,11 @@ class Descent:
     def __init__(self, sweeper: Sweeper, beliefs: Beliefs) -> None:
         self.sweeper, self.accelerator = sweeper, Accelerator(sweeper.extrapolated)
         self.beliefs, self.cost = beliefs, _cost(beliefs)
+        self.gains = [math.inf if self.cost < math.inf else 0.0]
+
+    @property
+    def pace(self) -> float:
+        return max(self.gains[-2:])
 
     def advance(self) -> float:
         """A sweep from a guess, or else from here, or else with no rotation. It gives the gain."""
@@ -75,7 +82,8 @@ class Descent:
             guess = None
         if not (guess or self._tries(self.beliefs, True)) and self.sweeper.symmetries:
             self._tries(self.beliefs, False)
-        return before - self.cost
+        self.gains = [self.gains[-1], before - self.cost]
+        return self.gains[-1]
 
     def _tries(self, origin: Beliefs, rotates: bool) -> bool:
         beliefs = self.sweeper.swept(origin, rotates)
@@ -86,37 +94,44 @@ class Descent:
 
 
 class GraphFit(Fit):
-    """One start."""
+    """The starts race side by side. One drops out when it is behind, and has slowed too much to catch up."""
 
-    leap_period = 10
+    leap_period = 8
 
-    def __init__(self, sweeper: Sweeper, start: Start, least_gain: float) -> None:
-        self.sweeper, self.start, self.least_gain = sweeper, start, least_gain
-        self.descent: Descent | None = None
-        self.gain = math.inf
+    def __init__(self, sweeper: Sweeper, starts: list[Start], least_gain: float) -> None:
+        self.sweeper, self.starts, self.least_gain = sweeper, starts, least_gain
+        self.racing: list[Descent] = []
+        """The leader first."""
 
     def sweep(self, active: Array) -> Array:
-        sweeper = self.sweeper
-        if self.descent is None:
-            first = self.start.beliefs_for([*sweeper.selectors, *sweeper.means, *sweeper.scales])
-            self.descent = Descent(sweeper, sweeper.swept(first, False))
-            _require_finite(self.descent)
-        else:
-            self.gain = self.descent.advance()
-        return np.array([self.descent.cost])
+        sweeper, keep_going = self.sweeper, self.sweeper.problem.runner.watch.keep_going
+        for index, each in enumerate(self.racing):
+            if not index or keep_going():
+                each.advance()
+        while self.starts and (not self.racing or keep_going()):
+            first = self.starts.pop(0).beliefs_for([*sweeper.selectors, *sweeper.means, *sweeper.scales])
+            self.racing.append(Descent(sweeper, sweeper.swept(first, False)))
+        leader, *others = sorted(self.racing, key=lambda each: each.cost)
+        _require_finite(leader)
+        others = [each for each in others if max(each.cost - leader.cost, SAME_OPTIMUM) < RACE_PATIENCE * each.pace]
+        self.racing = [leader, *others]
+        return np.array([leader.cost])
 
     def leap(self, active: Array, keep_going: Callable[[], bool]) -> Array:
-        assert self.descent is not None
-        for _ in range(CONFIRMING_SWEEPS if self.gain < self.least_gain else 0):
-            if not (keep_going() and self.descent.advance() > 0):
+        # A leader that has stalled waits for the others.
+        while len(self.racing) > 1 and self.racing[0].gains[-1] < self.least_gain and keep_going():
+            self.sweep(active)
+        leader = self.racing[0]
+        for _ in range(CONFIRMING_SWEEPS if leader.gains[-1] < self.least_gain else 0):
+            if not (keep_going() and leader.advance() > 1e-3 * self.least_gain):
                 break
-        while simpler := self._simpler(self.descent, keep_going):
-            self.descent = simpler
-        return np.array([self.descent.cost])
+        while simpler := self._simpler(self.racing[0], keep_going):
+            self.racing[0] = simpler
+        return np.array([self.racing[0].cost])
 
     def _simpler(self, descent: Descent, keep_going: Callable[[], bool]) -> Descent | None:
         # It must also beat what going on would gain, or it wins only because this state has not settled.
-        target = descent.cost - max(self.least_gain, PATIENCE * self.gain)
+        target = descent.cost - max(self.least_gain, PATIENCE * min(descent.gains[-2:]))
         for beliefs in self._candidates(descent.beliefs):
             if not keep_going():
                 break
@@ -137,6 +152,8 @@ class GraphFit(Fit):
 
 
 def _require_finite(descent: Descent) -> None:
+    if descent.cost < -0.1 * IMPOSSIBLE:
+        return
     for variable, cost in reversed(node_costs(descent.beliefs).items()):
         if variable.family == "categorical" and not cost < -0.1 * IMPOSSIBLE and descent.cost < math.inf:
             reason = f"The data of {quoted(variable.name)} has a value whose probability is 0. Give it one above 0."
@@ -154,8 +171,6 @@ def fit(problem: Problem, stored: Stored, restarts: int, seed: int, schedule: Sc
     graph, sweeper = problem.graph, Sweeper(problem)
     rows = graph.rows.size if graph.rows else 1
     starts = (Start(problem, stored, attempt, np.random.default_rng([seed, attempt])) for attempt in range(restarts))
-    fits = [GraphFit(sweeper, start, schedule.tolerance * rows) for start in starts]
-    outcome = converge(fits, np.array([float(rows)]), schedule, problem.runner.watch)
-    best = fits[outcome.winner[0]].descent
-    assert best is not None
-    return best.beliefs, outcome
+    race = GraphFit(sweeper, list(starts), schedule.tolerance * rows)
+    outcome = converge([race], np.array([float(rows)]), schedule, problem.runner.watch)
+    return race.racing[0].beliefs, outcome

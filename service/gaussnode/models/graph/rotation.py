@@ -16,9 +16,9 @@ from gaussnode.models.graph.model import GaussianFactor, Variable
 from gaussnode.models.graph.named import Axes, Axis, Named, among, size_of, without
 from gaussnode.models.graph.symmetries import Turned
 
-NEWTON_STEPS, HALVINGS = 4, 6
+NEWTON_STEPS, HALVINGS = 3, 6
 # In nats: a smaller gain is left for a later sweep.
-LEAST_GAIN = 1e-7
+LEAST_GAIN = 1e-5
 # Where the cost is nearly flat, its curvature is taken to be this, in nats. No step is longer than LONGEST_STEP.
 LEAST_CURVATURE, LONGEST_STEP = 0.1, 0.7
 

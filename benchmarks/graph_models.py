@@ -44,7 +44,11 @@ def _wishart(plates=""):
 
 def sample(random, rows):
     y = random.normal(size=(rows, 2)) @ [[1, 0.5], [0, 2]] + [3, 70]
-    nodes = {"mu": gaussian("", "dim", precision=1e-6), "Lambda": _wishart(), "y": gaussian("row", "dim", [term("mu")], "Lambda")}
+    nodes = {
+        "mu": gaussian("", "dim", precision=1e-6),
+        "Lambda": _wishart(),
+        "y": gaussian("row", "dim", [term("mu")], "Lambda"),
+    }
 
     def peer():
         mu, precision = theirs.Gaussian(np.zeros(2), 1e-6 * np.eye(2), name="mu"), theirs.Wishart(3, 0.5 * np.eye(2))
@@ -57,7 +61,11 @@ def sample(random, rows):
 def regression(random, rows, size=10):
     x = random.normal(size=(rows, size)) + random.normal(size=(rows, 1))
     y = 5 + x @ (random.normal(size=size) * (np.arange(size) % 2)) + 2 * random.normal(size=rows)
-    nodes = {"x": node("input", "row feature"), "alpha": gamma("feature"), "w": gaussian("", "feature", precision="alpha")}
+    nodes = {
+        "x": node("input", "row feature"),
+        "alpha": gamma("feature"),
+        "w": gaussian("", "feature", precision="alpha"),
+    }
     nodes |= {"b": gaussian(precision=1e-6), "tau": gamma()}
     nodes["y"] = gaussian("row", None, [term("x", "w", sum_over="feature"), term("b")], "tau")
 
@@ -72,7 +80,11 @@ def regression(random, rows, size=10):
 def components(random, rows, columns=12, size=6):
     y = random.normal(size=(rows, 3)) @ random.normal(size=(3, columns)) + random.normal(size=columns)
     y = _with_nulls(random, y + 0.3 * random.normal(size=y.shape), 0.2)
-    nodes = {"x": gaussian("row", "factor"), "alpha": gamma("factor"), "w": gaussian("column", "factor", precision="alpha")}
+    nodes = {
+        "x": gaussian("row", "factor"),
+        "alpha": gamma("factor"),
+        "w": gaussian("column", "factor", precision="alpha"),
+    }
     nodes |= {"mu": gaussian("column", precision=1e-3), "tau": gamma()}
     nodes["y"] = gaussian("row column", None, [term("w", "x", sum_over="factor"), term("mu")], "tau")
 
@@ -119,7 +131,11 @@ def random_effects(random, rows, groups=85):
     x, group = np.c_[np.ones(rows), random.normal(size=(rows, 2))], (groups * random.random(rows) ** 2).astype(int)
     y = x @ [1.5, -0.7, 0.4] + 0.3 * random.normal(size=groups)[group] + 0.7 * random.normal(size=rows)
     nodes = {"x": node("input", "row feature"), "group": node("categorical", "row", "county"), "tau": gamma()}
-    nodes |= {"beta": gaussian("", "feature", precision=1e-6), "lambda": gamma(), "effect": gaussian("county", precision="lambda")}
+    nodes |= {
+        "beta": gaussian("", "feature", precision=1e-6),
+        "lambda": gamma(),
+        "effect": gaussian("county", precision="lambda"),
+    }
     nodes["y"] = gaussian("row", None, [term("x", "beta", sum_over="feature"), term("effect", select="group")], "tau")
 
     def peer():
@@ -138,8 +154,14 @@ def state_space(random, rows, sensors=8, size=5):
     for step in range(1, rows):
         states[step] += turn @ states[step - 1]
     y = _with_nulls(random, states @ random.normal(size=(3, sensors)) + 2 * random.normal(size=(rows, sensors)), 0.3)
-    nodes = {"alpha": gamma("from"), "A": gaussian("state", "from", precision="alpha"), "before": delay("x", over="from")}
-    nodes["x"] = gaussian("row", "state", [term("A", "before", sum_over="from")], first={"precision": {"constant": 1e-3}})
+    nodes = {
+        "alpha": gamma("from"),
+        "A": gaussian("state", "from", precision="alpha"),
+        "before": delay("x", over="from"),
+    }
+    nodes["x"] = gaussian(
+        "row", "state", [term("A", "before", sum_over="from")], first={"precision": {"constant": 1e-3}}
+    )
     nodes |= {"gamma": gamma("state"), "C": gaussian("sensor", "state", precision="gamma"), "tau": gamma()}
     nodes["y"] = gaussian("row sensor", None, [term("C", "x", sum_over="state")], "tau")
 
@@ -161,13 +183,20 @@ def state_space(random, rows, sensors=8, size=5):
 def hidden_markov(random, rows, size=3):
     states = np.cumsum(random.integers(1, 3, rows) * (random.random(rows) < 0.1)) % 3
     y = np.array([[0, 0], [3, 1], [1, 4]])[states] + random.normal(size=(rows, 2))
-    nodes = {"pi": node("dirichlet", "", "class", concentration=1), "A": node("dirichlet", "from", "class", concentration=1)}
+    nodes = {
+        "pi": node("dirichlet", "", "class", concentration=1),
+        "A": node("dirichlet", "from", "class", concentration=1),
+    }
     nodes |= {"before": delay("z", over="from"), **_emission_nodes()}
-    nodes["z"] = node("categorical", "row", "class", probabilities=term("A", select="before"), first={"probabilities": term("pi")})
+    nodes["z"] = node(
+        "categorical", "row", "class", probabilities=term("A", select="before"), first={"probabilities": term("pi")}
+    )
 
     def peer():
         pi, a = theirs.Dirichlet(np.ones(size)), theirs.Dirichlet(np.ones((size, size)))
         own, *parameters = _emissions(y, z := theirs.CategoricalMarkovChain(pi, a, states=rows), size)
         return VB(own, z, *parameters, pi, a)
 
-    return Model({"plates": {"row": rows, "dim": 2, "class": size, "from": size}, "nodes": nodes, "data": {"y": y}}, peer)
+    return Model(
+        {"plates": {"row": rows, "dim": 2, "class": size, "from": size}, "nodes": nodes, "data": {"y": y}}, peer
+    )

@@ -56,20 +56,29 @@ def drawn(state, nodes, random):
             x /= x.sum(axis=-1, keepdims=True)
         elif kind == "wishart":
             scales = np.linalg.inv(own["inverse_scale"])
-            each = [stats.wishart.rvs(own["dof"][at].item(), scales[at], SAMPLES, random) for at in np.ndindex(own["dof"].shape)]
+            each = [
+                stats.wishart.rvs(own["dof"][at].item(), scales[at], SAMPLES, random)
+                for at in np.ndindex(own["dof"].shape)
+            ]
             x = np.stack(each, axis=1).reshape(SAMPLES, *scales.shape)
         elif kind == "categorical":
             x = 1.0 * random.multinomial(1, own["probabilities"], (SAMPLES, *own["probabilities"].shape[:-1]))
         else:
             continue
-        own_logs = np.log((x * own["probabilities"]).sum(-1)) if kind == "categorical" else graphs.conjugate_log_density(kind, own, x)
+        own_logs = (
+            np.log((x * own["probabilities"]).sum(-1))
+            if kind == "categorical"
+            else graphs.conjugate_log_density(kind, own, x)
+        )
         values[name], logs = x, logs + own_logs.reshape(SAMPLES, -1).sum(axis=1)
     means = {name: own["mean"] for name, own in state["nodes"].items() if "mean" in own}
     root = np.hstack([dense_loadings(state, source, means) for source in state["sources"].values()])
     belief = stats.multivariate_normal(np.concatenate([each.ravel() for each in means.values()]), root @ root.T)
     x = belief.rvs(SAMPLES, random).reshape(SAMPLES, -1)
     parts = np.split(x, np.cumsum([each.size for each in means.values()])[:-1], axis=1)
-    values |= {name: part.reshape(SAMPLES, *mean.shape) for (name, mean), part in zip(means.items(), parts, strict=True)}
+    values |= {
+        name: part.reshape(SAMPLES, *mean.shape) for (name, mean), part in zip(means.items(), parts, strict=True)
+    }
     return values, logs + belief.logpdf(x)
 
 
@@ -102,7 +111,9 @@ def beliefs(request, monkeypatch):
     """After two sweeps of a graph with chains and nulls, so that no message is 0 yet."""
     found, whole, seed = [], fit.fit, request.param
     monkeypatch.setattr(fit, "fit", lambda *arguments: found.append(whole(*arguments)) or found[0])
-    on_cpu(graphs.RandomGraph(200 + seed, chains=True, nulls=seed % 2), coupling=COUPLINGS[seed % 3 == 0], max_iterations=2)
+    on_cpu(
+        graphs.RandomGraph(200 + seed, chains=True, nulls=seed % 2), coupling=COUPLINGS[seed % 3 == 0], max_iterations=2
+    )
     return found[0][0]
 
 
@@ -135,7 +146,12 @@ def test_each_message_is_the_gradient_of_the_cost(beliefs, random):
         pulls, spread = costs.pulls_on(beliefs, block, block.factors), beliefs.spreads[block]
         for own, gradient in sums.gradients(beliefs, block, pulls).items():
             direction = like(mean := beliefs.means[own])
-            check(gradient, direction, own.axes, lambda trial, step: trial.means.update({own: plus(mean, step, direction)}))
+            check(
+                gradient,
+                direction,
+                own.axes,
+                lambda trial, step: trial.means.update({own: plus(mean, step, direction)}),
+            )
         for pair, gradient in sums.half_precision(beliefs, block, pulls).items():
             direction = like(covariance := beliefs.covariance(pair))
             axes = (*pair.first.axes, *(each.twin for each in pair.second.axes if each not in block.along[pair[:2]]))
@@ -146,11 +162,20 @@ def test_each_message_is_the_gradient_of_the_cost(beliefs, random):
 
             check(gradient, direction, axes, change)
     for own, belief in beliefs.categoricals.items():
-        factors = [each for each in problem.graph.factors_with[own] if not (own.chain and each.variable is own and each.selector)]
-        logs, direction = algebra.total([costs.message_to_categorical(beliefs, each, own) for each in factors]), like(belief.mean)
+        factors = [
+            each
+            for each in problem.graph.factors_with[own]
+            if not (own.chain and each.variable is own and each.selector)
+        ]
+        logs, direction = (
+            algebra.total([costs.message_to_categorical(beliefs, each, own) for each in factors]),
+            like(belief.mean),
+        )
 
         def change(trial, step):
-            trial.categoricals[own] = Categorical(plus(belief.mean, -step, direction), belief.entropy, belief.transitions)
+            trial.categoricals[own] = Categorical(
+                plus(belief.mean, -step, direction), belief.entropy, belief.transitions
+            )
 
         check(logs, direction, own.axes, change)
     for own in list(beliefs.conjugates):

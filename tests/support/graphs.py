@@ -31,7 +31,7 @@ def delay(of, along="row", **fields):
 
 
 class RandomGraph:
-    """A small graph of whatever may be joined. If `linear`, every precision is known and nothing latent is multiplied."""
+    """A small graph of whatever may be joined. If `linear`, precisions are known and nothing latent is multiplied."""
 
     def __init__(self, seed, linear=False, chains=False, nulls=False):
         self.random, self.linear, self.chains = np.random.default_rng(seed), linear, chains
@@ -70,7 +70,9 @@ class RandomGraph:
         return name
 
     def selector(self, plates):
-        name = self.add("categorical", plates, "class", probabilities=term(self.add("dirichlet", [], "class", concentration=2)))
+        name = self.add(
+            "categorical", plates, "class", probabilities=term(self.add("dirichlet", [], "class", concentration=2))
+        )
         if self.chains and "row" in plates and self.pick(True, False):
             self.nodes[f"{name}_before"] = delay(name, over="from", starts=[0, 4])
             moves = term(self.add("dirichlet", ["from"], "class", concentration=2), select=f"{name}_before")
@@ -106,7 +108,9 @@ class RandomGraph:
             signs = (0.8, -0.8)[: 1 + (kind == "difference")]
             return [term(effect, select=self.index(self.some(plates)), constant=sign) for sign in signs]
 
-        fields = {"mean": [each for _ in range(self.random.integers(0, depth + 1) + (depth > 1)) for each in added(False)]}
+        fields = {
+            "mean": [each for _ in range(self.random.integers(0, depth + 1) + (depth > 1)) for each in added(False)]
+        }
         fields["mean"] += [{"constant": 0.3}] * self.pick(0, 1)
         kind = self.pick("known", "wishart", *["gamma", "log"] * (not self.linear))
         if kind == "log" and depth:
@@ -155,7 +159,9 @@ def log_density(request, values):
         total, ones = 0.0, (np.ones([1] + [plates[axis] for axis in axes]), axes)
         for each in terms:
             arrays, named = zip(ones, *map(operand, each.get("nodes", []) + each.get("select", [])), strict=True)
-            total = total + each.get("constant", 1) * np.einsum(",".join("..." + labels(one) for one in named) + "->..." + labels(axes), *arrays)
+            total = total + each.get("constant", 1) * np.einsum(
+                ",".join("..." + labels(one) for one in named) + "->..." + labels(axes), *arrays
+            )
         return total
 
     def of_entries(own, inputs, x):
@@ -195,7 +201,9 @@ def conjugate_log_density(kind, fields, x):
         return special.gammaln(a.sum(-1)) + (special.xlogy(a - 1, x) - special.gammaln(a)).sum(-1)
     size, dof, scale = x.shape[-1], np.asarray(fields["dof"], float), fields["inverse_scale"]
     scale = scale * np.eye(size) if np.ndim(scale) == 0 else scale
-    logs = (dof - size - 1) * np.linalg.slogdet(x)[1] - (scale * x).sum((-1, -2)) + dof * np.linalg.slogdet(scale / 2)[1]
+    logs = (
+        (dof - size - 1) * np.linalg.slogdet(x)[1] - (scale * x).sum((-1, -2)) + dof * np.linalg.slogdet(scale / 2)[1]
+    )
     return 0.5 * logs - special.multigammaln(dof / 2, size)
 
 
@@ -209,9 +217,11 @@ def known_values(request):
 
 
 def exact_posterior(request):
-    """Of a linear Gaussian graph, by differences of its log-density: −ln evidence, and each node's mean and variance."""
+    """Of a linear Gaussian graph, by differences of its log-density: −ln evidence, and the means and variances."""
     whole = {
-        name: np.array(request["data"].get(name, np.full([request["plates"][axis] for axis in axes_of(own)], np.nan)), float)
+        name: np.array(
+            request["data"].get(name, np.full([request["plates"][axis] for axis in axes_of(own)], np.nan)), float
+        )
         for name, own in request["nodes"].items()
         if own["type"] == "gaussian"
     }
@@ -221,7 +231,10 @@ def exact_posterior(request):
     def unpacked(rows, seen=flat):
         full = np.tile(seen, (len(rows), 1))
         full[:, unknown] = rows
-        return {name: part.reshape(-1, *each.shape) for (name, each), part in zip(whole.items(), np.split(full, ends, 1), strict=True)}
+        return {
+            name: part.reshape(-1, *each.shape)
+            for (name, each), part in zip(whole.items(), np.split(full, ends, 1), strict=True)
+        }
 
     def cost(rows):
         return -log_density(request, known_values(request) | unpacked(rows))

@@ -102,15 +102,15 @@ class _Call:
     async def read(self) -> Job:
         service, admission = self.service, self.service.admission
         body = await self.exchange.read_body(self.shares, admission.bodies)
-        if len(body) <= FREE_BYTES:
+        if len(body) > FREE_BYTES:
+            await self.shares.hold(admission.inputs, self.reading.growth * len(body))
+        elif not self.operation.plans_slowly:
             await admission.loop_turns.take()
             if len(body) <= INLINE_STRUCTURE_BYTES // 8:
                 return self.plan(body, service.settings)
             # Whatever is refused under the tighter limit gets its verdict from the thread.
             with suppress(Refusal):
                 return self.plan(body, service.inline_limits)
-        else:
-            await self.shares.hold(admission.inputs, self.reading.growth * len(body))
         thread = RequestThread(admission, self.shares)
         job = await thread.run(lambda: self.plan(body, service.settings), len(body) > FREE_BYTES)
         body = b""

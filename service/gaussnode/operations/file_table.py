@@ -24,6 +24,7 @@ class FileTable:
     path, summary = "table", "Read a CSV file as a table"
     example = "site;flow;temperature\nnorth;1,25;19,5\nsouth;NA;21\n"
     streams, cpu_only = False, True
+    plans_slowly = False
 
     def plan(self, body: Body, limits: Limits) -> Job:
         # Every cell but the last ends with one of these.

@@ -30,6 +30,7 @@ class Operation:
         outputs = Field(default, min_length=1, description="The result fields wanted. Only these are computed.")
         self.request = create_model(route.__name__, __base__=route, outputs=(list[names], outputs))
         self.can_skip, self.cpu_only = issubclass(route, BatchRoute), route.cpu_only
+        self.plans_slowly = route.plans_slowly
         self.table_fields = [name for name, field in route.model_fields.items() if _takes_table(field)]
         leaves = route.result.leaves()
         self.constants = {path: each.constant for path, each in leaves.items() if each.constant is not None}

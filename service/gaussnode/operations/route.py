@@ -40,6 +40,8 @@ class Route(Input):
     result: ClassVar[Fields]
     batch_axes: ClassVar[int] = 1
     """The most batch axes that a result can have."""
+    plans_slowly: ClassVar[bool] = False
+    """Whether even a short request may take too long to check on the event loop."""
     streams: ClassVar[bool] = False
     cpu_only: ClassVar[bool] = False
     if TYPE_CHECKING:

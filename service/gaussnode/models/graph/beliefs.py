@@ -28,9 +28,8 @@ class Problem:
         self.block_of = {variable: block for block in blocks for variable in block.variables}
         self.fixed = [self.uploaded_source(source) for source in fixed]
         self.products = cache(lambda terms, paired: list(variance_products(terms, paired, self.block_of)))
-        self.data, self.known, self.known_log, self.view = map(
-            cache, (self._data, self._known, self._known_log, self._view)
-        )
+        self.data, self.view = cache(self._data), cache(self._view)
+        self.known, self.known_log = cache(self._known), cache(self._known_log)
         self.known_costs = {each: cost_of_data(each) for each in graph.variables}
         self.unknown: Vectors = {}
         for variable in (each for each in graph.variables if each.latent and each.data is not None):
@@ -62,12 +61,10 @@ class Problem:
         return View(self.algebra, bound)
 
     def gather(self, named: Named, binding: Binding) -> Named:
-        view: View = self.view(binding, named.axes)
-        return view.gather(named)
+        return self.view(binding, named.axes).gather(named)
 
     def scatter(self, named: Named, binding: Binding) -> Named:
-        view: View = self.view(binding, tuple([axis for axis, _ in binding]))
-        return view.scatter(named)
+        return self.view(binding, tuple([axis for axis, _ in binding])).scatter(named)
 
     def _known(self, slot: Reading | Equal) -> Named:
         if isinstance(slot, Equal):

@@ -43,7 +43,7 @@ class Block:
     levels: list[Level] = field(default_factory=list)
     """Fixed variables make the last. A block that is all fixed has none."""
     along: dict[tuple[Variable, Variable], Axes] = field(default_factory=dict)
-    """For each pair, in the order of the levels: the plates along which only the diagonal of their covariance is held."""
+    """For each pair, earlier level first: the plates along which only the diagonal of their covariance is held."""
     is_exact: bool = True
     """False if terms add up entries that the belief keeps independent, so that one step does not find the best mean."""
 
@@ -103,7 +103,7 @@ def _groups(graph: Graph, is_joint: bool, fixed_sources: Sequence[Source]) -> li
 def _aligned(block: Block) -> dict[tuple[Variable, Variable], Axes]:
     """For each pair, the plates along which an entry of one meets only the same entry of the other."""
     aligned = {(a, b): among(a.plates, b.plates) for a, b in product(block.variables, repeat=2)}
-    for factor, each in ((factor, each) for factor in block.factors for each in factor.sums):
+    for factor, each in ((own, terms) for own in block.factors for terms in own.sums):
         readings = [(term, one) for term in each.terms for one in term.readings if one.variable in block.variables]
         for (term, first), (_, second) in product(readings, repeat=2):
             pair, paired = (first.variable, second.variable), factor.paired if each is factor.residual else None
@@ -150,13 +150,17 @@ def _common(groups: Sequence[Axes]) -> Axes:
 
 def _heads(variables: list[Variable], aligned: dict[tuple[Variable, Variable], Axes], shared: Axes) -> Iterable[Level]:
     """Each set of plates that could be eliminated group by group, with the variables that would go with it."""
+    tried: set[tuple[Variable, frozenset[Axis]]] = set()
     for first in variables:
         own = without(aligned[first, first], shared)
         for along in (shared + extra for count in range(len(own) + 1) for extra in combinations(own, count)):
+            if (first, frozenset(along)) in tried:
+                continue
             members = [first]
             for each in variables:
                 if each is not first and all(not without(along, aligned[each, other]) for other in [each, *members]):
                     members.append(each)
+            tried.update((each, frozenset(along)) for each in members)
             yield Level(members, along)
 
 

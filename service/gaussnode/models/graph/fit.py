@@ -24,6 +24,8 @@ from gaussnode.models.loop import Fit, Outcome, Schedule, converge
 TRIAL_SWEEPS, PATIENCE = 12, 8
 # A start stays in the race while so many sweeps at its pace would gain its gap, and SAME_OPTIMUM nats.
 RACE_PATIENCE, SAME_OPTIMUM = 5, 10.0
+# Simpler states are not tried again until the cost has fallen by this, in nats.
+SAME_STATE = 0.5
 # So many more sweeps must stall too, since an accelerated one often gains much after one that gained little.
 CONFIRMING_SWEEPS = 3
 # The share of a cost that may be rounding.
@@ -42,6 +44,7 @@ class Sweeper:
         self.means = [each for each in blocks if each.is_conjugate]
         self.scales: list[Block | Variable] = [each for each in blocks if not each.is_conjugate]
         self.scales += [each for each in free if each.family in CONJUGATES]
+        self.order: list[Block | Variable] = [*self.selectors, *self.means, *self.scales]
         self.symmetries = list(symmetries_of(graph, problem.block_of))
         # What is updated first does not depend on where it was.
         lasting = self.means[not self.selectors and all(each.is_exact for each in self.means[:1]) :] + self.scales
@@ -49,10 +52,10 @@ class Sweeper:
 
     def swept(self, before: Beliefs, rotates: bool, selects: bool = True) -> Beliefs:
         beliefs = before.copy()
-        for each in [*self.selectors * selects, *self.means]:
+        for each in self.order[0 if selects else len(self.selectors) : len(self.selectors) + len(self.means)]:
             update(beliefs, each)
-        turned = [each for members in self.symmetries if rotates and rotate(beliefs, members) for each in members]
-        for each in [*self.scales, *(self.problem.block_of[each.variable] for each in turned if each.plate)]:
+        turned = [own for members in self.symmetries if rotates and rotate(beliefs, members) for own in members]
+        for each in self.scales + [self.problem.block_of[own.variable] for own in turned if own.plate]:
             update(beliefs, each)
         return beliefs
 
@@ -96,12 +99,14 @@ class Descent:
 class GraphFit(Fit):
     """The starts race side by side. One drops out when it is behind, and has slowed too much to catch up."""
 
-    leap_period = 8
+    leap_period = 6
 
     def __init__(self, sweeper: Sweeper, starts: list[Start], least_gain: float) -> None:
         self.sweeper, self.starts, self.least_gain = sweeper, starts, least_gain
         self.racing: list[Descent] = []
         """The leader first."""
+        self.pruned_at = math.inf
+        """The cost at which no simpler state last won."""
 
     def sweep(self, active: Array) -> Array:
         sweeper, keep_going = self.sweeper, self.sweeper.problem.runner.watch.keep_going
@@ -109,7 +114,7 @@ class GraphFit(Fit):
             if not index or keep_going():
                 each.advance()
         while self.starts and (not self.racing or keep_going()):
-            first = self.starts.pop(0).beliefs_for([*sweeper.selectors, *sweeper.means, *sweeper.scales])
+            first = self.starts.pop(0).beliefs_for(sweeper.order)
             self.racing.append(Descent(sweeper, sweeper.swept(first, False)))
         leader, *others = sorted(self.racing, key=lambda each: each.cost)
         _require_finite(leader)
@@ -125,8 +130,10 @@ class GraphFit(Fit):
         for _ in range(CONFIRMING_SWEEPS if leader.gains[-1] < self.least_gain else 0):
             if not (keep_going() and leader.advance() > 1e-3 * self.least_gain):
                 break
-        while simpler := self._simpler(self.racing[0], keep_going):
-            self.racing[0] = simpler
+        if leader.cost < self.pruned_at - SAME_STATE:
+            while simpler := self._simpler(self.racing[0], keep_going):
+                self.racing[0] = simpler
+            self.pruned_at = self.racing[0].cost
         return np.array([self.racing[0].cost])
 
     def _simpler(self, descent: Descent, keep_going: Callable[[], bool]) -> Descent | None:

@@ -110,7 +110,7 @@ class Elimination:
     def __init__(
         self, algebra: Algebra, block: Block, half: HalfPrecision, unknown: Vectors, fixed: Sequence[Source]
     ) -> None:
-        """`unknown` is 0 at the entries of a variable that were seen. `fixed` is the belief about the fixed variables."""
+        """`unknown` is 0 at the entries that were seen. `fixed` is the belief about the fixed variables."""
         self.algebra, self.levels = algebra, block.levels
         self.roots: list[Named] = []
         self.links: dict[tuple[int, int], Named] = {}

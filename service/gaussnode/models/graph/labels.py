@@ -10,12 +10,12 @@ from gaussnode.models.graph.model import GaussianFactor, Variable, bound_axes
 from gaussnode.models.graph.named import Named, among, shape_of, size_of, twins, without
 
 KMEANS_RUNS = 5
-# A value that starts from a few random entries gets this many.
-SEED_ENTRIES = 10
+# A value that starts from a few random entries gets this many, or in a chain this many steps.
+SEED_ENTRIES, SEED_STEPS = 4, 15
 
 
 def first_probabilities(problem: Problem, selector: Variable, attempt: int, random: np.random.Generator) -> Named:
-    """One value for each entry, or none. Starts take turns: k-means misses classes that overlap, as lines that cross."""
+    """One value for each entry, or none. Every other start is random: k-means misses classes that overlap."""
     count, size = size_of(selector.plates), selector.axes[-1].size
     seen = np.full(count, -1) if selector.data is None else np.nan_to_num(selector.data, nan=-1).astype(int).ravel()
     labels = np.full(count, -1)
@@ -27,10 +27,23 @@ def first_probabilities(problem: Problem, selector: Variable, attempt: int, rand
                 agreement = np.bincount(labels[known] * size + seen[known], minlength=size**2).reshape(size, size)
                 labels = linear_sum_assignment(agreement, maximize=True)[1][labels]
         else:
-            chosen = random.choice(count, min(count, SEED_ENTRIES * size), replace=False)
-            labels[chosen] = np.arange(len(chosen)) % size
+            labels = _seeded(selector, random)
     shares = 1.0 * (np.where(seen >= 0, seen, labels)[:, None] == np.arange(size))
     return problem.uploaded(shares.reshape(shape_of(selector.axes)), selector.axes)._replace(constant=False)
+
+
+def _seeded(selector: Variable, random: np.random.Generator) -> Array:
+    """A few entries for each value, and −1 for the rest. In a chain they are neighbours, which tend to be alike."""
+    count, size = size_of(selector.plates), selector.axes[-1].size
+    length = max(1, min(count // size, SEED_STEPS if selector.chain else SEED_ENTRIES))
+    entries, labels = np.arange(count).reshape(shape_of(selector.plates)), np.full(count, -1)
+    if selector.chain:
+        entries = np.moveaxis(entries, selector.plates.index(selector.chain.along), -1).ravel()
+    else:
+        entries = random.permutation(count)
+    for value, run in enumerate(random.permutation(count // length)[:size]):
+        labels[entries[run * length : (run + 1) * length]] = value
+    return labels
 
 
 def _features(problem: Problem, selector: Variable) -> Array | None:

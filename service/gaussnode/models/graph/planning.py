@@ -26,8 +26,9 @@ def steps_for(operands: Sequence[Axes], keep: Axes) -> list[Step]:
         return Step(first, second, among(own, needed), size_of(own))
 
     def take(chosen: Step) -> None:
-        for index in {chosen.first, chosen.second} & left.keys():
-            del left[index]
+        del left[chosen.first]
+        if chosen.second is not None:
+            del left[chosen.second]
         left[len(operands) + len(steps)] = chosen.axes
         steps.append(chosen)
 

@@ -50,6 +50,8 @@ class Product(NamedTuple):
     constant: float
     slots: list[Slot]
     summed: Axes
+    mirrored: int = 0
+    """If a term meets itself: how many means come first. Their copies follow, and have the same gradients."""
 
 
 def variance_products(terms: Sum, paired: Axis | None, block_of: Mapping[Variable, Block]) -> Iterator[Product]:
@@ -66,7 +68,9 @@ def variance_products(terms: Sum, paired: Axis | None, block_of: Mapping[Variabl
         ]
         for count in range(1, len(shared) + 1):
             for chosen in combinations(shared, count):
-                yield _product(first, second, chosen, block_of)
+                yield _product(first, second, chosen, block_of)._replace(
+                    mirrored=(len(readings) - count) * (index == other)
+                )
 
 
 def _product(

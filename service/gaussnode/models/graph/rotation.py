@@ -127,7 +127,7 @@ def best_turn(priors: list[Prior], members: list[Turned]) -> Array | None:
     best, (cost, gradient, curvature) = None, at(np.eye(size))
     for _ in range(NEWTON_STEPS):
         step = _newton_step(gradient, *curvature)
-        if not -np.vdot(step, gradient) > LEAST_GAIN:
+        if not -(step * gradient).sum() > LEAST_GAIN:
             break
         step *= min(1.0, LONGEST_STEP / np.abs(step * step.T).max() ** 0.5)
         for halving in range(HALVINGS):

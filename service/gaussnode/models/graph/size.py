@@ -3,11 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from gaussnode.errors import refusal
 from gaussnode.models.graph.blocks import Block
 from gaussnode.models.graph.model import CategoricalFactor, GaussianFactor, Graph, Variable, axes_of
 from gaussnode.models.graph.named import Axes, Axis, among, size_of, twins, union, without
 from gaussnode.models.graph.planning import steps_for
 from gaussnode.models.graph.products import Covariance, Product, Slot, variance_products
+
+MOST_PRODUCTS = 1000
 
 
 class Size(NamedTuple):
@@ -28,6 +31,9 @@ def size_of_sweep(graph: Graph, blocks: list[Block]) -> Size:
         factor: [each for terms in factor.sums for each in variance_products(terms, _paired(factor, terms), block_of)]
         for factor in graph.gaussian_factors()
     }
+    if sum(map(len, products.values())) > MOST_PRODUCTS:
+        reason = f"The variances of this graph's sums expand to over {MOST_PRODUCTS:,} products."
+        raise refusal("too_large", f"{reason} Put nodes that are alike on one plate.", "/nodes")
     shared = {block: _shared_plates(block, products) for block in blocks}
 
     def held_axes(slot: Slot) -> Axes:

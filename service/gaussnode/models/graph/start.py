@@ -22,6 +22,7 @@ PRODUCT_ROUNDS = 6
 PRODUCT_NOISE = 0.1
 # Damped steps that bring a log-precision to a scale of any size, and rounds that fit new rows to a sent state.
 SCALING_STEPS, SETTLING_ROUNDS = 60, 5
+DEFAULT_STARTS = 4
 
 
 @dataclass
@@ -53,6 +54,15 @@ def randomised(graph: Graph, stored: Stored) -> list[Variable]:
         if any(each and among(factor.choice, each.axes) and is_open(each.variable) for each in readings):
             found += [factor.selector.variable] * is_open(factor.selector.variable)
     return list(dict.fromkeys(found))
+
+
+def starts_for(graph: Graph, stored: Stored, asked: int | None) -> int:
+    """With nothing random all starts are one. A product of two tends to the same SVD from any, and others need luck."""
+    found = randomised(graph, stored)
+    terms = (term for factor in graph.gaussian_factors() for term in factor.residual.terms)
+    is_deep = any(sum(each.variable in found for each in term.readings) > 1 for term in terms)
+    needs_luck = is_deep or any(each.family == "categorical" for each in found)
+    return max(asked, 1) if found and asked is not None else DEFAULT_STARTS if needs_luck else 1
 
 
 class Start:

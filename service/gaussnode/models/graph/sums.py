@@ -26,7 +26,7 @@ def variance(
     """The parts of Σ weights·Var, summed over the axes of `loop` that are not in `keep`."""
     return [
         beliefs.algebra.contract([*weights, *map(beliefs.read, slots)], keep, loop + summed, constant)
-        for constant, slots, summed in beliefs.problem.products(terms, paired)
+        for constant, slots, summed, _ in beliefs.problem.products(terms, paired)
     ]
 
 
@@ -45,10 +45,11 @@ def gradients(beliefs: Beliefs, block: Block, pulls: Sequence[Pull]) -> dict[Var
     """Of the cost, by the mean of each free variable."""
     problem, parts = beliefs.problem, defaultdict[Variable, list[Named]](list)
     for terms, by_mean, by_variance, scale, loop, paired in pulls:
-        of_mean = [(by_mean, scale * each.constant, each.readings, each.summed) for each in terms.terms]
+        of_mean = [(by_mean, scale * each.constant, each.readings, each.summed, 0) for each in terms.terms]
         of_variance = [(by_variance, scale * each[0] / 2, *each[1:]) for each in problem.products(terms, paired)]
-        for weights, constant, slots, summed in of_mean + of_variance:
-            for index, slot in enumerate(slots):
+        for weights, constant, slots, summed, mirrored in of_mean + of_variance:
+            constant *= 2 if mirrored else 1
+            for index, slot in enumerate(slots[: mirrored or None]):
                 if isinstance(slot, Reading) and slot.variable in block.free:
                     others = [beliefs.read(each) for at, each in enumerate(slots) if at != index]
                     gradient = beliefs.algebra.contract([*weights, *others], slot.axes, loop + summed, constant)
@@ -60,7 +61,7 @@ def half_precision(beliefs: Beliefs, block: Block, pulls: Sequence[Pull]) -> dic
     """The gradients of the cost by the block's covariances."""
     problem, parts = beliefs.problem, defaultdict[Pair, list[Named]](list)
     for terms, _, weights, scale, loop, paired in pulls:
-        for constant, slots, summed in problem.products(terms, paired):
+        for constant, slots, summed, _ in problem.products(terms, paired):
             for slot in slots:
                 if isinstance(slot, Covariance) and slot.pair.first in block.variables:
                     others = [beliefs.read(each) for each in slots if each is not slot]

@@ -49,11 +49,11 @@ def _links(factor: GaussianFactor, pinned: set[Place]) -> Iterator[tuple[Place, 
         pinned.update((each.variable, axis) for each in term.readings for axis in each.variable.axes)
     for term in factor.residual.terms[1:]:
         places: dict[Axis, list[Place]] = {axis: [] for axis in (*factor.axes, *term.summed)}
-        for each, (axis, index) in ((each, bound) for each in term.readings for bound in each.binding):
-            for bound in axes_of(index):
-                places[bound].append((each.variable, axis))
-            if not isinstance(index, Axis):
-                pinned.add((each.variable, axis))
+        for variable, binding in term.readings:
+            pinned.update((variable, axis) for axis, index in binding if not isinstance(index, Axis))
+            for axis, index in binding:
+                for bound in axes_of(index):
+                    places[bound].append((variable, axis))
         for axis, found in places.items():
             found += [(factor.variable, axis)] * (axis in factor.variable.axes)
             if len(found) == 2 and axis not in factor.choice:

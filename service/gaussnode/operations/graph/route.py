@@ -11,7 +11,7 @@ from gaussnode.models.graph.blocks import Block, blocks_of
 from gaussnode.models.graph.model import Graph, Variable
 from gaussnode.models.graph.named import Axis, size_of
 from gaussnode.models.graph.size import size_of_sweep
-from gaussnode.models.graph.start import Stored, randomised
+from gaussnode.models.graph.start import Stored, starts_for
 from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.estimate import Estimate
 from gaussnode.operations.graph.factors import factors_of
@@ -73,6 +73,7 @@ STATE = Fields(
 
 class GraphFitRequest(FitRequest):
     path, summary = "graph/fit", "Variational message passing on a model of your own"
+    plans_slowly = True
     example = {
         "plates": {"row": 6},
         "nodes": {
@@ -91,8 +92,8 @@ class GraphFitRequest(FitRequest):
     """The values of each input and observed node: its plates, and then its `over`. A null is predicted."""
     coupling: Literal["joint", "factorised"] = "joint"
     """"joint" keeps one Gaussian over the latent Gaussians that are added together. "factorised" keeps each apart."""
-    restarts: Annotated[int, Field(ge=0, le=1000), WHOLE] = 4
-    """The starts to try, if the graph has a product or a latent selector. The lowest cost wins."""
+    restarts: Annotated[int, Field(ge=0, le=1000), WHOLE] | None = None
+    """The starts that race. By default 4 with a latent selector or a product of three latent nodes, and otherwise 1."""
     seed: Seed = 0
     """One seed gives one answer."""
     posteriors: Annotated[list[Name], Field(max_length=MOST_NODES)] | None = None
@@ -125,10 +126,7 @@ class GraphFitRequest(FitRequest):
             [each for each in factors if not each.variable.fixed],
             self._rows(variables),
         )
-        blocks, starts = (
-            blocks_of(graph, self.coupling == "joint", fixed),
-            max(self.restarts, 1) if randomised(graph, stored) else 1,
-        )
+        blocks, starts = blocks_of(graph, self.coupling == "joint", fixed), starts_for(graph, stored, self.restarts)
         wanted = jobs.Wanted(self.outputs, self._posteriors(graph, variables), list(self.nodes))
         work = partial(jobs.fit, graph, blocks, fixed, stored, wanted, starts, self.seed)
         shapes = Shapes(self, apart=list(type(self).model_fields))

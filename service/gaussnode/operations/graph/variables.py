@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
 from graphlib import CycleError, TopologicalSorter
+from itertools import product
 from typing import TypeVar
 
 import numpy as np
@@ -60,23 +61,17 @@ class Variables:
 
     def _parents(self, name: str, node: sent.AnyNode) -> list[str]:
         if isinstance(node, sent.DelayNode):
-            if not isinstance(
-                named(self.nodes, node.of, "node", (name, "of")), sent.GaussianNode | sent.CategoricalNode
-            ):
-                raise fault(
-                    (name, "of"), "Only a Gaussian or a categorical has a delay. For more lags, widen its `over`."
-                )
+            if named(self.nodes, node.of, "node", (name, "of")).type not in ("gaussian", "categorical"):
+                reason = "Only a Gaussian or a categorical has a delay. For more lags, widen its `over`."
+                raise fault((name, "of"), reason)
             return [node.of]
         found = []
-        for path, term in terms_in(node, (name,)):
-            for field, index, parent in (
-                (field, *each) for field in ("nodes", "select") for each in enumerate(getattr(term, field))
-            ):
+        for (path, term), field in product(terms_in(node, (name,)), ("nodes", "select")):
+            for index, parent in enumerate(getattr(term, field)):
                 named(self.nodes, parent, "node", (*path, field, index))
-                if parent in self.delays and (
-                    self.delays[parent].of != name or path[1] not in ("mean", "probabilities")
-                ):
-                    reason = f"Only {quoted(self.delays[parent].of)} may read its delay, in `mean` or `probabilities`."
+                delay = self.delays.get(parent)
+                if delay and (delay.of != name or path[1] not in ("mean", "probabilities")):
+                    reason = f"Only {quoted(delay.of)} may read its delay, in `mean` or `probabilities`."
                     raise fault((*path, field, index), f"{reason} Read that node itself, or shifted data as an input.")
                 found.append(parent)
         return found
@@ -100,9 +95,7 @@ class Variables:
         plates = tuple(named(self.axes, each, "plate", (name, "plates", at)) for at, each in enumerate(node.plates))
         over = named(self.axes, own, "plate", (name, "over")) if (own := getattr(node, "over", None)) else None
         if len({*plates, over}) <= len(plates):
-            raise fault(
-                (name, "plates"), "A plate is here twice, or is also `over`. Add a second plate of the same size."
-            )
+            raise fault((name, "plates"), "A plate is here twice, or is `over` too. Add another of the same size.")
         prior = tuple(
             getattr(node, field) for field in ("concentration", "rate", "dof", "inverse_scale") if hasattr(node, field)
         )
@@ -125,13 +118,13 @@ class Variables:
         if delay.over is not None:
             over = named(self.axes, delay.over, "plate", (name, "over"))
             if variable.over is None or over.size != variable.over.size or over in variable.plates:
-                reason = f"This renames the `over` of {quoted(delay.of)}. Give that node one, and name another plate of its size."
+                reason = (
+                    f"This renames the `over` of {quoted(delay.of)}. Give it one, and name a new plate of that size."
+                )
                 raise fault((name, "over"), reason, "shape_mismatch")
         steps = np.zeros(1) if delay.starts is None else delay.starts.values[0]
         if 0 not in steps or (steps != steps.round()).any() or steps.min() < 0 or steps.max() >= along.size:
-            raise fault(
-                (name, "starts"), f"Send whole steps from 0 to {along.size - 1}, with 0 among them.", "out_of_range"
-            )
+            raise fault((name, "starts"), f"Send steps from 0 to {along.size - 1}, 0 among them.", "out_of_range")
         starts = frozenset(steps.astype(int).tolist())
         if variable.chain and variable.chain[:2] != (along, starts):
             raise fault((name,), "A chain has one `along` and one `starts`. Give all its delays the same.")
@@ -148,7 +141,5 @@ class Variables:
         for name, variable in self.by_name.items():
             if bool(variable.chain) != bool(getattr(self.nodes[name], "first", None)):
                 needs = "A chain needs `first`, its inputs at each start. Add it."
-                raise fault(
-                    (name, "first"),
-                    needs if variable.chain else "Only a chain has `first`. Read a `delay`, or drop this.",
-                )
+                has_none = "Only a chain has `first`. Read a `delay`, or drop this."
+                raise fault((name, "first"), needs if variable.chain else has_none)

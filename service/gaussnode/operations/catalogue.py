@@ -6,6 +6,7 @@ from gaussnode.operations import (
     densities,
     fitting,
     mixture,
+    probability,
     regression,
     scalar_node,
     vector_node,
@@ -20,6 +21,7 @@ OPERATIONS = {
     for module in (
         densities,
         algebra,
+        probability,
         fitting,
         vector_node,
         scalar_node,

@@ -181,12 +181,11 @@ class GraphFitRequest(FitRequest):
             )
         sweeps, means = starts * self.sweeps, sum(size_of(each.axes) for each in graph.variables if each.free)
         work = sweeps * (size.work + CONTRACTION_WORK * size.contractions)
-        scratch = 2 * inputs + 4 * size.widest + (starts + 3) * size.held + 2 * (starts + 3) * (MEMORY + 1) * means // 2
-        remedy = 'Send "coupling": "factorised", which keeps nodes apart, or use plates in place of a long `over`.'
+        scratch = 2 * inputs + 4 * size.widest + (starts + 3) * size.held + (starts + 3) * (MEMORY + 1) * 2 * means
+        remedy = 'Send "coupling": "factorised", which keeps nodes apart.' if self.coupling == "joint" else ""
+        remedy = f"{remedy} Use plates in place of a long `over`, or fewer rows or `restarts`.".lstrip()
         launches = sweeps * CONTRACTION_LAUNCHES * size.contractions
-        return Estimate(
-            size.dimension, inputs, results, work, scratch, launches, remedy if self.coupling == "joint" else ""
-        )
+        return Estimate(size.dimension, inputs, results, work, scratch, launches, remedy=remedy)
 
 
 def _state_labels(graph: Graph, blocks: list[Block], fixed: jobs.Sources) -> dict[str, object]:

@@ -1,0 +1,40 @@
+"""`graph/fit` through each interface, beside BayesPy in process with a start, an order and rotations chosen for it."""
+
+import statistics
+import time
+from functools import partial
+
+import numpy as np
+
+from benchmarks import graph_models as models
+from benchmarks.servers import JSON, PACKED, body_of, poster
+from benchmarks.timing import heading, milliseconds, repeated, row, verdict
+from gaussnode.client import Client
+
+# The target holds where BayesPy takes over so many milliseconds.
+TARGET, SLOW = 20, 500
+ROWS = {
+    models.regression: (500, 400_000),
+    models.components: (100, 1000),
+    models.mixture: (300, 20_000),
+    models.random_effects: (1000, 600_000),
+    models.state_space: (150, 1500),
+    models.hidden_markov: (300, 10_000),
+}
+
+
+def table(seed, server):
+    random = np.random.default_rng(seed)
+    heading("Graphs (ms)", "Model", "rows", "JSON", "packed", "client", "BayesPy", "×", "cost less BayesPy's")
+    with Client(server.url) as client:
+        for model, rows in ((model, int(each * random.uniform(0.8, 1.2))) for model in ROWS for each in ROWS[model]):
+            own, times = model(random, rows), []
+            call = partial(client.post, "graph/fit", **own.request)
+            for media_type in (JSON, PACKED):
+                with poster(server, "/v1/graph/fit?engine=cpu", body_of(own.request, media_type), media_type) as post:
+                    times.append(statistics.median(each[0] for each in repeated(post, 0.2, 3)))
+            started = time.perf_counter()
+            cost, peer = own.peer_fit()[1], 1e3 * (time.perf_counter() - started)
+            ratio = verdict(peer / times[1], TARGET if peer > SLOW else None)
+            name, lead = model.__name__.replace("_", " "), f"{call()['cost'] - cost:+.3f}"
+            row(name, f"{rows:,}", *times, milliseconds(call), peer, ratio, lead)

@@ -1517,6 +1517,58 @@ paths:
         '422': {$ref: '#/components/responses/Error422'}
         '431': {$ref: '#/components/responses/Error431'}
         '503': {$ref: '#/components/responses/Error503'}
+  /v1/graph/fit:
+    post:
+      operationId: graphFit
+      summary: Variational message passing on a model of your own
+      tags: [graph]
+      parameters:
+      - {$ref: '#/components/parameters/engine'}
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: '#/components/schemas/GraphFitRequest'}
+            example:
+              plates: {row: 6}
+              nodes:
+                mu:
+                  type: gaussian
+                  precision: {constant: 1.0e-06}
+                tau: {type: gamma, concentration: 0.001, rate: 0.001}
+                y:
+                  type: gaussian
+                  plates: [row]
+                  mean:
+                  - nodes: [mu]
+                  precision:
+                    nodes: [tau]
+              data:
+                y: [4.5, 5.1, 6.2, 3.9, 5.6, null]
+          application/vnd.msgpack:
+            schema: {$ref: '#/components/schemas/PackedGraphFitRequest'}
+      responses:
+        '200':
+          description: Variational message passing on a model of your own.
+          headers:
+            Gaussnode-Engine: {$ref: '#/components/headers/Gaussnode-Engine'}
+            Server-Timing: {$ref: '#/components/headers/Server-Timing'}
+          content:
+            application/json:
+              schema: {$ref: '#/components/schemas/GraphFitResultSingle'}
+            application/vnd.msgpack:
+              schema: {$ref: '#/components/schemas/PackedGraphFitResultSingle'}
+            application/x-ndjson:
+              schema: {type: string, description: 'Lines of {"iteration", "cost"}, and then one of {"result"} or {"error"}.'}
+        '400': {$ref: '#/components/responses/Error400'}
+        '401': {$ref: '#/components/responses/Error401'}
+        '406': {$ref: '#/components/responses/Error406'}
+        '408': {$ref: '#/components/responses/Error408'}
+        '413': {$ref: '#/components/responses/Error413'}
+        '415': {$ref: '#/components/responses/Error415'}
+        '422': {$ref: '#/components/responses/Error422'}
+        '431': {$ref: '#/components/responses/Error431'}
+        '503': {$ref: '#/components/responses/Error503'}
   /v1/table:
     post:
       operationId: table
@@ -2153,6 +2205,36 @@ components:
               format: double
       required: [mean]
       additionalProperties: false
+    CategoricalInputs:
+      type: object
+      properties:
+        probabilities: {$ref: '#/components/schemas/GraphTerm', description: One Dirichlet or input.}
+      required: [probabilities]
+      description: The chance of each value.
+      additionalProperties: false
+    CategoricalNode:
+      type: object
+      properties:
+        plates:
+          type: array
+          items: {type: string}
+          maxItems: 5
+          description: The axes along which it repeats.
+        type: {const: categorical, type: string, description: Which kind of node it is.}
+        over: {type: string, description: The plate that it picks from.}
+        probabilities:
+          description: One Dirichlet or input. Without it, the node is a known group index.
+          anyOf:
+          - {$ref: '#/components/schemas/GraphTerm'}
+          - {type: 'null'}
+        first:
+          description: 'In a chain: its inputs at each start.'
+          anyOf:
+          - {$ref: '#/components/schemas/CategoricalInputs'}
+          - {type: 'null'}
+      required: [type, over]
+      description: One value out of several. Its data are 0-based indices.
+      additionalProperties: false
     ColumnRange:
       type: object
       properties:
@@ -2385,6 +2467,40 @@ components:
           type: array
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
+      additionalProperties: false
+    DelayNode:
+      type: object
+      properties:
+        type: {const: delay, type: string, description: Which kind of node it is.}
+        of: {type: string, description: A Gaussian or a categorical.}
+        along: {type: string, description: The plate of its steps.}
+        over:
+          description: Another name for that node's `over`.
+          anyOf:
+          - {type: string}
+          - {type: 'null'}
+        starts:
+          description: The steps at which sequences begin. By default, only step 0.
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {type: 'null'}
+      required: [type, of, along]
+      description: Another node, one step earlier. That node reads this, and so is a chain.
+      additionalProperties: false
+    DirichletNode:
+      type: object
+      properties:
+        plates:
+          type: array
+          items: {type: string}
+          maxItems: 5
+          description: The axes along which it repeats.
+        type: {const: dirichlet, type: string, description: Which kind of node it is.}
+        over: {type: string, description: The axis along which they add up to 1.}
+        concentration: {type: number, maximum: 1000000000000.0, minimum: 1.0e-12, description: The same for each.}
+      required: [type, over, concentration]
+      description: Probabilities.
       additionalProperties: false
     EngineInfo:
       type: object
@@ -2692,6 +2808,20 @@ components:
             format: double
       required: [count, ddof]
       additionalProperties: false
+    GammaNode:
+      type: object
+      properties:
+        plates:
+          type: array
+          items: {type: string}
+          maxItems: 5
+          description: The axes along which it repeats.
+        type: {const: gamma, type: string, description: Which kind of node it is.}
+        concentration: {type: number, maximum: 1.0e+100, minimum: 1.0e-100, description: 'a, with a mean of a/b.'}
+        rate: {type: number, maximum: 1.0e+100, minimum: 1.0e-100, description: b.}
+      required: [type, concentration, rate]
+      description: A precision.
+      additionalProperties: false
     Gaussian:
       type: object
       properties:
@@ -2836,6 +2966,28 @@ components:
           - {type: 'null'}
       description: '`mean` with one of the matrices or `variance`, or else `phi1` with `phi2`. Each may have a batch axis.'
       additionalProperties: false
+    GaussianInputs:
+      type: object
+      properties:
+        mean:
+          type: array
+          items: {$ref: '#/components/schemas/GraphTerm'}
+          maxItems: 16
+          description: Terms, added.
+        precision:
+          description: A positive constant, times inputs, times at most one Gamma or Wishart.
+          anyOf:
+          - {$ref: '#/components/schemas/GraphTerm'}
+          - {type: 'null'}
+        log_precision:
+          description: Terms, added, in place of `precision`.
+          anyOf:
+          - type: array
+            items: {$ref: '#/components/schemas/GraphTerm'}
+            maxItems: 16
+          - {type: 'null'}
+      description: A mean, and one of the two ways to give the noise.
+      additionalProperties: false
     GaussianMessage:
       type: object
       description: Natural parameters, with the batch axis of the belief that they go to.
@@ -2907,6 +3059,45 @@ components:
                   type: [number, 'null']
                   format: double
       required: [phi1, phi2]
+      additionalProperties: false
+    GaussianNode:
+      type: object
+      properties:
+        plates:
+          type: array
+          items: {type: string}
+          maxItems: 5
+          description: The axes along which it repeats.
+        mean:
+          type: array
+          items: {$ref: '#/components/schemas/GraphTerm'}
+          maxItems: 16
+          description: Terms, added.
+        precision:
+          description: A positive constant, times inputs, times at most one Gamma or Wishart.
+          anyOf:
+          - {$ref: '#/components/schemas/GraphTerm'}
+          - {type: 'null'}
+        log_precision:
+          description: Terms, added, in place of `precision`.
+          anyOf:
+          - type: array
+            items: {$ref: '#/components/schemas/GraphTerm'}
+            maxItems: 16
+          - {type: 'null'}
+        type: {const: gaussian, type: string, description: Which kind of node it is.}
+        over:
+          description: Its last axis, along which it has a full covariance.
+          anyOf:
+          - {type: string}
+          - {type: 'null'}
+        first:
+          description: 'In a chain: its inputs at each start.'
+          anyOf:
+          - {$ref: '#/components/schemas/GaussianInputs'}
+          - {type: 'null'}
+      required: [type]
+      description: The vector node if it has `over`, and otherwise the scalar node.
       additionalProperties: false
     GaussianOutBatch:
       type: object
@@ -3282,6 +3473,1740 @@ components:
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
       additionalProperties: false
+    GraphFitRequest:
+      type: object
+      properties:
+        max_iterations: {type: integer, maximum: 100000, minimum: 1, description: 'The most sweeps. Default: `1000`.'}
+        tolerance: {type: number, minimum: 0, description: 'The fall of the cost, per observation and sweep, at which the
+            fit has converged. 0 runs every sweep. Default: `1e-06`.'}
+        max_seconds:
+          description: 'After this, or the service''s own limit, the fit returns its state with `converged: false`.'
+          anyOf:
+          - {type: number, exclusiveMinimum: 0}
+          - {type: 'null'}
+        plates:
+          type: object
+          additionalProperties: {type: integer, minimum: 1, exclusiveMaximum: 2147483648}
+          maxProperties: 100
+          description: 'The size of each named axis. Default: `{}`.'
+        nodes:
+          type: object
+          additionalProperties:
+            oneOf:
+            - {$ref: '#/components/schemas/InputNode'}
+            - {$ref: '#/components/schemas/GaussianNode'}
+            - {$ref: '#/components/schemas/GammaNode'}
+            - {$ref: '#/components/schemas/WishartNode'}
+            - {$ref: '#/components/schemas/DirichletNode'}
+            - {$ref: '#/components/schemas/CategoricalNode'}
+            - {$ref: '#/components/schemas/DelayNode'}
+          minProperties: 1
+          description: The model.
+        data:
+          type: object
+          additionalProperties:
+            anyOf:
+            - type: [number, 'null']
+              format: double
+            - type: array
+              items:
+                type: [number, 'null']
+                format: double
+            - type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: [number, 'null']
+                    format: double
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: [number, 'null']
+                      format: double
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: [number, 'null']
+                        format: double
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items:
+                          type: [number, 'null']
+                          format: double
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items:
+                          type: array
+                          items:
+                            type: [number, 'null']
+                            format: double
+          description: 'The values of each input and observed node: its plates, and then its `over`. A null is predicted.'
+        coupling:
+          enum: [joint, factorised]
+          type: string
+          description: '"joint" keeps one Gaussian over the latent Gaussians that are added together. "factorised" keeps each
+            apart. Default: `"joint"`.'
+        restarts:
+          description: The starts that race. By default 4 with a latent selector or a product of three latent nodes, and otherwise
+            1.
+          anyOf:
+          - {type: integer, maximum: 1000, minimum: 0}
+          - {type: 'null'}
+        seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
+            `0`.'}
+        posteriors:
+          description: The nodes whose `posterior` is wanted. By default, the latent ones that do not lie along the rows.
+          anyOf:
+          - type: array
+            items: {type: string}
+            maxItems: 100
+          - {type: 'null'}
+        start:
+          description: A `state` to resume from.
+          anyOf:
+          - {$ref: '#/components/schemas/GraphState'}
+          - {type: 'null'}
+        fixed:
+          description: A `state` whose nodes stay as they are, to score or predict new rows.
+          anyOf:
+          - {$ref: '#/components/schemas/GraphState'}
+          - {type: 'null'}
+        rows:
+          description: The plate that new data would resize. By default that of the state, or the longest of an observed node.
+          anyOf:
+          - {type: string}
+          - {type: 'null'}
+        outputs:
+          type: array
+          items:
+            enum: [nodes, state, cost, cost_trace, iterations, converged]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["nodes", "state", "cost", "cost_trace",
+            "iterations", "converged"]`.'
+      required: [nodes, data]
+      additionalProperties: false
+    GraphFitResultSingle:
+      type: object
+      properties:
+        nodes:
+          type: object
+          additionalProperties: {$ref: '#/components/schemas/GraphNodeOutSingle'}
+          description: For each node.
+        state: {$ref: '#/components/schemas/GraphStateOutSingle', description: 'Valid as `start` or `fixed`, unchanged.'}
+        cost: {description: 'What the fit lowers, in nats. The manual defines it for each model.', type: number, format: double}
+        cost_trace:
+          description: The cost after each sweep. It never rises.
+          type: array
+          items: {type: number, format: double}
+        iterations: {description: The sweeps that were run., type: integer, format: int64}
+        converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
+      additionalProperties: false
+    GraphNodeOutSingle:
+      type: object
+      description: An array has the node's plates, and then its `over`.
+      properties:
+        cost: {description: Its share of the whole., type: number, format: double}
+        mean:
+          description: Its expectation, or a categorical's probabilities, if it is latent or has nulls.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+        variance:
+          description: Of a Gaussian. A seen entry has 0, and a null's includes the noise.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+        posterior: {$ref: '#/components/schemas/GraphPosteriorOut', description: 'Its marginals, if it is among `posteriors`.'}
+      required: [cost]
+      additionalProperties: false
+    GraphPosteriorOut:
+      type: object
+      properties:
+        mean:
+          description: Of a Gaussian.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+        concentration:
+          description: Of a Gamma or a Dirichlet.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+        rate:
+          description: Of a Gamma.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+        dof:
+          description: Of a Wishart.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+        inverse_scale:
+          description: Of a Wishart.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+        probabilities:
+          description: Of a categorical.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+        variance:
+          description: Of a Gaussian with no `over`.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+        covariance:
+          description: Of a Gaussian, along its `over`.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+      additionalProperties: false
+    GraphState:
+      type: object
+      properties:
+        kind: {const: graph, type: string, description: 'What this is. Default: `"graph"`.'}
+        version: {type: integer, maximum: 2, minimum: 2, description: 'The format of the state. Default: `2`.'}
+        rows:
+          description: The plate that the fit took as its rows.
+          anyOf:
+          - {type: string}
+          - {type: 'null'}
+        nodes:
+          type: object
+          additionalProperties: {$ref: '#/components/schemas/GraphStateNode'}
+          maxProperties: 100
+          description: 'The latent nodes that do not lie along the rows. Default: `{}`.'
+        sources:
+          type: object
+          additionalProperties: {$ref: '#/components/schemas/GraphStateSource'}
+          maxProperties: 300
+          description: 'The covariances of the Gaussians among them, within and between nodes. Default: `{}`.'
+      description: As a fit returned it.
+      additionalProperties: false
+    GraphStateNode:
+      type: object
+      properties:
+        axes:
+          type: array
+          items: {type: string}
+          maxItems: 6
+          description: Its plates, and then its `over`.
+        mean:
+          description: Of a Gaussian.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+          - {type: 'null'}
+        concentration:
+          description: Of a Gamma or a Dirichlet.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+          - {type: 'null'}
+        rate:
+          description: Of a Gamma.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+          - {type: 'null'}
+        dof:
+          description: Of a Wishart.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+          - {type: 'null'}
+        inverse_scale:
+          description: Of a Wishart.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+          - {type: 'null'}
+        probabilities:
+          description: Of a categorical.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+          - {type: 'null'}
+      description: The fields of its posterior. A Gaussian's spread is in `sources`.
+      additionalProperties: false
+    GraphStateNodeOutSingle:
+      type: object
+      properties:
+        axes:
+          description: Its plates, and then its `over`.
+          type: array
+          items: {type: string}
+        mean:
+          description: Of a Gaussian.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+        concentration:
+          description: Of a Gamma or a Dirichlet.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+        rate:
+          description: Of a Gamma.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+        dof:
+          description: Of a Wishart.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+        inverse_scale:
+          description: Of a Wishart.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+        probabilities:
+          description: Of a categorical.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+      additionalProperties: false
+    GraphStateOutSingle:
+      type: object
+      description: The whole posterior of the latent nodes that do not lie along the rows.
+      properties:
+        kind:
+          type: string
+          enum: [graph]
+          description: Which model this is.
+        version:
+          type: integer
+          enum: [2]
+          description: The format of the model.
+        rows: {description: The plate that was taken as the rows., type: string}
+        nodes:
+          type: object
+          additionalProperties: {$ref: '#/components/schemas/GraphStateNodeOutSingle'}
+          description: Each node's own parameters.
+        sources:
+          type: object
+          additionalProperties: {$ref: '#/components/schemas/GraphStateSourceOutSingle'}
+          description: Standard normal draws, which give the Gaussians their covariances.
+      required: [kind, version]
+      additionalProperties: false
+    GraphStateSource:
+      type: object
+      properties:
+        along:
+          type: array
+          items: {type: string}
+          maxItems: 5
+          description: The plates along which each entry has draws of its own.
+        loadings:
+          type: object
+          additionalProperties:
+            anyOf:
+            - {type: number, format: double}
+            - type: array
+              items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items:
+                          type: array
+                          items: {type: number, format: double}
+          maxProperties: 100
+          description: 'For each node: its axes, and then one for the draws.'
+      required: [loadings]
+      description: Standard normal draws. A Gaussian node is its mean, plus the draws of each source times its loadings.
+      additionalProperties: false
+    GraphStateSourceOutSingle:
+      type: object
+      properties:
+        along:
+          description: The plates along which each entry has draws of its own.
+          type: array
+          items: {type: string}
+        loadings:
+          type: object
+          additionalProperties:
+            anyOf:
+            - {type: number, format: double}
+            - type: array
+              items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items:
+                          type: array
+                          items: {type: number, format: double}
+          description: 'For each node: its axes, and then one for the draws.'
+      required: [loadings]
+      additionalProperties: false
+    GraphTerm:
+      type: object
+      properties:
+        constant: {type: number, maximum: 1.0e+100, minimum: -1.0e+100, description: 'A number. Default: `1.0`.'}
+        nodes:
+          type: array
+          items: {type: string}
+          maxItems: 6
+          description: Their axes meet by name.
+        sum_over:
+          type: array
+          items: {type: string}
+          maxItems: 5
+          description: The plates that the product is summed over.
+        select:
+          type: array
+          items: {type: string}
+          maxItems: 5
+          description: 'Categoricals. Each picks along its own `over`: a group index if it is observed, and a mixture if not.'
+      description: The product of `constant` and `nodes`, summed over some plates.
+      additionalProperties: false
     Health:
       type: object
       properties:
@@ -3302,6 +5227,18 @@ components:
             - {type: number}
           description: What one request may ask for, by the name of each setting.
       required: [version, engines, threads, limits]
+      additionalProperties: false
+    InputNode:
+      type: object
+      properties:
+        plates:
+          type: array
+          items: {type: string}
+          maxItems: 5
+          description: The axes along which it repeats.
+        type: {const: input, type: string, description: Which kind of node it is.}
+      required: [type]
+      description: Known numbers, in `data`.
       additionalProperties: false
     KlRequest:
       type: object
@@ -5031,6 +6968,27 @@ components:
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
       additionalProperties: false
+    PackedDelayNode:
+      type: object
+      properties:
+        type: {const: delay, type: string, description: Which kind of node it is.}
+        of: {type: string, description: A Gaussian or a categorical.}
+        along: {type: string, description: The plate of its steps.}
+        over:
+          description: Another name for that node's `over`.
+          anyOf:
+          - {type: string}
+          - {type: 'null'}
+        starts:
+          description: The steps at which sequences begin. By default, only step 0.
+          anyOf:
+          - type: array
+            items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+      required: [type, of, along]
+      description: Another node, one step earlier. That node reads this, and so is a chain.
+      additionalProperties: false
     PackedFitRequest:
       type: object
       properties:
@@ -5630,6 +7588,789 @@ components:
           type: array
           items: {$ref: '#/components/schemas/ProblemOffender'}
           description: Why, for the first 100.
+      additionalProperties: false
+    PackedGraphFitRequest:
+      type: object
+      properties:
+        max_iterations: {type: integer, maximum: 100000, minimum: 1, description: 'The most sweeps. Default: `1000`.'}
+        tolerance: {type: number, minimum: 0, description: 'The fall of the cost, per observation and sweep, at which the
+            fit has converged. 0 runs every sweep. Default: `1e-06`.'}
+        max_seconds:
+          description: 'After this, or the service''s own limit, the fit returns its state with `converged: false`.'
+          anyOf:
+          - {type: number, exclusiveMinimum: 0}
+          - {type: 'null'}
+        plates:
+          type: object
+          additionalProperties: {type: integer, minimum: 1, exclusiveMaximum: 2147483648}
+          maxProperties: 100
+          description: 'The size of each named axis. Default: `{}`.'
+        nodes:
+          type: object
+          additionalProperties:
+            oneOf:
+            - {$ref: '#/components/schemas/InputNode'}
+            - {$ref: '#/components/schemas/GaussianNode'}
+            - {$ref: '#/components/schemas/GammaNode'}
+            - {$ref: '#/components/schemas/WishartNode'}
+            - {$ref: '#/components/schemas/DirichletNode'}
+            - {$ref: '#/components/schemas/CategoricalNode'}
+            - {$ref: '#/components/schemas/PackedDelayNode'}
+          minProperties: 1
+          description: The model.
+        data:
+          type: object
+          additionalProperties:
+            anyOf:
+            - type: [number, 'null']
+              format: double
+            - type: array
+              items:
+                type: [number, 'null']
+                format: double
+            - type: array
+              items:
+                type: array
+                items:
+                  type: [number, 'null']
+                  format: double
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: [number, 'null']
+                    format: double
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: [number, 'null']
+                      format: double
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: [number, 'null']
+                        format: double
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items:
+                          type: [number, 'null']
+                          format: double
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items:
+                          type: array
+                          items:
+                            type: [number, 'null']
+                            format: double
+            - {$ref: '#/components/schemas/PackedArray'}
+          description: 'The values of each input and observed node: its plates, and then its `over`. A null is predicted.'
+        coupling:
+          enum: [joint, factorised]
+          type: string
+          description: '"joint" keeps one Gaussian over the latent Gaussians that are added together. "factorised" keeps each
+            apart. Default: `"joint"`.'
+        restarts:
+          description: The starts that race. By default 4 with a latent selector or a product of three latent nodes, and otherwise
+            1.
+          anyOf:
+          - {type: integer, maximum: 1000, minimum: 0}
+          - {type: 'null'}
+        seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
+            `0`.'}
+        posteriors:
+          description: The nodes whose `posterior` is wanted. By default, the latent ones that do not lie along the rows.
+          anyOf:
+          - type: array
+            items: {type: string}
+            maxItems: 100
+          - {type: 'null'}
+        start:
+          description: A `state` to resume from.
+          anyOf:
+          - {$ref: '#/components/schemas/PackedGraphState'}
+          - {type: 'null'}
+        fixed:
+          description: A `state` whose nodes stay as they are, to score or predict new rows.
+          anyOf:
+          - {$ref: '#/components/schemas/PackedGraphState'}
+          - {type: 'null'}
+        rows:
+          description: The plate that new data would resize. By default that of the state, or the longest of an observed node.
+          anyOf:
+          - {type: string}
+          - {type: 'null'}
+        outputs:
+          type: array
+          items:
+            enum: [nodes, state, cost, cost_trace, iterations, converged]
+            type: string
+          minItems: 1
+          description: 'The result fields wanted. Only these are computed. Default: `["nodes", "state", "cost", "cost_trace",
+            "iterations", "converged"]`.'
+      required: [nodes, data]
+      additionalProperties: false
+    PackedGraphFitResultSingle:
+      type: object
+      properties:
+        nodes:
+          type: object
+          additionalProperties: {$ref: '#/components/schemas/PackedGraphNodeOutSingle'}
+          description: For each node.
+        state: {$ref: '#/components/schemas/PackedGraphStateOutSingle', description: 'Valid as `start` or `fixed`, unchanged.'}
+        cost: {description: 'What the fit lowers, in nats. The manual defines it for each model.', type: number, format: double}
+        cost_trace: {description: The cost after each sweep. It never rises., $ref: '#/components/schemas/PackedArray'}
+        iterations: {description: The sweeps that were run., type: integer, format: int64}
+        converged: {description: False if the fit ran out of sweeps or time first., type: boolean}
+      additionalProperties: false
+    PackedGraphNodeOutSingle:
+      type: object
+      description: An array has the node's plates, and then its `over`.
+      properties:
+        cost: {description: Its share of the whole., type: number, format: double}
+        mean:
+          description: Its expectation, or a categorical's probabilities, if it is latent or has nulls.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        variance:
+          description: Of a Gaussian. A seen entry has 0, and a null's includes the noise.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        posterior: {$ref: '#/components/schemas/PackedGraphPosteriorOut', description: 'Its marginals, if it is among `posteriors`.'}
+      required: [cost]
+      additionalProperties: false
+    PackedGraphPosteriorOut:
+      type: object
+      properties:
+        mean:
+          description: Of a Gaussian.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        concentration:
+          description: Of a Gamma or a Dirichlet.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        rate:
+          description: Of a Gamma.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        dof:
+          description: Of a Wishart.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        inverse_scale:
+          description: Of a Wishart.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        probabilities:
+          description: Of a categorical.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        variance:
+          description: Of a Gaussian with no `over`.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        covariance:
+          description: Of a Gaussian, along its `over`.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+      additionalProperties: false
+    PackedGraphState:
+      type: object
+      properties:
+        kind: {const: graph, type: string, description: 'What this is. Default: `"graph"`.'}
+        version: {type: integer, maximum: 2, minimum: 2, description: 'The format of the state. Default: `2`.'}
+        rows:
+          description: The plate that the fit took as its rows.
+          anyOf:
+          - {type: string}
+          - {type: 'null'}
+        nodes:
+          type: object
+          additionalProperties: {$ref: '#/components/schemas/PackedGraphStateNode'}
+          maxProperties: 100
+          description: 'The latent nodes that do not lie along the rows. Default: `{}`.'
+        sources:
+          type: object
+          additionalProperties: {$ref: '#/components/schemas/PackedGraphStateSource'}
+          maxProperties: 300
+          description: 'The covariances of the Gaussians among them, within and between nodes. Default: `{}`.'
+      description: As a fit returned it.
+      additionalProperties: false
+    PackedGraphStateNode:
+      type: object
+      properties:
+        axes:
+          type: array
+          items: {type: string}
+          maxItems: 6
+          description: Its plates, and then its `over`.
+        mean:
+          description: Of a Gaussian.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        concentration:
+          description: Of a Gamma or a Dirichlet.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        rate:
+          description: Of a Gamma.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        dof:
+          description: Of a Wishart.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        inverse_scale:
+          description: Of a Wishart.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+        probabilities:
+          description: Of a categorical.
+          anyOf:
+          - {type: number, format: double}
+          - type: array
+            items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+          - type: array
+            items:
+              type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+          - {type: 'null'}
+      description: The fields of its posterior. A Gaussian's spread is in `sources`.
+      additionalProperties: false
+    PackedGraphStateNodeOutSingle:
+      type: object
+      properties:
+        axes:
+          description: Its plates, and then its `over`.
+          type: array
+          items: {type: string}
+        mean:
+          description: Of a Gaussian.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        concentration:
+          description: Of a Gamma or a Dirichlet.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        rate:
+          description: Of a Gamma.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        dof:
+          description: Of a Wishart.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        inverse_scale:
+          description: Of a Wishart.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+        probabilities:
+          description: Of a categorical.
+          anyOf:
+          - {type: number, format: double}
+          - {$ref: '#/components/schemas/PackedArray'}
+      additionalProperties: false
+    PackedGraphStateOutSingle:
+      type: object
+      description: The whole posterior of the latent nodes that do not lie along the rows.
+      properties:
+        kind:
+          type: string
+          enum: [graph]
+          description: Which model this is.
+        version:
+          type: integer
+          enum: [2]
+          description: The format of the model.
+        rows: {description: The plate that was taken as the rows., type: string}
+        nodes:
+          type: object
+          additionalProperties: {$ref: '#/components/schemas/PackedGraphStateNodeOutSingle'}
+          description: Each node's own parameters.
+        sources:
+          type: object
+          additionalProperties: {$ref: '#/components/schemas/PackedGraphStateSourceOutSingle'}
+          description: Standard normal draws, which give the Gaussians their covariances.
+      required: [kind, version]
+      additionalProperties: false
+    PackedGraphStateSource:
+      type: object
+      properties:
+        along:
+          type: array
+          items: {type: string}
+          maxItems: 5
+          description: The plates along which each entry has draws of its own.
+        loadings:
+          type: object
+          additionalProperties:
+            anyOf:
+            - {type: number, format: double}
+            - type: array
+              items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items: {type: number, format: double}
+            - type: array
+              items:
+                type: array
+                items:
+                  type: array
+                  items:
+                    type: array
+                    items:
+                      type: array
+                      items:
+                        type: array
+                        items:
+                          type: array
+                          items: {type: number, format: double}
+            - {$ref: '#/components/schemas/PackedArray'}
+          maxProperties: 100
+          description: 'For each node: its axes, and then one for the draws.'
+      required: [loadings]
+      description: Standard normal draws. A Gaussian node is its mean, plus the draws of each source times its loadings.
+      additionalProperties: false
+    PackedGraphStateSourceOutSingle:
+      type: object
+      properties:
+        along:
+          description: The plates along which each entry has draws of its own.
+          type: array
+          items: {type: string}
+        loadings:
+          type: object
+          additionalProperties:
+            anyOf:
+            - {type: number, format: double}
+            - {$ref: '#/components/schemas/PackedArray'}
+          description: 'For each node: its axes, and then one for the draws.'
+      required: [loadings]
       additionalProperties: false
     PackedKlRequest:
       type: object
@@ -11714,4 +14455,20 @@ components:
             type: [number, 'null']
             format: double
       required: [mean, variance, mean_if_real, variance_if_real, glitch_probability, level, last_value, run_length]
+      additionalProperties: false
+    WishartNode:
+      type: object
+      properties:
+        plates:
+          type: array
+          items: {type: string}
+          maxItems: 5
+          description: The axes along which it repeats.
+        type: {const: wishart, type: string, description: Which kind of node it is.}
+        over: {type: string, description: Its last two axes.}
+        dof: {type: number, maximum: 1.0e+100, minimum: 1.0e-100, description: 'n, above D − 1.'}
+        inverse_scale: {type: number, maximum: 1.0e+100, minimum: 1.0e-100, description: 'V is this times I, with a mean of
+            nV⁻¹.'}
+      required: [type, over, dof, inverse_scale]
+      description: A precision matrix.
       additionalProperties: false

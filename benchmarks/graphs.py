@@ -27,7 +27,7 @@ def table(seed, server):
     random = np.random.default_rng(seed)
     heading("Graphs (ms)", "Model", "rows", "JSON", "packed", "client", "BayesPy", "×", "cost less BayesPy's")
     with Client(server.url) as client:
-        for model, rows in ((model, int(each * random.uniform(0.8, 1.2))) for model in ROWS for each in ROWS[model]):
+        for model, rows in [(own, int(each * random.uniform(0.8, 1.2))) for own in ROWS for each in ROWS[own]]:
             own, times = model(random, rows), []
             call = partial(client.post, "graph/fit", **own.request)
             for media_type in (JSON, PACKED):

@@ -89,3 +89,17 @@ def test_a_changed_state_is_refused(post, random, path, value, code):
     part[path[-1]] = value
     with refused(code, "/fixed/" + "/".join(path), "as a fit"):
         post("graph/fit", **request, fixed=state)
+
+
+def test_a_state_goes_through_the_client_and_json_whatever_the_names(api, http):
+    nodes = {
+        "data": gaussian("", "data"),
+        "errors": graphs.gamma(),
+        "failed": gaussian("", "data", [term("data")], "errors"),
+    }
+    request = {"plates": {"data": 2}, "nodes": nodes, "data": {"failed": [1.0, 3.0]}}
+    packed, plain = api("graph/fit", **request)["state"], http.post("/v1/graph/fit", json=request).json()["state"]
+    new = request | {"data": {"failed": [None, 2.0]}}
+    got = http.post("/v1/graph/fit", json=new | {"fixed": plain}).json()["nodes"]["failed"]
+    close(api("graph/fit", **new, fixed=packed)["nodes"]["failed"]["mean"], got["mean"])
+    close(got["mean"], [plain["nodes"]["data"]["mean"][0], 2])

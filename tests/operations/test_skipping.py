@@ -120,7 +120,7 @@ class Batch:
 
 def test_every_route_with_a_batch_takes_the_field():
     takers = {path for path, each in OPERATIONS.items() if "on_error" in each.request.model_fields}
-    assert takers == set(ROUTES) == set(OPERATIONS) - {"anomaly/fit", "mixture/fit", "regression/fit"}
+    assert takers == set(ROUTES) == set(OPERATIONS) - {"anomaly/fit", "mixture/fit", "regression/fit", "graph/fit"}
 
 
 @pytest.mark.parametrize("path", ROUTES)

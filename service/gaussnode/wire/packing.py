@@ -27,8 +27,8 @@ _pack = msgspec.msgpack.encode
 
 _MAPS = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))
 _LISTS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
-_CONTAINERS = _MAPS | _LISTS
 _BINARY = frozenset((0xC4, 0xC5, 0xC6))
+_BYTES_OR_TEXT = _BINARY | {*range(0xA0, 0xC0), 0xD9, 0xDA, 0xDB}
 # A list this long that starts with text, a boolean or null is taken for a column of a table.
 _LONG_LIST, _NOT_NUMBERS = 1024, frozenset((*range(0xA0, 0xC1), 0xC2, 0xC3, 0xD9, 0xDA, 0xDB))
 # The most that unpacked values cost in memory and time is set by their count, not their bytes.
@@ -55,10 +55,10 @@ def decode_result(value: memoryview) -> Any:
 
 
 def _is_packed(fields: dict[str, msgspec.Raw]) -> bool:
-    """A table may have columns of these names too, but each of those is a list or a map."""
+    """A table's columns or a graph's plates may have these names too, but none of those is bytes or text."""
     if "data" not in fields or not _PACKED_FIELDS.issuperset(fields):
         return False
-    return any(memoryview(each)[0] not in _CONTAINERS for each in fields.values())
+    return any(memoryview(each)[0] in _BYTES_OR_TEXT for each in fields.values())
 
 
 def _cells(value: memoryview) -> list[Any]:

@@ -33,6 +33,16 @@ assert.deepEqual([refused.error?.code, refused.error?.pointer], ["not_positive",
 const misspelt: Schemas["Gaussian"] = { mean: [0], covarience: [[1]] };
 void misspelt;
 
+// A graph's nodes are a union on `type`.
+const nodes: Schemas["GraphFitRequest"]["nodes"] = {
+  mu: { type: "gaussian", precision: { constant: 1 } },
+  y: { type: "gaussian", plates: ["row"], mean: [{ nodes: ["mu"] }], precision: { constant: 1 } },
+};
+const graph = await client.POST("/v1/graph/fit", { body: { plates: { row: 3 }, nodes, data: { y: [3, 5, 4] } } });
+assert.ok(Math.abs((graph.data!.nodes!.mu.mean as number) - 3) < 1e-12);
+// @ts-expect-error: a Gamma has no `dof`.
+nodes.tau = { type: "gamma", concentration: 1, rate: 1, dof: 3 };
+
 // Packed. The generator types a bin as a string, so the bytes need a cast on their way in and out.
 const packing = createClient<paths, "application/vnd.msgpack">({
   baseUrl,

@@ -48,7 +48,10 @@ class Problem:
         """With 0 for each null. A categorical's are indices."""
         values = 1.0 * variable.make() if variable.make else variable.data
         assert values is not None
-        values = np.where(nulls, 0.0, values) if (nulls := np.isnan(values)).any() else values
+        values = np.where(np.isnan(values), 0.0, values) if variable.has_nulls else values
+        if variable.family == "input":
+            # It mostly goes into matrix products, which take it as it lies.
+            return Named(self.runner.to_device(np.asarray(values)), variable.axes, True)
         if variable.family == "categorical":
             return self.uploaded(values.astype(np.int64), variable.plates)
         return self.uploaded(values, variable.axes)

@@ -36,6 +36,14 @@ class Variable:
             return self.plates
         return (*self.plates, self.over, self.over.twin) if self.family == "wishart" else (*self.plates, self.over)
 
+    @cached_property
+    def has_nulls(self) -> bool:
+        return self.data is not None and self.family != "input" and bool(np.isnan(self.data).any())
+
+    @property
+    def is_uncertain(self) -> bool:
+        return self.latent or self.has_nulls
+
     @property
     def free(self) -> bool:
         return self.latent and not self.fixed

@@ -42,12 +42,12 @@ def factors_of(variables: Variables) -> Iterator[GaussianFactor | CategoricalFac
 
 def _masks_for_nulls(variables: Variables, variable: Variable, node: sent.AnyNode) -> list[Reading]:
     """A null is integrated out where that is exact, and is otherwise latent."""
-    nulls: Array = np.isnan(0.0 if variable.data is None else variable.data)
-    if not nulls.any():
+    if variable.data is None or not variable.has_nulls:
         return []
     if variables.has_children(variable.name):
         variable.latent = True
         return []
+    nulls: Array = np.isnan(variable.data)
     axes, precision = variable.axes[: nulls.ndim], getattr(node, "precision", None)
     if variable.over and precision and any(variables.nodes[each].type == "wishart" for each in precision.nodes):
         whole = np.asarray(nulls.all(axis=-1))

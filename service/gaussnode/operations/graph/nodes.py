@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, GetCoreSchemaHandler, GetJsonSchemaHandler, ValidationInfo, model_validator
+from pydantic import Field, GetCoreSchemaHandler, GetJsonSchemaHandler, ValidationInfo, WithJsonSchema, model_validator
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema, core_schema
 
@@ -12,8 +12,8 @@ from gaussnode.wire.fields import Numbers, Tensor, invalid
 
 MOST_NODES, MOST_PLATES, MOST_TERMS, MOST_FACTORS = 100, 5, 16, 6
 
-# A name goes into pointers and into the paths of results.
-Name = Annotated[str, Field(pattern=r"^[^/~\x00-\x1f]{1,64}$")]
+# A name goes into pointers and into the paths of results. Generators would not type a map whose keys have a pattern.
+Name = Annotated[str, Field(pattern=r"^[^/~\x00-\x1f]{1,64}$"), WithJsonSchema({"type": "string"})]
 Plates = Annotated[list[Name], Field(max_length=MOST_PLATES)]
 Positive = Annotated[float, Field(ge=1e-100, le=1e100)]
 AnyArray = Annotated[Tensor, Numbers(batch_axes=MOST_PLATES + 2)]
@@ -79,12 +79,14 @@ class InputNode(Plated):
     """Known numbers, in `data`."""
 
     type: Literal["input"]
+    """Which kind of node it is."""
 
 
 class GaussianNode(GaussianInputs, Plated):
     """The vector node if it has `over`, and otherwise the scalar node."""
 
     type: Literal["gaussian"]
+    """Which kind of node it is."""
     over: Name | None = None
     """Its last axis, along which it has a full covariance."""
     first: GaussianInputs | None = None
@@ -95,6 +97,7 @@ class GammaNode(Plated):
     """A precision."""
 
     type: Literal["gamma"]
+    """Which kind of node it is."""
     concentration: Positive
     """a, with a mean of a/b."""
     rate: Positive
@@ -105,6 +108,7 @@ class WishartNode(Plated):
     """A precision matrix."""
 
     type: Literal["wishart"]
+    """Which kind of node it is."""
     over: Name
     """Its last two axes."""
     dof: Positive
@@ -117,6 +121,7 @@ class DirichletNode(Plated):
     """Probabilities."""
 
     type: Literal["dirichlet"]
+    """Which kind of node it is."""
     over: Name
     """The axis along which they add up to 1."""
     concentration: Annotated[float, Field(ge=1e-12, le=1e12)]
@@ -127,6 +132,7 @@ class CategoricalNode(Plated):
     """One value out of several. Its data are 0-based indices."""
 
     type: Literal["categorical"]
+    """Which kind of node it is."""
     over: Name
     """The plate that it picks from."""
     probabilities: GraphTerm | None = None
@@ -139,6 +145,7 @@ class DelayNode(Part):
     """Another node, one step earlier. That node reads this, and so is a chain."""
 
     type: Literal["delay"]
+    """Which kind of node it is."""
     of: Name
     """A Gaussian or a categorical."""
     along: Name

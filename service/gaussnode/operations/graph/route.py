@@ -159,7 +159,7 @@ class GraphFitRequest(FitRequest):
         if self.posteriors is None:
             return jobs.lasting(graph)
         for index, name in enumerate(self.posteriors):
-            if name not in variables.by_name or not jobs.is_uncertain(variables.by_name[name]):
+            if name not in variables.by_name or not variables.by_name[name].is_uncertain:
                 reason = f"{quoted(name)} is not a node that is latent or has nulls, so it has no posterior. Drop it."
                 raise refusal("invalid_request", reason, f"/posteriors/{index}")
         return [variables.by_name[name] for name in self.posteriors]
@@ -169,7 +169,7 @@ class GraphFitRequest(FitRequest):
     ) -> Estimate:
         size, inputs = size_of_sweep(graph, blocks), sum(each.values.size for each in self.data.values())
         results = self.max_iterations
-        for variable in filter(jobs.is_uncertain, graph.variables if "nodes" in self.outputs else ()):
+        for variable in (each for each in graph.variables if each.is_uncertain and "nodes" in self.outputs):
             matrix = variable.over.size if variable.over and variable.family == "gaussian" else 1
             results += size_of(variable.axes) * (2 + (variable in wanted.posteriors) * (1 + matrix))
         if "state" in self.outputs:

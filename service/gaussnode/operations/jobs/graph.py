@@ -3,8 +3,6 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from gaussnode.batching.blocks import Results, Runner
 from gaussnode.engines.protocol import Array
 from gaussnode.models.graph import fit as fitting
@@ -32,10 +30,6 @@ class Wanted(NamedTuple):
 def lasting(graph: Graph) -> list[Variable]:
     """The variables of the state."""
     return [each for each in graph.variables if each.latent and (each.fixed or not graph.is_local(each))]
-
-
-def is_uncertain(variable: Variable) -> bool:
-    return variable.latent or (variable.data is not None and bool(np.isnan(variable.data).any()))
 
 
 def state_sources(graph: Graph, blocks: list[Block], fixed: Sources) -> Iterator[tuple[Axes, Axis, list[Variable]]]:
@@ -82,7 +76,7 @@ def _parameters(beliefs: Beliefs, variable: Variable) -> Results:
 def _nodes(beliefs: Beliefs, wanted: Wanted) -> Results:
     costs = {variable.name: cost for variable, cost in node_costs(beliefs).items()}
     results = {f"nodes/{name}/cost": beliefs.algebra.number(costs.get(name, 0.0)).values for name in wanted.names}
-    for variable in filter(is_uncertain, beliefs.problem.graph.variables):
+    for variable in (each for each in beliefs.problem.graph.variables if each.is_uncertain):
         axes, is_wanted = variable.axes, variable in wanted.posteriors
         if variable.family == "gaussian":
             moments = predictions.gaussian_moments(beliefs, variable, None)

@@ -373,7 +373,16 @@ def test_any_odd_request_is_answered_without_nan_or_refused(path):
         except Refusal:
             continue
         answered += 1
-        exempt = ("kind", "z_scores", "innovation", "tail_dof", *["log_density"] * (path == "volatility/score"))
+        exempt = (
+            "kind",
+            "rows",
+            "axes",
+            "along",
+            "z_scores",
+            "innovation",
+            "tail_dof",
+            *["log_density"] * (path == "volatility/score"),
+        )
         assert not any(np.isnan(value).any() for place, value in leaves(results) if place[-1] not in exempt)
         if "gaussian" in results and path != "gaussian/product":
             call(engine, "gaussian/moments", gaussian=results["gaussian"], outputs=["mean"])

@@ -11,6 +11,8 @@ from gaussnode.models.graph.named import Named
 
 MEMORY = 6
 RIDGE = 1e-10
+# In squared sds. Sweeps that differ by less have nothing more to show.
+LEAST_CHANGE = 1e-40
 
 
 class Sweep(NamedTuple):
@@ -46,7 +48,7 @@ class Accelerator:
         changes, jumps = changes * sharpness, ends[:-1, :] - ends[-1, :]
         last, differences = changes[-1, :], changes[:-1, :] - changes[-1, :]
         gram, pulls = runner.device.download([differences @ differences.mT, differences @ last])
-        if not (np.isfinite(gram).all() and gram.diagonal().all()):
+        if not (np.isfinite(gram).all() and gram.diagonal().min() > LEAST_CHANGE):
             return None
         shares = np.linalg.solve(gram + RIDGE * np.diag(gram.diagonal()), -pulls)
         jump = runner.to_device(shares) @ jumps

@@ -66,6 +66,11 @@ class Problem:
     def gather(self, named: Named, binding: Binding) -> Named:
         return self.view(binding, named.axes).gather(named)
 
+    def diagonal(self, matrix: Named, variable: Variable, paired: Axis | None = None) -> Named:
+        """Of a matrix between a variable's entries, along every axis but `paired`."""
+        same = ((each, each if axis is paired else axis) for axis in variable.axes for each in (axis, axis.twin))
+        return self.gather(matrix, tuple(same))
+
     def scatter(self, named: Named, binding: Binding) -> Named:
         return self.view(binding, tuple([axis for axis, _ in binding])).scatter(named)
 
@@ -132,9 +137,9 @@ class Beliefs:
         block = self.problem.block_of[pair.first]
         return self.spreads[block].covariance(self.algebra, pair, block.along[pair.first, pair.second])
 
-    def variance(self, variable: Variable) -> Named:
-        same = tuple((each, axis) for axis in variable.axes for each in (axis, axis.twin))
-        return self.problem.gather(self.covariance(Pair(variable, variable)), same)
+    def variance(self, variable: Variable, paired: Axis | None = None) -> Named:
+        """Or its covariance along the `paired` axis."""
+        return self.problem.diagonal(self.covariance(Pair(variable, variable)), variable, paired)
 
     def read(self, slot: Slot) -> Named:
         if isinstance(slot, Covariance):

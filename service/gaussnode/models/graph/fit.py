@@ -30,6 +30,8 @@ SAME_STATE = 0.5
 CONFIRMING_SWEEPS = 3
 # The share of a cost that may be rounding.
 ROUNDING = 1e-14
+# A plain sweep that raises the cost by this share of it has lost too many digits to show convergence.
+LOST = 1e-6
 
 
 class Sweeper:
@@ -45,15 +47,19 @@ class Sweeper:
         self.scales: list[Block | Variable] = [each for each in blocks if not each.is_conjugate]
         self.scales += [each for each in free if each.family in CONJUGATES]
         self.order: list[Block | Variable] = [*self.selectors, *self.means, *self.scales]
+        self.unlabelled = randomised(graph, Stored({each: [] for each in graph.variables if each.fixed}))
         self.symmetries = list(symmetries_of(graph, problem.block_of))
-        # What is updated first does not depend on where it was.
-        lasting = self.means[not self.selectors and all(each.is_exact for each in self.means[:1]) :] + self.scales
-        self.extrapolated = [one for each in lasting for one in (each.free if isinstance(each, Block) else [each])]
+        # A belief that is updated first, and exactly, does not depend on where it was.
+        forgets = not self.selectors and bool(self.means) and self.means[0].is_exact
+        moved = self.order[len(self.selectors) + forgets :]
+        self.extrapolated = [one for each in moved for one in (each.free if isinstance(each, Block) else [each])]
 
     def swept(self, before: Beliefs, rotates: bool, selects: bool = True) -> Beliefs:
         beliefs = before.copy()
-        for each in self.order[0 if selects else len(self.selectors) : len(self.selectors) + len(self.means)]:
-            update(beliefs, each)
+        for selector in self.selectors if selects else ():
+            update(beliefs, selector)
+        for block in self.means:
+            update(beliefs, block)
         turned = [own for members in self.symmetries if rotates and rotate(beliefs, members) for own in members]
         for each in self.scales + [self.problem.block_of[own.variable] for own in turned if own.plate]:
             update(beliefs, each)
@@ -72,6 +78,7 @@ class Descent:
         self.sweeper, self.accelerator = sweeper, Accelerator(sweeper.extrapolated)
         self.beliefs, self.cost = beliefs, _cost(beliefs)
         self.gains = [math.inf if self.cost < math.inf else 0.0]
+        self.is_stuck = False
 
     @property
     def pace(self) -> float:
@@ -83,7 +90,7 @@ class Descent:
         if guess and not self._tries(guess, True):
             self.accelerator.reject()
             guess = None
-        if not (guess or self._tries(self.beliefs, True)) and self.sweeper.symmetries:
+        if not (guess or (self.sweeper.symmetries and self._tries(self.beliefs, True))):
             self._tries(self.beliefs, False)
         self.gains = [self.gains[-1], before - self.cost]
         return self.gains[-1]
@@ -93,6 +100,7 @@ class Descent:
         if is_kept := (cost := _cost(beliefs)) <= self.cost + ROUNDING * abs(self.cost):
             self.accelerator.record(origin, beliefs)
             self.beliefs, self.cost = beliefs, min(cost, self.cost)
+        self.is_stuck = not cost < self.cost + LOST * (1 + abs(self.cost))
         return is_kept
 
 
@@ -115,7 +123,7 @@ class GraphFit(Fit):
                 each.advance()
         while self.starts and (not self.racing or keep_going()):
             first = self.starts.pop(0).beliefs_for(sweeper.order)
-            self.racing.append(Descent(sweeper, sweeper.swept(first, False)))
+            self.racing.append(Descent(sweeper, sweeper.swept(first, rotates=False)))
         leader, *others = sorted(self.racing, key=lambda each: each.cost)
         _require_finite(leader)
         others = [each for each in others if max(each.cost - leader.cost, SAME_OPTIMUM) < RACE_PATIENCE * each.pace]
@@ -142,7 +150,8 @@ class GraphFit(Fit):
         for beliefs in self._candidates(descent.beliefs):
             if not keep_going():
                 break
-            trial = Descent(self.sweeper, self.sweeper.swept(self.sweeper.swept(beliefs, False, selects=False), True))
+            adjusted = self.sweeper.swept(beliefs, rotates=False, selects=False)
+            trial = Descent(self.sweeper, self.sweeper.swept(adjusted, rotates=True))
             for _ in range(TRIAL_SWEEPS if trial.cost < math.inf else 0):
                 if trial.cost < target or not keep_going() or PATIENCE * trial.advance() < trial.cost - target:
                     break
@@ -152,7 +161,8 @@ class GraphFit(Fit):
 
     def _candidates(self, beliefs: Beliefs) -> Iterator[Beliefs]:
         for selector in self.sweeper.selectors:
-            if selector.data is None and selector in randomised(beliefs.problem.graph, Stored()):
+            # Labels, or components that are fixed, give each value a meaning of its own.
+            if selector.data is None and selector in self.sweeper.unlabelled:
                 yield from pruning.merged(beliefs, selector)
         for members in self.sweeper.symmetries:
             yield from pruning.thinned(beliefs, members)
@@ -161,17 +171,15 @@ class GraphFit(Fit):
 def _require_finite(descent: Descent) -> None:
     if descent.cost < -0.1 * IMPOSSIBLE:
         return
-    for variable, cost in reversed(node_costs(descent.beliefs).items()):
-        if variable.family == "categorical" and not cost < -0.1 * IMPOSSIBLE and descent.cost < math.inf:
-            reason = f"The data of {quoted(variable.name)} has a value whose probability is 0. Give it one above 0."
-            raise refusal("out_of_range", reason, f"/nodes/{variable.name}")
+    costs = node_costs(descent.beliefs)
+    variable = next(each for each in reversed(costs) if not abs(costs[each]) < -0.1 * IMPOSSIBLE / len(costs))
+    name, pointer = quoted(variable.name), f"/nodes/{variable.name}"
+    if variable.family == "categorical" and math.isfinite(costs[variable]):
+        raise refusal("out_of_range", f"{name} has a value whose probability is 0. Give it one above 0.", pointer)
     if descent.cost == math.inf:
-        name = next(
-            each for each, cost in reversed(node_costs(descent.beliefs).items()) if not math.isfinite(cost)
-        ).name
-        reason = f"A belief about {quoted(name)} or its parents overflows, or is singular to rounding."
         remedy = "Rescale the data, drop an input that the others determine, or use priors nearer to the data's scale."
-        raise refusal("ill_conditioned", f"{reason} {remedy}", f"/nodes/{name}")
+        reason = f"A belief about {name} or its parents overflows, or is singular to rounding. {remedy}"
+        raise refusal("ill_conditioned", reason, pointer)
 
 
 def fit(problem: Problem, stored: Stored, restarts: int, seed: int, schedule: Schedule) -> tuple[Beliefs, Outcome]:
@@ -180,4 +188,5 @@ def fit(problem: Problem, stored: Stored, restarts: int, seed: int, schedule: Sc
     starts = (Start(problem, stored, attempt, np.random.default_rng([seed, attempt])) for attempt in range(restarts))
     race = GraphFit(sweeper, list(starts), schedule.tolerance * rows)
     outcome = converge([race], np.array([float(rows)]), schedule, problem.runner.watch)
-    return race.racing[0].beliefs, outcome
+    best = race.racing[0]
+    return best.beliefs, outcome._replace(converged=outcome.converged & (not best.is_stuck))

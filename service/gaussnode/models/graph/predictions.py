@@ -10,16 +10,15 @@ from gaussnode.models.graph.families import Gamma, Wishart
 from gaussnode.models.graph.gaussians import identity
 from gaussnode.models.graph.model import CategoricalFactor, GaussianFactor, Variable
 from gaussnode.models.graph.named import Axis, Named, twins
-from gaussnode.models.graph.products import Pair
 
 
 def gaussian_moments(beliefs: Beliefs, variable: Variable, paired: Axis | None) -> tuple[Named, Named]:
     """Its mean, and its variance or its covariance along the `paired` axis. A seen entry is its data, with none."""
     algebra, problem = beliefs.algebra, beliefs.problem
-    mean, spread = beliefs.read(variable.whole), algebra.number(0)
-    if variable.latent:
-        same = tuple((each, each if axis is paired else axis) for axis in variable.axes for each in (axis, axis.twin))
-        spread = problem.gather(beliefs.covariance(Pair(variable, variable)), same)
+    mean, spread = (
+        beliefs.read(variable.whole),
+        beliefs.variance(variable, paired) if variable.latent else algebra.number(0),
+    )
     factors = [each for each in problem.graph.gaussian_factors() if each.variable is variable and not variable.chain]
     if not (factors and factors[0].masks):
         return mean, spread

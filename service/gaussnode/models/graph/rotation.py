@@ -3,6 +3,7 @@
 R changes only the entropies and priors of the variables that turn, and those depend on small matrices, on the host.
 """
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy.linalg import expm
 from gaussnode.engines.protocol import Array
 from gaussnode.models.graph import costs, sums
 from gaussnode.models.graph.beliefs import Beliefs
+from gaussnode.models.graph.blocks import Source
 from gaussnode.models.graph.gaussians import Spread
 from gaussnode.models.graph.model import GaussianFactor, Variable
 from gaussnode.models.graph.named import Axes, Axis, Named, among, size_of, without
@@ -51,9 +53,8 @@ class Prior(NamedTuple):
             squares = (means * means).sum(axis=0) + across**2 @ variances
         cost, precisions = 0.5 * float((self.weights * squares).sum()), np.broadcast_to(self.weights, squares.shape)
         if self.rate is not None:
-            pooled = self.rate + 0.5 * squares.sum(
-                tuple(np.flatnonzero(np.equal(self.weights.shape, 1))), keepdims=True
-            )
+            shared = tuple(at for at, length in enumerate(self.weights.shape) if length == 1)
+            pooled = self.rate + 0.5 * squares.sum(shared, keepdims=True)
             cost, precisions = float((self.weights * np.log(pooled)).sum()), precisions / pooled
         if self.means is None:
             gradient, curvature = precisions[0, :, None] * rows[0], precisions[0, :, None] * diagonals[0]
@@ -63,18 +64,15 @@ class Prior(NamedTuple):
         # A row's covariance becomes a mixture of the others', and its entropy grows about as its size does.
         entries = means.shape[0] * means.shape[2]
         by_across = across * (precisions @ variances.T - entries / sizes[:, None])
-        of_plate = _signed(
-            own.plate_sign, (weighted @ means.mT).sum(axis=0) + by_across @ across.T, precisions @ squares.T
-        )
+        plate_gradient = (weighted @ means.mT).sum(axis=0) + by_across @ across.T
+        of_plate = _signed(own.plate_sign, plate_gradient, precisions @ squares.T)
         of_axis = _signed(own.sign, gradient, precisions.T @ squares)
         return cost - 0.5 * entries * float(np.log(sizes).sum()), of_axis[0] + of_plate[0], of_axis[1] + of_plate[1]
 
 
 def _signed(sign: int, gradient: Array, curvature: Array) -> tuple[Array, Array]:
     """R⁻ᵀ moves by exp(−Eᵀ). Also gives how the two entries of a pair (i, j) and (j, i) interact."""
-    both = np.stack(
-        [curvature, np.broadcast_to(0.5 * (gradient.diagonal()[:, None] + gradient.diagonal()), gradient.shape)]
-    )
+    both = np.stack([curvature, 0.5 * (gradient.diagonal()[:, None] + gradient.diagonal())])
     return (gradient, both) if sign > 0 else (-gradient.T, both.mT)
 
 
@@ -103,6 +101,7 @@ def prior_of(beliefs: Beliefs, turned: Turned, factor: GaussianFactor) -> Prior:
 
 
 def _weigher(axis: Axis) -> Axis:
+    """A third copy of the axis, along which the precision stays as it is while the errors turn."""
     return axis.twin.twin
 
 
@@ -127,12 +126,12 @@ def best_turn(priors: list[Prior], members: list[Turned]) -> Array | None:
     best, (cost, gradient, curvature) = None, at(np.eye(size))
     for _ in range(NEWTON_STEPS):
         step = _newton_step(gradient, *curvature)
-        if not -(step * gradient).sum() > LEAST_GAIN:
+        if not LEAST_GAIN < -(step * gradient).sum() < np.inf:
             break
         step *= min(1.0, LONGEST_STEP / np.abs(step * step.T).max() ** 0.5)
         for halving in range(HALVINGS):
             turn = expm(step / 2**halving) @ (np.eye(size) if best is None else best)
-            if np.isfinite(turn).all() and (trial := at(turn))[0] < cost:
+            if np.isfinite(np.linalg.slogdet(turn)[1]) and (trial := at(turn))[0] < cost:
                 best, (cost, gradient, curvature) = turn, trial
                 break
         else:
@@ -150,10 +149,8 @@ def _newton_step(gradient: Array, own: Array, shared: Array) -> Array:
 
 def rotate(beliefs: Beliefs, members: list[Turned]) -> bool:
     """Whether it did. A variable that turned along a plate must then be updated, to get its entropy."""
-    factors = list(beliefs.problem.graph.gaussian_factors())
-    priors = [
-        prior_of(beliefs, each, factor) for each in members for factor in factors if factor.variable is each.variable
-    ]
+    pairs = product(members, beliefs.problem.graph.gaussian_factors())
+    priors = [prior_of(beliefs, own, factor) for own, factor in pairs if factor.variable is own.variable]
     if not all(np.isfinite(each.spreads).all() for each in priors) or (turn := best_turn(priors, members)) is None:
         return False
     forward, backward = beliefs.algebra.engine.upload([turn, np.ascontiguousarray(np.linalg.inv(turn).T)])
@@ -180,10 +177,8 @@ def _turn(beliefs: Beliefs, own: Turned, turns: dict[int, Array], entropy_gain: 
     before, mean = beliefs.spreads[block], beliefs.means[variable]
     beliefs.means[variable] = Named(algebra.laid(turned(mean, [own.axis]), mean.axes), mean.axes)
     sources = [
-        source._replace(
-            loadings={of: turned(each, [own.axis] * (of is variable)) for of, each in source.loadings.items()}
-        )
-        for source in before.sources
+        Source(along, draws, {of: turned(each, [own.axis] * (of is variable)) for of, each in loadings.items()})
+        for along, draws, loadings in before.sources
         if not own.plate
     ]
     covariances = {

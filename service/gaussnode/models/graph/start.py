@@ -12,7 +12,7 @@ from gaussnode.models.graph.families import CONJUGATES, Categorical
 from gaussnode.models.graph.gaussians import Spread
 from gaussnode.models.graph.labels import first_probabilities
 from gaussnode.models.graph.model import GaussianFactor, Graph, Variable
-from gaussnode.models.graph.named import Named, among, longest_last, shape_of, size_of
+from gaussnode.models.graph.named import Named, among, shape_of, size_of
 from gaussnode.models.graph.products import Pair
 from gaussnode.models.graph.updates import update
 
@@ -46,9 +46,8 @@ def randomised(graph: Graph, stored: Stored) -> list[Variable]:
     for factor in (each for each in graph.factors if each.selector):
         assert factor.selector is not None
         if isinstance(factor, GaussianFactor):
-            readings = [one for each in factor.sums for term in each.terms for one in term.readings] + [
-                factor.precision
-            ]
+            terms = (term for each in factor.sums for term in each.terms)
+            readings = [factor.precision, *(each for term in terms for each in term.readings)]
         else:
             readings = [factor.probabilities]
         if any(each and among(factor.choice, each.axes) and is_open(each.variable) for each in readings):
@@ -128,9 +127,8 @@ class Start:
 
     def _first_mean(self, variable: Variable) -> Named:
         if variable.data is not None:
-            return self._uploaded(
-                variable, np.where(np.isnan(variable.data), self._moments(variable)[0], variable.data)
-            )
+            filled = np.where(np.isnan(variable.data), self._moments(variable)[0], variable.data)
+            return self._uploaded(variable, filled)
         factor = next(each for each in self.graph.gaussian_factors() if each.variable is variable)
         mean = self.beliefs.means[variable] = self._uploaded(variable, 0.0)
         if not (factor.selector or variable.chain):
@@ -138,7 +136,6 @@ class Start:
         if variable in self.randomised:
             draws = self.random.normal(size=shape_of(variable.axes)) / np.sqrt(factor.constant)
             mean = self.algebra.apply(lambda a, b: a + b, mean, self._uploaded(variable, draws))
-        assert mean.axes == longest_last(variable.axes)
         return mean
 
     def _moments(self, variable: Variable) -> tuple[Array, Array]:
@@ -179,17 +176,15 @@ class Start:
             squares = self._uploaded(variable, self._moments(variable)[1])
         else:
             block = self.problem.block_of[variable]
-            children = [
-                each
-                for each in self.graph.gaussian_factors()
-                if variable in each.latents and each.variable is not variable
-            ]
+            readers = (each for each in self.graph.gaussian_factors() if variable in each.latents)
+            children = [each for each in readers if each.variable is not variable]
             half = sums.half_precision(self.beliefs, block, costs.pulls_on(self.beliefs, block, children, wary=True))
             if (own := half.get(Pair(variable, variable))) is None:
                 return None
-            same = tuple((each, axis) for axis in variable.axes for each in (axis, axis.twin))
             each_has = sum(size_of(each.variable.axes) for each in children) / size_of(variable.axes)
-            squares = algebra.apply(lambda a: xp.where(a > 0, 0.5 * each_has / a, 0.0), self.problem.gather(own, same))
+            squares = algebra.apply(
+                lambda a: xp.where(a > 0, 0.5 * each_has / a, 0.0), self.problem.diagonal(own, variable)
+            )
         if not (count := int(xp.count_nonzero(squares.values))):
             return None
         return Named(xp.where(squares.values > 0, squares.values, xp.sum(squares.values) / count), squares.axes)

@@ -7,6 +7,9 @@ from gaussnode.models.graph.blocks import Block
 from gaussnode.models.graph.model import GaussianFactor, Graph, Variable, axes_of
 from gaussnode.models.graph.named import Axis, without
 
+# The search for R takes up to the fourth power of its size, which then outweighs the sweeps that it saves.
+LARGEST_TURN = 128
+
 Place = tuple[Variable, Axis]
 
 
@@ -37,7 +40,7 @@ def symmetries_of(graph: Graph, block_of: Mapping[Variable, Block]) -> Iterator[
                 holds &= signs.setdefault(other, signs[place] * sign) == signs[place] * sign
         visited.update(signs)
         can_move = all(variable.free and variable.data is None for variable, _ in signs) and pinned.isdisjoint(signs)
-        if holds and can_move and len(set(signs.values())) == 2:
+        if holds and can_move and origin[1].size <= LARGEST_TURN and len(set(signs.values())) == 2:
             members = [_turned(graph, block_of[each], each, signs) for each in dict.fromkeys(dict(signs.keys()))]
             if all(members):
                 yield [each for each in members if each]

@@ -200,6 +200,11 @@ class Graph:
     def factors_with(self) -> dict[Variable, list[GaussianFactor | CategoricalFactor]]:
         return {each: [factor for factor in self.factors if each in factor.latents] for each in self.variables}
 
+    @cached_property
+    def lasting(self) -> list[Variable]:
+        """The variables of a stored state."""
+        return [each for each in self.variables if each.latent and (each.fixed or not self.is_local(each))]
+
     def gaussian_factors(self) -> Iterator[GaussianFactor]:
         return (factor for factor in self.factors if isinstance(factor, GaussianFactor))
 

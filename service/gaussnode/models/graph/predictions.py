@@ -12,7 +12,7 @@ from gaussnode.models.graph.model import CategoricalFactor, GaussianFactor, Vari
 from gaussnode.models.graph.named import Axis, Named, twins
 
 
-def gaussian_moments(beliefs: Beliefs, variable: Variable, paired: Axis | None) -> tuple[Named, Named]:
+def gaussian_moments(beliefs: Beliefs, variable: Variable, paired: Axis | None = None) -> tuple[Named, Named]:
     """Its mean, and its variance or its covariance along the `paired` axis. A seen entry is its data, with none."""
     algebra, problem = beliefs.algebra, beliefs.problem
     mean, spread = (

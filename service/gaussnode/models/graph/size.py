@@ -84,18 +84,13 @@ def _paired(factor: GaussianFactor, terms: object) -> Axis | None:
 def _shared_plates(block: Block, products: Mapping[GaussianFactor, Iterable[Product]]) -> Axes:
     """The plates along which a lone variable's precision is the same, so that one covariance serves them."""
     variable: Variable = block.variables[0]
-    if (
-        len(block.variables) > 1
-        or variable.chain
-        or variable.data is not None
-        or not (block.free and block.is_conjugate)
-    ):
+    is_plain = variable.free and not variable.chain and variable.data is None
+    if len(block.variables) > 1 or not (is_plain and block.is_conjugate):
         return ()
     plates = block.along[variable, variable]
     for factor in block.factors:
-        weights = union(
-            factor.precision_axes, *[each.axes for each in (*factor.masks, *factor.known, factor.selector) if each]
-        )
+        readings = (*factor.masks, *factor.known, factor.selector)
+        weights = union(factor.precision_axes, *[each.axes for each in readings if each])
         for slots in (each.slots for each in products[factor]):
             for own in (each for each in slots if isinstance(each, Covariance) and each.pair.first is variable):
                 varying = union(weights, *[each.axes for each in slots if each is not own])

@@ -6,69 +6,25 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from gaussnode.errors import quoted, refusal
-from gaussnode.models.graph.acceleration import MEMORY
-from gaussnode.models.graph.blocks import Block, blocks_of
+from gaussnode.models.graph.blocks import blocks_of
 from gaussnode.models.graph.model import Graph, Variable
-from gaussnode.models.graph.named import Axis, size_of
-from gaussnode.models.graph.size import size_of_sweep
+from gaussnode.models.graph.named import Axis
 from gaussnode.models.graph.start import Stored, starts_for
 from gaussnode.operations.answers import Fields, Result
-from gaussnode.operations.estimate import Estimate
+from gaussnode.operations.graph.answer import NODE, STATE, state_labels
+from gaussnode.operations.graph.estimate import estimate_of
 from gaussnode.operations.graph.factors import factors_of
 from gaussnode.operations.graph.nodes import MOST_NODES, Data, Name, Node
-from gaussnode.operations.graph.state import GraphState, GraphStateNode, axis_names, read_state
+from gaussnode.operations.graph.state import GraphState, read_state
 from gaussnode.operations.graph.variables import Variables
-from gaussnode.operations.iterative import PROGRESS, FitRequest, model_header
+from gaussnode.operations.iterative import PROGRESS, FitRequest
 from gaussnode.operations.jobs import graph as jobs
 from gaussnode.operations.route import Job
 from gaussnode.operations.schema import WHOLE, Seed
 from gaussnode.operations.shapes import Shapes
 
-# What Python spends on one contraction, as operations and as launches.
-CONTRACTION_WORK, CONTRACTION_LAUNCHES = 2_000_000, 8
 # The pairs of terms in all the sums. Each gives products to plan and to compute.
 MOST_PAIRS = 1000
-
-
-def _array(description: str) -> Result:
-    return Result(description, batch="any")
-
-
-_POSTERIOR = {
-    name: _array(each.description or "") for name, each in GraphStateNode.model_fields.items() if name != "axes"
-}
-NODE = Fields(
-    "GraphNodeOut",
-    "An array has the node's plates, and then its `over`.",
-    cost=Result("Its share of the whole.", unbounded=True, always=True),
-    mean=_array("Its expectation, or a categorical's probabilities, if it is latent or has nulls."),
-    variance=_array("Of a Gaussian. A seen entry has 0, and a null's includes the noise."),
-    posterior=Result(
-        "Its marginals, if it is among `posteriors`.",
-        fields=Fields(
-            "GraphPosteriorOut",
-            **_POSTERIOR,
-            variance=_array("Of a Gaussian with no `over`."),
-            covariance=_array("Of a Gaussian, along its `over`."),
-        ),
-    ),
-)
-_STATE_NODE = Fields(
-    "GraphStateNodeOut", axes=Result("Its plates, and then its `over`.", "A", item="Text"), **_POSTERIOR
-)
-_SOURCE = Fields(
-    "GraphStateSourceOut",
-    along=Result("The plates along which each entry has draws of its own.", "A", item="Text"),
-    loadings=_array("For each node: its axes, and then one for the draws.")._replace(by_name=True, always=True),
-)
-STATE = Fields(
-    "GraphStateOut",
-    "The whole posterior of the latent nodes that do not lie along the rows.",
-    **model_header("graph"),
-    rows=Result("The plate that was taken as the rows.", item="Text"),
-    nodes=Result("Each node's own parameters.", fields=_STATE_NODE, by_name=True),
-    sources=Result("Standard normal draws, which give the Gaussians their covariances.", fields=_SOURCE, by_name=True),
-)
 
 
 class GraphFitRequest(FitRequest):
@@ -121,17 +77,19 @@ class GraphFitRequest(FitRequest):
         fixed = list(stored.sources)
         if self.start:
             read_state(self.start, variables.by_name, "start", stored)
-        graph = Graph(
-            list(variables.by_name.values()),
-            [each for each in factors if not each.variable.fixed],
-            self._rows(variables),
+        factors = [each for each in factors if not each.variable.fixed]
+        graph, is_joint = (
+            Graph(list(variables.by_name.values()), factors, self._rows(variables)),
+            self.coupling == "joint",
         )
-        blocks, starts = blocks_of(graph, self.coupling == "joint", fixed), starts_for(graph, stored, self.restarts)
-        wanted = jobs.Wanted(self.outputs, self._posteriors(graph, variables), list(self.nodes))
-        work = partial(jobs.fit, graph, blocks, fixed, stored, wanted, starts, self.seed)
+        solving = blocks_of(graph, is_joint, fixed), fixed, stored, starts_for(graph, stored, self.restarts), self.seed
+        plan = jobs.Plan(graph, *solving, self.outputs, self._posteriors(graph, variables), list(self.nodes))
+        remedy = 'Send "coupling": "factorised", which keeps nodes apart. ' * is_joint
+        remedy += "Use plates in place of a long `over`, or fewer rows or `restarts`."
+        inputs = sum(each.values.size for each in self.data.values())
+        estimate = estimate_of(plan, inputs, self.sweeps, self.max_iterations, remedy)
         shapes = Shapes(self, apart=list(type(self).model_fields))
-        estimate = self._estimate(graph, blocks, fixed, wanted, starts)
-        return Job(estimate, self.scheduled(work), (), shapes, labels=_state_labels(graph, blocks, fixed))
+        return Job(estimate, self.scheduled(partial(jobs.fit, plan)), (), shapes, labels=state_labels(plan))
 
     def _require_few_terms(self) -> None:
         inputs = (each for node in self.nodes.values() for each in (node, getattr(node, "first", None)))
@@ -142,54 +100,21 @@ class GraphFitRequest(FitRequest):
 
     def _rows(self, variables: Variables) -> Axis | None:
         if self.rows is not None and self.rows not in variables.axes:
-            raise refusal(
-                "invalid_request", f"There is no plate named {quoted(self.rows)}. Name one of `plates`.", "/rows"
-            )
+            reason = f"There is no plate named {quoted(self.rows)}. Name one of `plates`."
+            raise refusal("invalid_request", reason, "/rows")
         for name in (self.rows, *(each.rows for each in (self.fixed, self.start) if each)):
             if name in variables.axes:
                 return variables.axes[name]
-        # An input's longest plate may be its features.
-        observed = [each for each in variables.by_name.values() if each.data is not None and each.family == "gaussian"]
-        observed += [
-            each for each in variables.by_name.values() if each.data is not None and variables.parents[each.name]
-        ]
+        # An input's longest plate may be its features, so only nodes that have a density count.
+        observed = (each for each in variables.by_name.values() if each.data is not None)
+        observed = (each for each in observed if each.family == "gaussian" or variables.parents[each.name])
         return max((axis for each in observed for axis in each.plates), key=lambda axis: axis.size, default=None)
 
     def _posteriors(self, graph: Graph, variables: Variables) -> list[Variable]:
         if self.posteriors is None:
-            return jobs.lasting(graph)
+            return graph.lasting
         for index, name in enumerate(self.posteriors):
             if name not in variables.by_name or not variables.by_name[name].is_uncertain:
                 reason = f"{quoted(name)} is not a node that is latent or has nulls, so it has no posterior. Drop it."
                 raise refusal("invalid_request", reason, f"/posteriors/{index}")
         return [variables.by_name[name] for name in self.posteriors]
-
-    def _estimate(
-        self, graph: Graph, blocks: list[Block], fixed: jobs.Sources, wanted: jobs.Wanted, starts: int
-    ) -> Estimate:
-        size, inputs = size_of_sweep(graph, blocks), sum(each.values.size for each in self.data.values())
-        results = self.max_iterations
-        for variable in (each for each in graph.variables if each.is_uncertain and "nodes" in self.outputs):
-            matrix = variable.over.size if variable.over and variable.family == "gaussian" else 1
-            results += size_of(variable.axes) * (2 + (variable in wanted.posteriors) * (1 + matrix))
-        if "state" in self.outputs:
-            results += 2 * sum(size_of(each.axes) for each in jobs.lasting(graph))
-            results += sum(
-                size_of(each.axes) * draws.size
-                for _, draws, kept in jobs.state_sources(graph, blocks, fixed)
-                for each in kept
-            )
-        sweeps, means = starts * self.sweeps, sum(size_of(each.axes) for each in graph.variables if each.free)
-        work = sweeps * (size.work + CONTRACTION_WORK * size.contractions)
-        scratch = 2 * inputs + 4 * size.widest + (starts + 3) * size.held + (starts + 3) * (MEMORY + 1) * 2 * means
-        remedy = 'Send "coupling": "factorised", which keeps nodes apart.' if self.coupling == "joint" else ""
-        remedy = f"{remedy} Use plates in place of a long `over`, or fewer rows or `restarts`.".lstrip()
-        launches = sweeps * CONTRACTION_LAUNCHES * size.contractions
-        return Estimate(size.dimension, inputs, results, work, scratch, launches, remedy=remedy)
-
-
-def _state_labels(graph: Graph, blocks: list[Block], fixed: jobs.Sources) -> dict[str, object]:
-    labels: dict[str, object] = {"state/rows": graph.rows and graph.rows.name}
-    labels |= {f"state/nodes/{each.name}/axes": axis_names(each) for each in jobs.lasting(graph)}
-    sources = enumerate(jobs.state_sources(graph, blocks, fixed))
-    return labels | {f"state/sources/{index}/along": [axis.name for axis in each[0]] for index, each in sources}

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from gaussnode.batching.blocks import Results, Runner
+from gaussnode.engines.linear import symmetrised
 from gaussnode.engines.protocol import Array
 from gaussnode.models.graph import fit as fitting
 from gaussnode.models.graph import predictions
@@ -17,104 +18,95 @@ from gaussnode.models.graph.start import Stored
 from gaussnode.models.loop import Schedule
 from gaussnode.operations.jobs.results import selected
 
-Sources = Sequence[Source]
 
-
-class Wanted(NamedTuple):
+class Plan(NamedTuple):
+    graph: Graph
+    blocks: list[Block]
+    fixed: Sequence[Source]
+    stored: Stored
+    starts: int
+    seed: int
     outputs: Collection[str]
     posteriors: list[Variable]
     names: list[str]
     """Every node, delays included, in the order of the request."""
 
-
-def lasting(graph: Graph) -> list[Variable]:
-    """The variables of the state."""
-    return [each for each in graph.variables if each.latent and (each.fixed or not graph.is_local(each))]
-
-
-def state_sources(graph: Graph, blocks: list[Block], fixed: Sources) -> Iterator[tuple[Axes, Axis, list[Variable]]]:
-    """The plates, draws and variables of each source in the state."""
-    for block in blocks:
-        for index, level in enumerate(block.levels):
-            if kept := [
-                each for earlier in block.levels[: index + 1] for each in earlier.variables if each in lasting(graph)
-            ]:
-                yield level.along, level.draws, kept
-        for source in (each for each in fixed if not block.free and next(iter(each.loadings)) in block.variables):
-            yield source.along, source.draws, list(source.loadings)
+    def state_sources(self) -> Iterator[tuple[Axes, Axis, list[Variable]]]:
+        """The plates, draws and variables of each source in the state."""
+        for block in self.blocks:
+            kept: list[Variable] = []
+            for level in block.levels:
+                if kept := kept + [each for each in level.variables if each in self.graph.lasting]:
+                    yield level.along, level.draws, kept
+            for along, draws, loadings in () if block.free else self.fixed:
+                if next(iter(loadings)) in block.variables:
+                    yield along, draws, list(loadings)
 
 
-def fit(
-    graph: Graph,
-    blocks: list[Block],
-    fixed: Sources,
-    stored: Stored,
-    wanted: Wanted,
-    starts: int,
-    seed: int,
-    runner: Runner,
-    schedule: Schedule,
-) -> Results:
-    problem = Problem(runner, graph, blocks, fixed)
-    beliefs, outcome = fitting.fit(problem, stored, starts, seed, schedule)
-    results = _nodes(beliefs, wanted) if "nodes" in wanted.outputs else {}
-    results |= _state(beliefs) if "state" in wanted.outputs else {}
-    return selected(results | outcome.single(runner.device), wanted.outputs)
+def fit(plan: Plan, runner: Runner, schedule: Schedule) -> Results:
+    problem = Problem(runner, plan.graph, plan.blocks, plan.fixed)
+    beliefs, outcome = fitting.fit(problem, plan.stored, plan.starts, plan.seed, schedule)
+    results = _nodes(beliefs, plan) if "nodes" in plan.outputs else {}
+    results |= _state(beliefs, plan) if "state" in plan.outputs else {}
+    return selected(results | outcome.single(runner.device), plan.outputs)
 
 
 def _whole(beliefs: Beliefs, named: Named, axes: Axes) -> Array:
     return beliefs.algebra.xp.asarray(beliefs.algebra.whole(named, axes), copy=True)
 
 
+def _mean(beliefs: Beliefs, variable: Variable) -> Array:
+    """Of a variable that is latent, or is a categorical."""
+    is_categorical = variable.family == "categorical"
+    mean = predictions.probabilities(beliefs, variable) if is_categorical else beliefs.mean(variable)
+    return _whole(beliefs, mean, variable.axes)
+
+
 def _parameters(beliefs: Beliefs, variable: Variable) -> Results:
-    """Of a belief that is not a Gaussian."""
+    """Of a Gaussian, only the mean."""
     if belief := beliefs.conjugates.get(variable):
         return dict(zip(belief.fields, map(beliefs.algebra.xp.asarray, belief.parameters), strict=True))
-    return {"probabilities": _whole(beliefs, predictions.probabilities(beliefs, variable), variable.axes)}
+    return {"mean" if variable.family == "gaussian" else "probabilities": _mean(beliefs, variable)}
 
 
-def _nodes(beliefs: Beliefs, wanted: Wanted) -> Results:
+def _node(beliefs: Beliefs, variable: Variable, has_posterior: bool) -> Results:
+    if variable.family != "gaussian":
+        own, posterior = {"mean": _mean(beliefs, variable)}, _parameters(beliefs, variable) if has_posterior else {}
+    else:
+        mean, variance = (
+            _whole(beliefs, each, variable.axes) for each in predictions.gaussian_moments(beliefs, variable)
+        )
+        posterior = own = {"mean": mean, "variance": variance}
+        if has_posterior and (over := variable.over):
+            covariance = predictions.gaussian_moments(beliefs, variable, over)[1]
+            posterior = {
+                "mean": mean,
+                "covariance": symmetrised(_whole(beliefs, covariance, (*variable.axes, over.twin))),
+            }
+    return own | {f"posterior/{name}": each for name, each in posterior.items() if has_posterior}
+
+
+def _nodes(beliefs: Beliefs, plan: Plan) -> Results:
     costs = {variable.name: cost for variable, cost in node_costs(beliefs).items()}
-    results = {f"nodes/{name}/cost": beliefs.algebra.number(costs.get(name, 0.0)).values for name in wanted.names}
-    for variable in (each for each in beliefs.problem.graph.variables if each.is_uncertain):
-        axes, is_wanted = variable.axes, variable in wanted.posteriors
-        if variable.family == "gaussian":
-            moments = predictions.gaussian_moments(beliefs, variable, None)
-            posterior = own = {
-                name: _whole(beliefs, each, axes) for name, each in zip(("mean", "variance"), moments, strict=True)
-            }
-            if is_wanted and variable.over:
-                covariance = predictions.gaussian_moments(beliefs, variable, variable.over)[1]
-                matrices = beliefs.algebra.whole(covariance, (*axes, variable.over.twin))
-                posterior = {"mean": own["mean"], "covariance": 0.5 * (matrices + matrices.mT)}
-        else:
-            posterior = _parameters(beliefs, variable)
-            own = {
-                "mean": posterior["probabilities"]
-                if variable.family == "categorical"
-                else _whole(beliefs, beliefs.mean(variable), axes)
-            }
-        own = own | {f"posterior/{name}": each for name, each in posterior.items() if is_wanted}
-        results |= {f"nodes/{variable.name}/{name}": each for name, each in own.items()}
+    results = {f"nodes/{name}/cost": beliefs.algebra.number(costs.get(name, 0.0)).values for name in plan.names}
+    for variable in (each for each in plan.graph.variables if each.is_uncertain):
+        fields = _node(beliefs, variable, variable in plan.posteriors)
+        results |= {f"nodes/{variable.name}/{name}": each for name, each in fields.items()}
     return results
 
 
-def _state(beliefs: Beliefs) -> Results:
-    problem, results = beliefs.problem, Results()
-    for variable in lasting(problem.graph):
-        is_gaussian = variable.family == "gaussian"
-        fields = (
-            {"mean": _whole(beliefs, beliefs.mean(variable), variable.axes)}
-            if is_gaussian
-            else _parameters(beliefs, variable)
-        )
-        results |= {f"state/nodes/{variable.name}/{name}": each for name, each in fields.items()}
-    for index, (_, draws, variables) in enumerate(state_sources(problem.graph, problem.blocks, problem.fixed)):
-        loadings = _loadings(beliefs, problem.block_of[variables[0]], draws)
+def _state(beliefs: Beliefs, plan: Plan) -> Results:
+    results = Results()
+    for variable in plan.graph.lasting:
         results |= {
-            f"state/sources/{index}/loadings/{each.name}": _whole(beliefs, loadings[each], (*each.axes, draws))
-            for each in variables
+            f"state/nodes/{variable.name}/{name}": each for name, each in _parameters(beliefs, variable).items()
         }
+    for index, (_, draws, variables) in enumerate(plan.state_sources()):
+        loadings = _loadings(beliefs, beliefs.problem.block_of[variables[0]], draws)
+        for each in variables:
+            results[f"state/sources/{index}/loadings/{each.name}"] = _whole(
+                beliefs, loadings[each], (*each.axes, draws)
+            )
     return results
 
 
@@ -124,6 +116,5 @@ def _loadings(beliefs: Beliefs, block: Block, draws: Axis) -> dict[Variable, Nam
         return next(each.loadings for each in spread.sources if each.draws is draws)
     # A chain keeps its covariances alone. Each step's own is all that another node can read of it.
     algebra, (level,) = beliefs.algebra, block.levels
-    return split(
-        algebra, level, root_of(algebra, level, level_matrix(algebra, level, level, spread.covariances), False)[0]
-    )
+    covariance = level_matrix(algebra, level, level, spread.covariances)
+    return split(algebra, level, root_of(algebra, level, covariance, inverted=False)[0])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import servers
 
-SECTIONS = ("http", "overhead", "routes", "series", "threads", "memory", "kernels")
+SECTIONS = ("http", "overhead", "routes", "series", "graphs", "threads", "memory", "kernels")
 parser = argparse.ArgumentParser(prog="make benchmark ARGS=", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
 parser.add_argument("--route", default="", help="a pattern for the routes to time")
@@ -18,7 +18,7 @@ options = parser.parse_args()
 
 # Before the peers are imported, so that each sizes its thread pools for one core.
 os.sched_setaffinity(0, {servers.CLIENT_CORE})
-from benchmarks import kernels, over_http, routes, series  # noqa: E402
+from benchmarks import graphs, kernels, over_http, routes, series  # noqa: E402
 from benchmarks.cases import Cases  # noqa: E402
 from benchmarks.low_rank import LowRankCases  # noqa: E402
 from gaussnode.allocator import keep_freed_memory  # noqa: E402
@@ -43,8 +43,9 @@ for section in ("overhead", "threads", "memory"):
 if "routes" in options.only:
     with servers.gaussnode() as ours, servers.fastapi() as fastapi:
         routes.table([cases, LowRankCases(options.seed)], ours, fastapi, options.route)
-if "series" in options.only:
-    with servers.gaussnode() as ours:
-        series.table(options.seed, ours)
+for section, module in (("series", series), ("graphs", graphs)):
+    if section in options.only:
+        with servers.gaussnode() as ours:
+            module.table(options.seed, ours)
 if "kernels" in options.only:
     kernels.table(cases, engine)

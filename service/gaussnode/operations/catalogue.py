@@ -13,11 +13,12 @@ from gaussnode.operations import (
     vector_node,
     volatility,
 )
+from gaussnode.operations.graph import route as graph
 from gaussnode.operations.operation import Operation
 from gaussnode.operations.route import Route
 
 _GAUSSIANS = (densities, algebra, probability, fitting)
-_MODELS = (anomaly, mixture, regression, volatility, series)
+_MODELS = (anomaly, mixture, regression, volatility, series, graph)
 OPERATIONS = {
     route.path: Operation(route)
     for module in (*_GAUSSIANS, vector_node, scalar_node, *_MODELS)

@@ -28,6 +28,8 @@ class Estimate(NamedTuple):
     """About how many kernels a GPU would run. Each costs microseconds, however little it does."""
     low_rank_dimension: int = 0
     """Of a Gaussian that never becomes a full matrix. `dimension` is then that of the largest matrix that is made."""
+    remedy: str = ""
+    """What makes the job smaller, if that is not to split its batch."""
 
     def memory(self, bytes_per_result: int) -> int:
         return 8 * self.scratch + bytes_per_result * self.results
@@ -35,7 +37,8 @@ class Estimate(NamedTuple):
     def enforce(self, limits: Limits) -> None:
         if self.dimension > limits.max_dimension:
             what = f"The dimension is {self.dimension:,}"
-            raise too_large(what, limits.max_dimension, "max_dimension", "If this is a batch, add its axis.")
+            remedy = self.remedy or "If this is a batch, add its axis."
+            raise too_large(what, limits.max_dimension, "max_dimension", remedy)
         if self.low_rank_dimension > limits.max_low_rank_dimension:
             what = f"The dimension is {self.low_rank_dimension:,}"
             raise too_large(what, limits.max_low_rank_dimension, "max_low_rank_dimension", "Take a marginal.")
@@ -44,11 +47,12 @@ class Estimate(NamedTuple):
         if self.results > limits.max_result_numbers:
             what, remedy = f"The result would have {self.results:,} numbers", "Split the batch, or narrow `outputs`."
             raise too_large(what, limits.max_result_numbers, "max_result_numbers", remedy)
+        smaller = self.remedy or "Split the request."
         if self.work > limits.max_work:
-            raise too_large(f"The work would be about {self.work:.3g} operations", limits.max_work, "max_work")
+            raise too_large(f"The work would be about {self.work:.3g} operations", limits.max_work, "max_work", smaller)
         if 8 * self.scratch > limits.max_scratch_bytes:
             what = f"The work would need about {8 * self.scratch:,} bytes"
-            raise too_large(what, limits.max_scratch_bytes, "max_scratch_bytes")
+            raise too_large(what, limits.max_scratch_bytes, "max_scratch_bytes", smaller)
 
 
 def matrix_work(dimension: int) -> int:

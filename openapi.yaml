@@ -4099,12 +4099,8 @@ components:
           type: string
           description: '"joint" keeps one Gaussian over the latent Gaussians that are added together. "factorised" keeps each
             apart. Default: `"joint"`.'
-        restarts:
-          description: The starts that race. By default 4 with a latent selector or a product of three latent nodes, and otherwise
-            1.
-          anyOf:
-          - {type: integer, maximum: 1000, minimum: 0}
-          - {type: 'null'}
+        restarts: {type: integer, maximum: 1000, minimum: 0, description: 'The starts that race, if a product or a latent
+            selector needs a random one. Default: `4`.'}
         seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
             `0`.'}
         posteriors:
@@ -8512,12 +8508,8 @@ components:
           type: string
           description: '"joint" keeps one Gaussian over the latent Gaussians that are added together. "factorised" keeps each
             apart. Default: `"joint"`.'
-        restarts:
-          description: The starts that race. By default 4 with a latent selector or a product of three latent nodes, and otherwise
-            1.
-          anyOf:
-          - {type: integer, maximum: 1000, minimum: 0}
-          - {type: 'null'}
+        restarts: {type: integer, maximum: 1000, minimum: 0, description: 'The starts that race, if a product or a latent
+            selector needs a random one. Default: `4`.'}
         seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
             `0`.'}
         posteriors:

@@ -187,3 +187,52 @@ def test_a_selector_may_itself_be_picked_by_a_group(random):
     data = {"group": 1.0 * group, "y": 3 * kind[group] + random.normal(size=120)}
     got = fit(plates={"row": 120, "school": 12, "class": 2}, nodes=nodes, data=data)["nodes"]
     close(got["z"]["mean"] @ got["mu"]["mean"], 3 * kind, 0, 0.4)
+
+
+def test_partly_seen_rows_of_a_mixture_go_to_their_own_cluster(random):
+    request, truth = models.mixture(random, 300, 3).request, np.arange(300) % 3
+    whole = np.array([[0, 0], [10, 10], [20, 0]])[truth] + random.normal(size=(300, 2))
+    request["data"] = {"y": np.where(np.arange(300)[:, None] < [0, 75], np.nan, whole)}
+    got = fit(**request)
+    new = fit(**request, fixed=got["state"])
+    for each in (got, new):
+        assert np.std(each["nodes"]["y"]["mean"][:75, 1] - whole[:75, 1]) < 1.15
+
+
+def test_a_spike_and_slab_finds_its_weights(random):
+    x, truth = random.normal(size=(100, 8)), np.array([3, -2, 1, 0, 0, 0, 0, 0])
+    nodes = {"x": node("input", "row feature"), "sharpness": node("input", "class"), "tau": gamma()}
+    nodes |= {
+        "pi": node("dirichlet", "", "class", concentration=1),
+        "z": node("categorical", "feature", "class", probabilities=term("pi")),
+    }
+    nodes["w"] = gaussian("feature", precision=term("sharpness", select="z"))
+    nodes["y"] = gaussian("row", None, [term("x", "w", sum_over="feature")], "tau")
+    data = {"x": x, "sharpness": [1e4, 0.1], "y": x @ truth + 0.5 * random.normal(size=100)}
+    got = fit(plates={"row": 100, "feature": 8, "class": 2}, nodes=nodes, data=data)["nodes"]
+    close(got["w"]["mean"], truth, 0, 0.15)
+    assert (got["z"]["mean"][:3, 1] > 0.99).all()
+
+
+def test_one_sensor_shows_a_cycle(random):
+    request = models.state_space(random, 200, 1, 2).request
+    request["data"] = {"y": 2 * np.sin(0.3 * np.arange(200))[:, None] + 0.3 * random.normal(size=(200, 1))}
+    turns = np.linalg.eigvals(fit(**request, restarts=1, tolerance=1e-4)["nodes"]["A"]["mean"])
+    close(np.abs(np.angle(turns)), [0.3, 0.3], 0, 0.02)
+
+
+def test_a_null_in_an_autoregression_leaves_its_parameters_joint(random):
+    nodes = {"a": gaussian(precision=1e-4), "c": gaussian(precision=1e-8), "tau": gamma(), "before": delay("y")}
+    nodes["y"] = gaussian("row", None, [term("a", "before"), term("c")], "tau", first={"precision": {"constant": 1e-8}})
+    y = 500 + random.normal(size=100)
+    whole, longer = (
+        fit(plates={"row": len(each)}, nodes=nodes, data={"y": each}) for each in (y, np.append(y, np.nan))
+    )
+    close(longer["nodes"]["a"]["variance"], whole["nodes"]["a"]["variance"], 0.1)
+
+
+def test_a_group_with_no_rows_under_a_vague_log_precision_has_an_infinite_variance(random):
+    nodes = {"g": node("categorical", "row", "group"), "v": gaussian("group", precision=1e-6)}
+    nodes["y"] = gaussian("row", log_precision=[term("v", select="g")])
+    got = fit(plates={"row": 4, "group": 2}, nodes=nodes, data={"g": [0, 0, 0, 1], "y": [1, -2, 0.5, None]})
+    assert got["nodes"]["y"]["variance"].tolist() == [0, 0, 0, np.inf]

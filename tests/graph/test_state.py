@@ -103,3 +103,11 @@ def test_a_state_goes_through_the_client_and_json_whatever_the_names(api, http):
     got = http.post("/v1/graph/fit", json=new | {"fixed": plain}).json()["nodes"]["failed"]
     close(api("graph/fit", **new, fixed=packed)["nodes"]["failed"]["mean"], got["mean"])
     close(got["mean"], [plain["nodes"]["data"]["mean"][0], 2])
+
+
+def test_a_node_that_is_deleted_from_the_state_is_fitted_afresh(post, random):
+    request = crossed(random, 12, False)
+    state = post("graph/fit", **request)["state"]
+    del state["nodes"]["v"]
+    got = post("graph/fit", **request | {"plates": request["plates"] | {"items": 4}}, fixed=state)["nodes"]
+    close([got["v"]["mean"][3], got["v"]["variance"][3]], [0, 1])

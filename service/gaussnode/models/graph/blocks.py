@@ -75,9 +75,15 @@ def _groups(graph: Graph, is_joint: bool, fixed_sources: Sequence[Source]) -> li
     rivals: list[tuple[Variable, Variable]] = []
     for factor in graph.gaussian_factors():
         rivals += product(factor.residual.latents, factor.log_precision.latents if factor.log_precision else ())
+        # Joined to its parents, each row would hold a covariance with all of theirs, and still not be exact.
+        apart.update([factor.variable] if factor.variable.has_nulls and factor.paired and _is_learned(factor) else [])
         for term in (term for each in factor.sums for term in each.terms):
             latents = [each for each in term.readings if each.variable.latent]
-            apart.update(each.variable for each in latents if len(latents) > 1 or among(each.axes, factor.choice))
+            # The nulls of an observed node are too few to be worth parting what it multiplies.
+            unseen = {each.variable for each in latents if each.variable.data is None}
+            apart.update(
+                each.variable for each in latents if unseen - {each.variable} or among(each.axes, factor.choice)
+            )
             rivals += combinations([each.variable for each in latents], 2)
 
     def join(first: Variable, second: Variable) -> bool:
@@ -98,6 +104,10 @@ def _groups(graph: Graph, is_joint: bool, fixed_sources: Sequence[Source]) -> li
                 join(first, second)
     distinct = {id(members): members for members in group.values()}
     return [[each for each in graph.variables if each in members] for members in distinct.values()]
+
+
+def _is_learned(factor: GaussianFactor) -> bool:
+    return factor.precision is not None and factor.precision.variable.latent
 
 
 def _aligned(block: Block) -> dict[tuple[Variable, Variable], Axes]:

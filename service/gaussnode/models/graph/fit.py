@@ -7,7 +7,7 @@ import numpy as np
 
 from gaussnode.engines.protocol import Array
 from gaussnode.errors import quoted, refusal
-from gaussnode.models.graph import pruning
+from gaussnode.models.graph import moves
 from gaussnode.models.graph.acceleration import Accelerator
 from gaussnode.models.graph.beliefs import Beliefs, Problem
 from gaussnode.models.graph.blocks import Block
@@ -160,12 +160,14 @@ class GraphFit(Fit):
         return None
 
     def _candidates(self, beliefs: Beliefs) -> Iterator[Beliefs]:
+        for factor in moves.choosing_with_nulls(beliefs.problem.graph):
+            yield moves.rechosen(beliefs, factor)
         for selector in self.sweeper.selectors:
             # Labels, or components that are fixed, give each value a meaning of its own.
             if selector.data is None and selector in self.sweeper.unlabelled:
-                yield from pruning.merged(beliefs, selector)
+                yield from moves.merged(beliefs, selector)
         for members in self.sweeper.symmetries:
-            yield from pruning.thinned(beliefs, members)
+            yield from moves.thinned(beliefs, members)
 
 
 def _require_finite(descent: Descent) -> None:

@@ -6,8 +6,9 @@ from scipy.optimize import linear_sum_assignment
 from gaussnode.engines.protocol import Array
 from gaussnode.models import kmeans
 from gaussnode.models.graph.beliefs import Problem
-from gaussnode.models.graph.model import GaussianFactor, Variable, bound_axes
-from gaussnode.models.graph.named import Named, among, shape_of, size_of, twins, without
+from gaussnode.models.graph.beneath import data_beneath
+from gaussnode.models.graph.model import Variable
+from gaussnode.models.graph.named import Named, among, shape_of, size_of
 
 KMEANS_RUNS = 5
 # A value that starts from a few random entries gets this many, or in a chain this many steps.
@@ -22,10 +23,14 @@ def first_probabilities(problem: Problem, selector: Variable, attempt: int, rand
     if len(np.unique(seen[seen >= 0])) < size:
         if attempt % 2 == 0 and (points := _features(problem, selector)) is not None:
             runs = 1 if attempt else KMEANS_RUNS
-            labels = kmeans.nearest_centres(points, size, random, problem.runner.watch.keep_going, runs)
-            if (known := seen >= 0).any():
+            # An entry with a null would seem to lie between clusters. In the first start it waits, if most are whole.
+            is_whole = ~np.isnan(points).any(axis=1)
+            used = is_whole if is_whole.mean() > 0.5 and not attempt else np.ones(count, bool)
+            points, keep_going = np.nan_to_num(points[used]), problem.runner.watch.keep_going
+            labels[used] = kmeans.nearest_centres(points, size, random, keep_going, runs)
+            if (known := used & (seen >= 0)).any():
                 agreement = np.bincount(labels[known] * size + seen[known], minlength=size**2).reshape(size, size)
-                labels = linear_sum_assignment(agreement, maximize=True)[1][labels]
+                labels[used] = linear_sum_assignment(agreement, maximize=True)[1][labels[used]]
         else:
             labels = _seeded(selector, random)
     shares = 1.0 * (np.where(seen >= 0, seen, labels)[:, None] == np.arange(size))
@@ -47,29 +52,10 @@ def _seeded(selector: Variable, random: np.random.Generator) -> Array:
 
 
 def _features(problem: Problem, selector: Variable) -> Array | None:
-    """(entries, columns): the standardised data of the nearest observed Gaussian beneath each entry."""
-    algebra, graph = problem.algebra, problem.graph
-    for factor in (each for each in graph.gaussian_factors() if each.selector and each.selector.variable is selector):
-        assert factor.selector is not None
-        binding, beneath = factor.selector.binding[:-1], [factor.variable]
-        for variable in beneath:
-            if variable.data is None or without(bound_axes(binding), variable.axes):
-                beneath += [each.variable for each in graph.factors_with[variable] if each.variable not in beneath]
-                continue
-            columns = twins(without(variable.axes, bound_axes(binding)))
-            whole = binding + tuple((twin, axis) for axis, twin in columns.items())
-            seen = problem.uploaded(1.0 * ~np.isnan(variable.data), variable.axes)
-            sums, counts = (
-                problem.runner.to_host(
-                    algebra.grouped(problem.scatter(each, whole), selector.plates, (*columns.values(),))
-                )
-                for each in (problem.data(variable), seen)
-            )
-            points = np.where(counts > 0, sums / counts - sums.sum(axis=0) / counts.sum(axis=0), 0.0)
-            points /= np.maximum(points.std(axis=0), 1e-300)
-            return points if _selects_a_mean(factor) else np.abs(points)
+    for factor in problem.graph.gaussian_factors():
+        if factor.selector and factor.selector.variable is selector:
+            points = data_beneath(problem, factor.variable, factor.selector.binding[:-1])
+            if points is not None:
+                # Classes that share their mean differ in the size of their errors.
+                return points if among(factor.choice, factor.residual.axes) else np.abs(points)
     return None
-
-
-def _selects_a_mean(factor: GaussianFactor) -> bool:
-    return bool(among(factor.choice, factor.residual.axes))

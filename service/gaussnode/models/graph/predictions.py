@@ -11,6 +11,9 @@ from gaussnode.models.graph.gaussians import identity
 from gaussnode.models.graph.model import CategoricalFactor, GaussianFactor, Variable
 from gaussnode.models.graph.named import Axis, Named, twins
 
+# The noise of a vague log-precision is held finite while it is weighted. Past this, it has overflowed.
+VAST = 1e230
+
 
 def gaussian_moments(beliefs: Beliefs, variable: Variable, paired: Axis | None = None) -> tuple[Named, Named]:
     """Its mean, and its variance or its covariance along the `paired` axis. A seen entry is its data, with none."""
@@ -42,7 +45,7 @@ def _predicted(beliefs: Beliefs, factor: GaussianFactor, paired: Axis | None) ->
     parts = sums.variance(beliefs, factor.residual, shares, keep, factor.axes, paired)
     parts.append(algebra.contract([*shares, apart, apart.renamed(copies)], keep))
     parts.append(algebra.contract([*shares, *_noise(beliefs, factor, paired)], keep, (), 1 / factor.constant))
-    spread = algebra.total(parts)
+    spread = algebra.apply(lambda each: algebra.xp.where(each > VAST, algebra.xp.inf, each), algebra.total(parts))
     if paired:
         spread = algebra.apply(
             lambda a, b: (a + b) / 2, spread, spread.renamed({paired: paired.twin, paired.twin: paired})
@@ -57,7 +60,11 @@ def _noise(beliefs: Beliefs, factor: GaussianFactor, paired: Axis | None) -> lis
     parts += [identity(algebra, paired)] if paired and not factor.paired else []
     if factor.log_precision:
         moments = costs.log_precision_moments(beliefs, factor.log_precision)
-        parts.append(algebra.apply(lambda v, variance: xp.exp(0.5 * variance - v), *moments))
+        parts.append(
+            algebra.apply(
+                lambda v, variance: xp.exp(xp.clip(0.5 * variance - v, max=costs.MOST_LOG_PRECISION)), *moments
+            )
+        )
     if reading := factor.precision:
         own, belief = reading.variable, beliefs.conjugates.get(reading.variable)
         if isinstance(belief, Gamma | Wishart):

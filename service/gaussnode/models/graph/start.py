@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gaussnode.engines.protocol import Array
-from gaussnode.models.graph import costs, sums
+from gaussnode.models.graph import costs, moves, sums
 from gaussnode.models.graph.beliefs import Beliefs, Problem
+from gaussnode.models.graph.beneath import first_states
 from gaussnode.models.graph.blocks import Block, Source
 from gaussnode.models.graph.families import CONJUGATES, Categorical
 from gaussnode.models.graph.gaussians import Spread
@@ -22,7 +23,6 @@ PRODUCT_ROUNDS = 6
 PRODUCT_NOISE = 0.1
 # Damped steps that bring a log-precision to a scale of any size, and rounds that fit new rows to a sent state.
 SCALING_STEPS, SETTLING_ROUNDS = 60, 5
-DEFAULT_STARTS = 4
 
 
 @dataclass
@@ -55,15 +55,6 @@ def randomised(graph: Graph, stored: Stored) -> list[Variable]:
     return list(dict.fromkeys(found))
 
 
-def starts_for(graph: Graph, stored: Stored, asked: int | None) -> int:
-    """With nothing random all starts are one. A product of two tends to the same SVD from any, and others need luck."""
-    found = randomised(graph, stored)
-    terms = (term for factor in graph.gaussian_factors() for term in factor.residual.terms)
-    is_deep = any(sum(each.variable in found for each in term.readings) > 1 for term in terms)
-    needs_luck = is_deep or any(each.family == "categorical" for each in found)
-    return max(asked, 1) if found and asked is not None else DEFAULT_STARTS if needs_luck else 1
-
-
 class Start:
     def __init__(self, problem: Problem, stored: Stored, attempt: int, random: np.random.Generator) -> None:
         self.problem, self.graph, self.algebra, self.stored = problem, problem.graph, problem.algebra, stored
@@ -81,13 +72,34 @@ class Start:
             self._scale_precision(factor)
         beliefs.assumed = {}
         for factor in children_first:
-            blocks = self._open_blocks(sorted(factor.residual.latents, key=self._turn))
+            # A chain's start would be lost if it were updated before its transition.
+            chains = [each for each in factor.residual.latents if each.chain and each in self.randomised]
+            related = [factor, *(each for each in children_first if each.variable in chains)]
+            blocks = self._open_blocks(
+                sorted((one for each in related for one in each.residual.latents), key=self._turn)
+            )
             for block in blocks * (PRODUCT_ROUNDS if self._has_random_product(factor) else 1):
-                update(beliefs, block)
+                self._update_with_whole_priors(block)
         rest = [each for each in order if self._is_open(each) and each not in self.randomised]
         for each in rest * SETTLING_ROUNDS if self.stored.parameters else filter(_is_conjugate_variable, rest):
             update(beliefs, each)
+        for factor in moves.choosing_with_nulls(self.graph):
+            beliefs = moves.rechosen(beliefs, factor)
         return beliefs
+
+    def _update_with_whole_priors(self, block: Block) -> None:
+        """An entry whose selector has no value yet would have no prior. For this update it has all values alike."""
+        beliefs, algebra, started = self.beliefs, self.algebra, dict(self.beliefs.categoricals)
+        for factor in (each for each in block.factors if each.variable in block.variables):
+            if factor.selector:
+                own = factor.selector.variable
+                shares, size = started[own].mean, own.axes[-1].size
+                totals = algebra.contract([shares], own.plates)
+                beliefs.categoricals[own] = Categorical(
+                    algebra.apply(lambda a, b, k=size: a + (1 - b) / k, shares, totals)
+                )
+        update(beliefs, block)
+        beliefs.categoricals = started
 
     def _is_open(self, what: Block | Variable) -> bool:
         variables = what.free if isinstance(what, Block) else [what]
@@ -134,7 +146,11 @@ class Start:
         if not (factor.selector or variable.chain):
             mean = self.algebra.apply(lambda a, b: a - b, mean, sums.mean(self.beliefs, factor.residual))
         if variable in self.randomised:
-            draws = self.random.normal(size=shape_of(variable.axes)) / np.sqrt(factor.constant)
+            states = (
+                first_states(self.problem, variable, self.random) if variable.chain and self.attempt % 2 == 0 else None
+            )
+            draws = self.random.normal(size=shape_of(variable.axes)) if states is None else states
+            draws /= np.sqrt(factor.constant)
             mean = self.algebra.apply(lambda a, b: a + b, mean, self._uploaded(variable, draws))
         return mean
 
@@ -156,6 +172,10 @@ class Start:
         """Update a learned precision as if the factor's errors were as large as its variable could be."""
         learned: list[Block | Variable] = [factor.precision.variable] if factor.precision else []
         learned += self._open_blocks(factor.log_precision.latents) if factor.log_precision else []
+        if (selector := factor.selector) and not factor.variable.has_nulls and factor.variable.latent:
+            # Among known precisions, the average would be the sharpest one's, and would hold the variable at its mean.
+            picks_precision = any(among(factor.choice, each.axes) for each in factor.known)
+            learned += [selector.variable] * (picks_precision and selector.variable not in self.randomised)
         if not (learned := list(filter(self._is_open, learned))) or (squares := self._squared_scale(factor)) is None:
             return
         share = PRODUCT_NOISE if self._has_random_product(factor) else 1.0

@@ -8,7 +8,7 @@ from gaussnode.models.graph.blocks import Block
 from gaussnode.models.graph.chains import GaussianChain, categorical_chain
 from gaussnode.models.graph.families import CONJUGATES, IMPOSSIBLE, from_log_odds
 from gaussnode.models.graph.gaussians import Elimination, HalfPrecision, Solver, Vectors
-from gaussnode.models.graph.model import CategoricalFactor, Variable
+from gaussnode.models.graph.model import CategoricalFactor, Factor, Graph, Variable
 from gaussnode.models.graph.named import Named
 
 # A damped step tries these lengths until the cost falls.
@@ -41,22 +41,31 @@ def _update_conjugate(beliefs: Beliefs, variable: Variable) -> None:
     beliefs.conjugates[variable] = family.updated(algebra, variable, algebra.total(counts), algebra.total(spreads))
 
 
-def _update_categorical(beliefs: Beliefs, variable: Variable) -> None:
+def log_odds(beliefs: Beliefs, variable: Variable, but: Factor | None = None) -> Named:
+    """Of each value of a categorical, from its labels and all its factors except a chain's own steps."""
     problem, algebra = beliefs.problem, beliefs.algebra
-    factors = problem.graph.factors_with[variable]
-    steps = [each for each in factors if isinstance(each, CategoricalFactor) and each.is_transition]
-    steps = [each for each in steps if each.variable is variable]
-    logs = algebra.total(
-        [costs.message_to_categorical(beliefs, each, variable) for each in factors if each not in steps]
+    factors = [
+        each for each in problem.graph.factors_with[variable] if each not in (but, _steps(problem.graph, variable))
+    ]
+    logs = algebra.total([costs.message_to_categorical(beliefs, each, variable) for each in factors])
+    if variable not in problem.unknown:
+        return logs
+    allowed = algebra.total(
+        [algebra.equal(problem.data(variable), algebra.positions(variable.axes[-1])), problem.unknown[variable]]
     )
-    if variable in problem.unknown:
-        seen = algebra.equal(problem.data(variable), algebra.positions(variable.axes[-1]))
-        logs = algebra.apply(
-            lambda a, b, c: algebra.xp.where(b + c > 0, a, 2 * IMPOSSIBLE), logs, seen, problem.unknown[variable]
-        )
-    if steps:
-        transitions = beliefs.read_log(steps[0].probabilities)
-        beliefs.categoricals[variable] = categorical_chain(algebra, variable, logs, transitions, *steps[0].choice)
+    return algebra.apply(lambda own, may: algebra.xp.where(may > 0, own, 2 * IMPOSSIBLE), logs, allowed)
+
+
+def _steps(graph: Graph, variable: Variable) -> CategoricalFactor | None:
+    own = (each for each in graph.factors if each.variable is variable and isinstance(each, CategoricalFactor))
+    return next((each for each in own if each.is_transition), None)
+
+
+def _update_categorical(beliefs: Beliefs, variable: Variable) -> None:
+    algebra, logs = beliefs.algebra, log_odds(beliefs, variable)
+    if steps := _steps(beliefs.problem.graph, variable):
+        transitions = beliefs.read_log(steps.probabilities)
+        beliefs.categoricals[variable] = categorical_chain(algebra, variable, logs, transitions, *steps.choice)
     else:
         beliefs.categoricals[variable] = from_log_odds(algebra, variable, logs)
 

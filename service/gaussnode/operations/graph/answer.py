@@ -7,7 +7,7 @@ from gaussnode.operations.jobs.graph import Plan
 
 
 def _array(description: str) -> Result:
-    return Result(description, batch="any")
+    return Result(description, batch="any", unbounded=True)
 
 
 _POSTERIOR = {

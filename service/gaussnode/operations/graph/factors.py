@@ -96,9 +96,8 @@ class _Reader:
         read = self._term(term, path)
         for at, (variable, _) in enumerate(read.readings):
             if variable.family not in ("input", "gaussian"):
-                remedy = "Put it in `select`." if variable.family == "categorical" else "Use a Gaussian, or an input."
                 reason = f"{quoted(variable.name)} is a {variable.family}, and has no update here."
-                raise fault((*path, "nodes", at), f"{reason} {remedy}")
+                raise fault((*path, "nodes", at), f"{reason} Use a Gaussian, or an input.")
         latents = Counter(each.variable for each in read.readings if each.variable.latent)
         for variable in (each for each, count in latents.items() if count > 1):
             reason = f"{quoted(variable.name)} is multiplied by itself, and the cost needs independent factors."

@@ -26,7 +26,14 @@ class Part(Input):
     @model_validator(mode="before")
     @classmethod
     def _has_no_other_field(cls, data: Any) -> Any:
-        if type(data) is dict and (unknown := [name for name in data if name not in cls.model_fields]):
+        if type(data) is not dict:
+            number = ' A number is {"constant": 3}, and a node is {"nodes": ["name"]}.' * (
+                "constant" in cls.model_fields
+            )
+            raise invalid(
+                ("invalid_request", f"Send an object with fields from: {', '.join(cls.model_fields)}.{number}", ())
+            )
+        if unknown := [name for name in data if name not in cls.model_fields]:
             raise invalid(("invalid_request", unknown_field(unknown[0], list(cls.model_fields)), (unknown[0][:100],)))
         return data
 

@@ -9,7 +9,7 @@ from gaussnode.errors import quoted, refusal
 from gaussnode.models.graph.blocks import blocks_of
 from gaussnode.models.graph.model import Graph, Variable
 from gaussnode.models.graph.named import Axis
-from gaussnode.models.graph.start import Stored, starts_for
+from gaussnode.models.graph.start import Stored, randomised
 from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.graph.answer import NODE, STATE, state_labels
 from gaussnode.operations.graph.estimate import estimate_of
@@ -48,8 +48,8 @@ class GraphFitRequest(FitRequest):
     """The values of each input and observed node: its plates, and then its `over`. A null is predicted."""
     coupling: Literal["joint", "factorised"] = "joint"
     """"joint" keeps one Gaussian over the latent Gaussians that are added together. "factorised" keeps each apart."""
-    restarts: Annotated[int, Field(ge=0, le=1000), WHOLE] | None = None
-    """The starts that race. By default 4 with a latent selector or a product of three latent nodes, and otherwise 1."""
+    restarts: Annotated[int, Field(ge=0, le=1000), WHOLE] = 4
+    """The starts that race, if a product or a latent selector needs a random one."""
     seed: Seed = 0
     """One seed gives one answer."""
     posteriors: Annotated[list[Name], Field(max_length=MOST_NODES)] | None = None
@@ -82,7 +82,8 @@ class GraphFitRequest(FitRequest):
             Graph(list(variables.by_name.values()), factors, self._rows(variables)),
             self.coupling == "joint",
         )
-        solving = blocks_of(graph, is_joint, fixed), fixed, stored, starts_for(graph, stored, self.restarts), self.seed
+        starts = max(self.restarts, 1) if randomised(graph, stored) else 1
+        solving = blocks_of(graph, is_joint, fixed), fixed, stored, starts, self.seed
         plan = jobs.Plan(graph, *solving, self.outputs, self._posteriors(graph, variables), list(self.nodes))
         remedy = 'Send "coupling": "factorised", which keeps nodes apart. ' * is_joint
         remedy += "Use plates in place of a long `over`, or fewer rows or `restarts`."

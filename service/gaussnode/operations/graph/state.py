@@ -89,7 +89,7 @@ def read_state(state: GraphState, variables: Mapping[str, Variable], field: str,
         arrays = [array_of(getattr(node, each)) for each in fields]
         for each, array in zip(fields, arrays, strict=True):
             if array.shape != (shape := shape_of(variable.plates if each == "dof" else variable.axes)):
-                reason = f"This has shape {array.shape}, and the node has {shape}: only the rows may be resized."
+                reason = f"This has shape {array.shape}, and the node has {shape}. To fit it afresh, delete it here."
                 raise fault("shape_mismatch", reason, "nodes", name, each)
             if not _is_possible(each, array, variable):
                 raise fault("out_of_range", f"No {variable.family} has this `{each}`.", "nodes", name, each)
@@ -97,16 +97,12 @@ def read_state(state: GraphState, variables: Mapping[str, Variable], field: str,
             stored.parameters[variable], added[name] = arrays, variable
     for key, source in state.sources.items():
         draws, loadings = Axis("draw", 0), {}
-        for name, tensor in source.loadings.items():
-            own, array = variables.get(name) if name in state.nodes else None, array_of(tensor)
+        for name, tensor in (each for each in source.loadings.items() if each[0] in state.nodes):
+            own, array = variables[name], array_of(tensor)
             draws.size = draws.size or (array.shape or (0,))[-1]
-            fits = own and own.family == "gaussian" and set(source.along) <= {axis.name for axis in own.plates}
+            fits = own.family == "gaussian" and set(source.along) <= {axis.name for axis in own.plates}
             if not (
-                own
-                and fits
-                and draws.size
-                and array.shape == shape_of((*own.axes, draws))
-                and _is_possible("mean", array, own)
+                fits and draws.size and array.shape == shape_of((*own.axes, draws)) and _is_possible("mean", array, own)
             ):
                 raise fault(
                     "shape_mismatch",

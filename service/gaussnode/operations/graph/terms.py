@@ -29,6 +29,9 @@ class TermReader:
             self._add_picker(name, (*path, "select", at))
 
     def read(self) -> Term:
+        for at, name in enumerate(self.term.nodes):
+            if self._found(name)[0].family == "categorical":
+                raise fault((*self.path, "nodes", at), f"{quoted(name)} is a categorical. Put it in `select`.")
         readings, summed = tuple(map(self._reading, self.term.nodes)), tuple(self.summed.values())
         idle = [("select", axis) for axis in self.pickers if axis not in self.used]
         idle += [("sum_over", axis) for axis in self.summed if axis not in self.used or axis in self.pickers]

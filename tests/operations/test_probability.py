@@ -350,3 +350,13 @@ def test_too_many_correlated_bounds_are_refused():
     with pytest.raises(Refusal, match="1,025 correlated coordinates") as refused:
         on_cpu(gaussian=equicorrelated(1025), upper=np.zeros(1025))
     assert refused.value.code == "too_large"
+
+
+def test_the_bound_allows_for_a_sliver_that_no_draw_has_met():
+    loadings, sds = np.array([-0.45, -0.41, 0.71]), np.array([0.13, 0.0023, 0.015])
+    gaussian = {"mean": np.zeros(3), "covariance": np.outer(loadings, loadings) + np.diag(sds**2)}
+    lower, factor = np.array([0.21, -0.22, -1.15]), np.linspace(-9, 9, 400_001)
+    chances = stats.norm.pdf(factor) * special.ndtr((factor[:, None] * loadings - lower) / sds).prod(axis=1)
+    for seed in range(10):
+        got = call(NumpyEngine(), "gaussian/probability", gaussian=gaussian, lower=lower, seed=seed)
+        assert is_within_its_bound(got, np.log(np.trapezoid(chances, factor)))

@@ -407,3 +407,33 @@ def test_one_long_series_is_stopped_on_its_way():
     checkpoint = Mock([], side_effect=[None] * 5 + [TimeoutError])
     with pytest.raises(TimeoutError):
         planned("series/smooth", 50_000)(Watch(checkpoint))
+
+
+@pytest.mark.parametrize("wait", [40, 150])
+def test_a_sensor_that_begins_late_still_determines_its_states(wait):
+    """The two blocks are independent, and the wait only multiplies the flat start by the transition's determinant."""
+    block = {"transition": [[0.5, 0.3], [1, 0]], "transition_noise": np.eye(2), "observation": [[1, 0]]}
+    y, noise = np.array([[1, np.nan]] * wait + [[1, 2], [2, 3], [1, 1]]), {"observation_variance": [1]}
+    level = LEVEL | {"transition_noise": [[1]]} | noise
+    whole = {name: linalg.block_diag(level[name], block[name]) for name in block} | {"observation_variance": [1, 1]}
+    got, first, late = (
+        smooth(y=y, system=whole),
+        smooth(y=y[:, :1], system=level),
+        smooth(y=y[wait:, 1:], system=block | noise),
+    )
+    close(got["log_likelihood"], first["log_likelihood"] + late["log_likelihood"] - wait * np.log(0.3))
+    close(got["mean"][wait:], np.hstack([first["mean"][wait:], late["mean"]]))
+
+
+def test_exact_readings_that_reach_zero_contradict_nothing():
+    line = TREND | {"transition_noise": np.zeros((2, 2)), "observation_variance": [0]}
+    close(filter_(y=[[0.3], [0.2], [0.1], [0], [-0.1]], system=line)["mean"][-1], [-0.1, -0.1])
+    still = LEVEL | {"transition_noise": [[0]], "observation_variance": [0]}
+    close(filter_(y=[[0], [0]], system=still, initial={"mean": [-0.3], "variance": [3.7]})["mean"], [[0], [0]])
+
+
+def test_a_series_resumes_exactly_while_its_prior_is_still_vague():
+    system, y = TREND | {"transition_noise": 1e-8 * np.eye(2), "observation_variance": [1e-6]}, [[1], [2], [3.001]]
+    initial = {"mean": [0, 0], "variance": [1e22, 1e22]}
+    resumed = filter_(y=y[1:], system=system, initial=filter_(y=y[:1], system=system, initial=initial)["next"])
+    close(resumed["variance"], filter_(y=y, system=system, initial=initial)["variance"][1:], 1e-9, 0)

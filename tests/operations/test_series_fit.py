@@ -162,3 +162,21 @@ def test_a_fit_reports_its_sweeps_and_returns_its_state_when_time_is_up():
     cut = operation.run(job, ENGINE, Watch(has_time=lambda: False))
     assert not cut["converged"]
     close(cut["log_likelihood"], filter_(y=NILE, system=cut["system"])["log_likelihood"])
+
+
+def test_a_drift_or_an_observation_may_start_where_the_likelihood_is_flat(random):
+    y = np.convolve(random.normal(size=240), 0.9 ** np.arange(40), "valid")[:, None] + 0.5 * random.normal(
+        size=(201, 1)
+    )
+    request = {"y": y, "initial": {"mean": [0], "variance": [5]}}
+    seen = {"observation": [[1]], "observation_variance": [1]}
+    learn = {"drift": "full", "diffusion": "full", "observation_variance": "full"}
+    hourly = partial(fit, **request, times=3600.0 * np.arange(201), learn=learn)
+    good, wrong = (hourly(system=seen | {"drift": [[each]], "diffusion": [[1]]}) for each in (-3e-5, -1))
+    close(wrong["cost"], good["cost"], 0, 1e-3)
+    system, learn = (
+        LEVEL | {"transition": [[0.5]], "transition_noise": [[1]]},
+        {"transition": "full", "observation": "full"},
+    )
+    good, wrong = (fit(**request, system=system | seen | {"observation": [[each]]}, learn=learn) for each in (1, 1e-9))
+    close(wrong["cost"], good["cost"], 0, 1e-3)

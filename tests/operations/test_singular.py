@@ -441,3 +441,10 @@ def test_a_covariance_one_short_of_full_rank_never_passes_for_definite(post, ran
     roots = random.normal(size=(300, 5, 4))
     gaussians = {"mean": np.zeros(5), "covariance": roots @ roots.mT}
     assert len(post("gaussian/log-density", x=np.zeros(5), gaussian=gaussians, on_error="skip")["failed"]) == 300
+
+
+def test_a_factor_with_a_known_coordinate_is_singular_and_not_ill_conditioned(post, random):
+    roots = np.tril(random.normal(size=(100, 4, 4)))
+    roots[np.arange(100), np.arange(100) % 4] = 0
+    got = post("gaussian/convert", gaussian={"mean": np.zeros(4), "covariance_cholesky": roots})
+    close(got["gaussian"]["covariance"], roots @ roots.mT)

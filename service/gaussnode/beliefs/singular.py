@@ -124,7 +124,7 @@ def is_lost_from(result: Semidefinite, sds: Array) -> Array:
         return xp.zeros(1, dtype=xp.bool)
     # Each row of a factor that was written out may be off by its rounding.
     terms, error = diagonal_matrix(engine, sds), DETERMINED * result.rounding[:, None] + ROOT_ROUNDING * sds.shape[1]
-    thin = is_lost(result, lambda found: found.values > error * found.spread_of(engine, terms))
+    thin = is_lost(result, lambda found: found.values > error * found.spread_of(engine, terms) + ROOT_ROUNDING)
     lost: Array = thin | (_underflows(result) & (result.rounding == 0))
     return lost
 

@@ -26,6 +26,9 @@ DEPENDENT = 1e-12
 # A coordinate with little sd left has bounds like walls, which stall Newton's method. So it first gets these in turn.
 LEAST_SDS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 MOST_STEPS = 200
+# A row whose earlier variables have this many times its own variance is a wall. The bounds before it may leave it only
+# a sliver to cut off, so no number of draws is sure to have seen it.
+WALL = 100.0
 # The kernel holds an item's numbers for each row in one array, in the order of a `Plan`'s fields.
 _LOWER, _UPPER, _WIDTH, _TILT, _EFFECT, _VISIBILITY, _PULL = range(7)
 
@@ -277,4 +280,4 @@ def _finish(factor: Array, variable: Array, rows: Array, pulls: Array) -> None:
         z = max(min(centre - rows[_LOWER, i], rows[_UPPER, i] - centre), 0.0) / math.sqrt(1 + earlier)
         share = earlier / (1 + earlier)
         rows[_EFFECT, i] = math.erfc(z / math.sqrt(2)) * (earlier > 0)
-        rows[_VISIBILITY, i] = math.exp(-z * z * share / (1 + share)) / math.sqrt(1 + earlier)
+        rows[_VISIBILITY, i] = math.exp(-z * z * share / (1 + share)) / math.sqrt(1 + earlier) * (earlier < WALL)

@@ -32,7 +32,9 @@ class Collapsed(NamedTuple):
 
 def lower_root(root: Array) -> Array:
     """The lower triangular root (…, n, n) of the same covariance, from one with at least n columns."""
-    return np.asarray(np.linalg.qr(root.mT, "r")).mT
+    # Householder's QR keeps the digits of the small columns only if the large ones come first.
+    order = np.argsort(-np.abs(root).max(axis=-2, keepdims=True), axis=-1, kind="stable")
+    return np.asarray(np.linalg.qr(np.take_along_axis(root, order, -1).mT, "r")).mT
 
 
 def _is_sound(upper: Array) -> bool:

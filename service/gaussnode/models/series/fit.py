@@ -20,6 +20,8 @@ from gaussnode.models.series.likelihood import Evaluation, Likelihood
 TILTS = (1.0, 1e4, 1e-4)
 # The rounds that find the first of those starts, and each other one from it.
 SHARING_ROUNDS, TILTING_ROUNDS = 4, 2
+# There a drift changes a state by at most this share in a step, and the readings range over so many steps of noise.
+MOST_DECAY, RANGE_IN_STEPS = 0.3, 10.0
 # Two searches whose θ differ by less than this are on their way to the same maximum.
 SAME_MAXIMUM = 1.5
 # A sweep is so many steps that lower the cost, or at most so many tries.
@@ -44,6 +46,30 @@ def with_every_noise(likelihood: Likelihood, items: Array) -> Array:
     largest = np.abs(points * is_sd).max(axis=1, keepdims=True)
     points = np.where(is_sd & (points == 0), np.where(largest > 0, largest, 1.0), points)
     return np.where(likelihood.is_noise & ~likelihood.is_sd, 0.0, points)
+
+
+def off_plateaus(likelihood: Likelihood, items: Array, points: Array) -> Array:
+    """Rescaled: the likelihood is flat where a drift forgets all within a step, or an observation sees nothing."""
+    fields, points = likelihood.fields_at(items, points), points.copy()
+
+    def size_of(name: str) -> Array:
+        values = fields[name](slice(0, 1))
+        return np.asarray(np.abs(values).reshape(len(values), -1).max(axis=1, initial=0.0))
+
+    times = likelihood.times
+    interval = np.ones(1) if times is None else np.ptp(times, axis=1) / max(times.shape[1] - 1, 1)
+    interval = np.broadcast_to(interval, len(likelihood.y))[items]
+    for learned, part in zip(likelihood.learned, likelihood.parts, strict=True):
+        if learned.name == "drift":
+            factor = np.minimum(MOST_DECAY / (size_of("drift") * interval), 1.0)
+        elif learned.name == "observation":
+            y, noise = likelihood.y[items], size_of("transition_noise" if times is None else "diffusion")
+            ranges = np.fmax.reduce(np.fmax.reduce(y, axis=1) - np.fmin.reduce(y, axis=1), axis=1)
+            factor = ranges / (RANGE_IN_STEPS * size_of("observation") * noise * np.sqrt(interval))
+        else:
+            continue
+        points[:, part] *= np.where((factor > 0) & (factor < np.inf), factor, 1.0)[:, None]
+    return points
 
 
 class Search(Fit):
@@ -108,7 +134,10 @@ class Search(Fit):
         # The first of these starts has found the scale, for the others too.
         points, rounds = self.rivals[1].start, TILTING_ROUNDS
         if self is self.rivals[1]:
-            points, rounds = with_every_noise(self.likelihood, items), SHARING_ROUNDS
+            points, rounds = (
+                off_plateaus(self.likelihood, items, with_every_noise(self.likelihood, items)),
+                SHARING_ROUNDS,
+            )
         is_sd, ranks = self.likelihood.is_sd & self.likelihood.is_free, np.cumsum(self.likelihood.is_sd)
         shares = is_sd * self.tilt ** (ranks / ranks[-1])
         for _ in range(rounds):
@@ -215,7 +244,8 @@ class Search(Fit):
 def fit(likelihood: Likelihood, schedule: Schedule, watch: Watch) -> tuple[Array, Array, Outcome]:
     """The best parameters (B, P), and where (B) they fit the readings exactly."""
     searches, sds = list[Search](), int((likelihood.is_sd & likelihood.is_free).any(axis=0).sum())
-    for tilt in (None, *(TILTS if sds > 1 else TILTS[:sds])):
+    has_plateau = any(each.name in ("drift", "observation") for each in likelihood.learned)
+    for tilt in (None, *(TILTS if sds > 1 else TILTS[: sds or has_plateau])):
         Search(likelihood, tilt, searches, schedule.tolerance, watch)
     outcome = converge(searches, likelihood.readings.sum(axis=1), schedule, watch)
     points = np.array([each.point for each in searches])[outcome.winner, np.arange(len(outcome.winner))]

@@ -31,6 +31,7 @@ from gaussnode.models.series.layout import (
 from gaussnode.models.series.noise import VARIANCE, decorrelate, parts
 from gaussnode.models.series.reading import absorb, drop_rounding, is_undetermined, mark_unused, was_used
 from gaussnode.models.series.rows import (
+    ROUNDING,
     between,
     called,
     combine,
@@ -105,13 +106,26 @@ def _move(
 
 
 @called
+def _drop_residue(
+    belief: Address, before: Address, stride: int, states: int, i: int, weights: Address, offset: float
+) -> None:
+    """If state i is known exactly, a mean that is only the rounding of its terms is 0, as an exact reading will say."""
+    short_loops()
+    mean, earlier, terms = belief + (states + 1) * stride, before + (states + 1) * stride, abs(offset)
+    for j in range(states):
+        terms += abs(weights[j] * earlier[j])
+    if abs(mean[i]) <= ROUNDING * terms and dot(belief + i * stride, belief + i * stride, int(belief[COUNT])) == 0:
+        mean[i] = 0.0
+
+
+@called
 def _compress(
     belief: Address, stride: int, states: int, most: int, reflectors: Address, work: Address, is_exact: bool
 ) -> None:
     """To D columns beside the flat ones, if there are more than `most`."""
     flat, count, made = int(belief[FLAT]), int(belief[COUNT]), 0
-    if flat == states:
-        # Over a long wait for the first reading, the transition would bend the flat columns into one.
+    if flat > 1:
+        # Over a long wait for the readings that see them, the transition would bend the flat columns into one.
         made = triangularise(belief, stride, states, 0, 0, flat, reflectors, stride, work, True)
     if count > flat + most:
         made += triangularise(
@@ -232,6 +246,8 @@ def _filter(sizes: Sizes, window: Window, arrays: Forward) -> None:
                     drop_rounding(
                         belief + i * stride, transition + 8 * i * states, first, last, before, stride, is_exact
                     )
+                for i in range(states if is_exact else 0):
+                    _drop_residue(belief, before, stride, states, i, transition + 8 * i * states, offset[i])
             # The next window may have more sources of noise, so there is always room for D.
             most = min(capacity - noises, width - states - int(belief[FLAT]))
             _compress(belief, stride, states, most, records + 2 * readings * stride, scratch, is_exact)

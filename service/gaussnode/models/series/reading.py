@@ -58,6 +58,8 @@ from gaussnode.models.series.rows import (
 # rounding must reach neither the small columns nor the mean. So where the terms of h·gain add up to more than this, z
 # is turned a column at a time, and the residual is deferred: it is taken as the mean of e, and so stays in the shift.
 CANCELLING_GAIN = 100.0
+# The rounding of one update, as a share of the mean.
+LAST_PLACES = 2.0**-46
 
 
 @called
@@ -208,7 +210,11 @@ def absorb(
     seen[states] -= deferred
     for k in range(registers(states)):
         at = BYTES * k
-        store(mean + at, load_first(mean + at, states - LANES * k) + (residual - deferred) * load(gain + at))
+        before, move = load_first(mean + at, states - LANES * k), (residual - deferred) * load(gain + at)
+        # After an exact reading of 0, rounding left in the mean would contradict the same reading again.
+        store(
+            mean + at, where(absolute(before + move) <= (sd == 0) * LAST_PLACES * absolute(before), 0.0, before + move)
+        )
     if squared_norm > 0 and variance >= UNDERFLOW:
         record[MOVE] = precision * (residual - deferred)
         if is_flat or cancels:

@@ -205,11 +205,14 @@ def triangularise(
 
     The `carried` rows that follow turn with them. Each reflection I − WEIGHT·uuᵀ, after a swap of COLUMN and SWAPPED,
     is written to `reflectors`, and their number is returned. With `keeps_rank`, rounding makes no new direction.
+    With no rows carried, a row of zeros leaves its column to the next.
     """
     short_loops()
-    made, end = 0, registers(last)
-    for i in range(min(rows, last - first - 1)):
-        column, row, reflector = first + i, matrix + i * stride, reflectors + made * reflector_stride
+    made, end, skipped = 0, registers(last), 0
+    for i in range(rows):
+        column, row, reflector = first + i - skipped, matrix + i * stride, reflectors + made * reflector_stride
+        if column >= last - 1:
+            break
         start, swapped, left = column >> 3, column, rows + carried - i
         for k in range(start, end):
             store(reflector + BYTES * k, between(row, k, column, last))
@@ -217,6 +220,7 @@ def triangularise(
         dots(work, row + BYTES * start, stride, left, reflector + BYTES * start, last - LANES * start)
         squared_norm, pivot = work[0], row[column]
         if squared_norm < UNDERFLOW:
+            skipped += carried == 0 and row[largest(row, column, last)] == 0
             for j in range(column + 1, last):
                 row[j] = 0.0
             continue

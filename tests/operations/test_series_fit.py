@@ -178,5 +178,7 @@ def test_a_drift_or_an_observation_may_start_where_the_likelihood_is_flat(random
         LEVEL | {"transition": [[0.5]], "transition_noise": [[1]]},
         {"transition": "full", "observation": "full"},
     )
-    good, wrong = (fit(**request, system=system | seen | {"observation": [[each]]}, learn=learn) for each in (1, 1e-9))
-    close(wrong["cost"], good["cost"], 0, 1e-3)
+    costs = [
+        fit(**request, system=system | seen | {"observation": [[each]]}, learn=learn)["cost"] for each in (1, 1e-9, 0)
+    ]
+    assert np.ptp(costs) < 1e-3

@@ -50,7 +50,13 @@ def with_every_noise(likelihood: Likelihood, items: Array) -> Array:
 
 def off_plateaus(likelihood: Likelihood, items: Array, points: Array) -> Array:
     """Rescaled: the likelihood is flat where a drift forgets all within a step, or an observation sees nothing."""
-    fields, points = likelihood.fields_at(items, points), points.copy()
+    points = points.copy()
+    for learned, part in zip(likelihood.learned, likelihood.parts, strict=True):
+        if learned.name == "observation":
+            # One that is all zeros has no scale. Unequal entries also tell its states apart.
+            unequal = likelihood.is_free[items, part] / np.arange(1, part.stop - part.start + 1)
+            points[:, part] = np.where(points[:, part].any(axis=1, keepdims=True), points[:, part], unequal)
+    fields = likelihood.fields_at(items, points)
 
     def size_of(name: str) -> Array:
         values = fields[name](slice(0, 1))

@@ -120,11 +120,12 @@ def _drop_residue(
 
 @called
 def _compress(
-    belief: Address, stride: int, states: int, most: int, reflectors: Address, work: Address, is_exact: bool
+    belief: Address, stride: int, states: int, most: int, reflectors: Address, work: Address, is_exact: bool, step: int
 ) -> None:
     """To D columns beside the flat ones, if there are more than `most`."""
     flat, count, made = int(belief[FLAT]), int(belief[COUNT]), 0
-    if flat > 1:
+    # Turning may blur an exact 0, so it is not done in the first D steps, which usually determine the state.
+    if flat == states or (flat > 1 and step > states):
         # Over a long wait for the readings that see them, the transition would bend the flat columns into one.
         made = triangularise(belief, stride, states, 0, 0, flat, reflectors, stride, work, True)
     if count > flat + most:
@@ -250,7 +251,9 @@ def _filter(sizes: Sizes, window: Window, arrays: Forward) -> None:
                     _drop_residue(belief, before, stride, states, i, transition + 8 * i * states, offset[i])
             # The next window may have more sources of noise, so there is always room for D.
             most = min(capacity - noises, width - states - int(belief[FLAT]))
-            _compress(belief, stride, states, most, records + 2 * readings * stride, scratch, is_exact)
+            _compress(
+                belief, stride, states, most, records + 2 * readings * stride, scratch, is_exact, first_step + step
+            )
 
             y, observation = entry(window.y, item, step), entry(window.observation, item, step)
             noise, offset = entry(window.observation_noise, item, step), entry(window.observation_offset, item, step)

@@ -17,7 +17,7 @@ from statsmodels.tsa.statespace.sarimax import SARIMAX
 
 from benchmarks import box, formulas
 from benchmarks.libraries import in_both, in_jax, in_torch
-from benchmarks.survey.common import post
+from benchmarks.survey.common import as_decoded, post
 
 Normal = partial(torch.distributions.MultivariateNormal, validate_args=False)
 
@@ -257,7 +257,7 @@ class Cases:
     def anomaly_score(self, batch, size):
         train, x = self.normal(20 * size, size), self.normal(*batch, size)
         peers = {"scikit-learn (distance alone)": partial(EmpiricalCovariance().fit(train).mahalanobis, x)}
-        return Case("anomaly/score", "", {"model": post("anomaly/fit", x=train)["model"], "x": x}, None, peers, None)
+        return Case("anomaly/score", "", {"model": _model("anomaly/fit", x=train), "x": x}, None, peers, None)
 
     def mixture_fit(self, batch, size):
         components = self.between(12, 18) if batch[0] > 1000 else 3
@@ -281,7 +281,9 @@ class Cases:
         )
 
     def mixture_score(self, batch, size):
-        (mean, covariance), x = self.gaussians((self.between(6, 12),), size), self.normal(*(batch or (1,)), size)
+        # Few enough for the body to be within its limit as JSON.
+        count = min(self.between(6, 12), 8_000_000 // size**2)
+        (mean, covariance), x = self.gaussians((count,), size), self.normal(*(batch or (1,)), size)
         peer = GaussianMixture(len(mean))
         peer.weights_, peer.means_ = np.full(len(mean), 1 / len(mean)), mean
         peer.precisions_cholesky_ = np.linalg.inv(np.linalg.cholesky(covariance)).mT
@@ -304,7 +306,7 @@ class Cases:
         x, seen = self.normal(*(batch or (1,)), size), self._regression_data(2 * size + 200, size)
         ridge, model = (
             BayesianRidge().fit(*seen),
-            post("regression/fit", x=seen[0], y=seen[1], max_iterations=3)["model"],
+            _model("regression/fit", x=seen[0], y=seen[1], max_iterations=3),
         )
         peers = {"BayesianRidge (constant noise)": lambda: ridge.predict(x, return_std=True)}
         return Case("regression/predict", "", {"model": model, "x": x}, None, peers, None)
@@ -321,7 +323,7 @@ class Cases:
 
     def volatility_score(self, batch, _):
         request = self.volatility(batch, 1).request
-        model = post("volatility/fit", y=request["y"][:2000])["model"]
+        model = _model("volatility/fit", y=request["y"][:2000])
         peer = SARIMAX(np.log(request["y"] ** 2), order=(1, 0, 0), measurement_error=True)
         peers = {"statsmodels": lambda: peer.filter([0.98, 4.93, 0.03])}
         return Case("volatility/score", "", request | {"model": model}, None, peers, None, whole_call=True)
@@ -390,3 +392,7 @@ def _looped(function, *batches):
     if batches[0].ndim == 1:
         return lambda: function(*batches)
     return lambda: np.array([function(*item) for item in zip(*batches, strict=True)])
+
+
+def _model(route, **request):
+    return as_decoded(post(route, **request)["model"])

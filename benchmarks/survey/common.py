@@ -27,13 +27,13 @@ class Finding(NamedTuple):
 def post(path: str, **request: Any) -> dict[str, Any]:
     """Call a route in process. Arrays must be float64."""
     operation = OPERATIONS[path]
-    return operation.run(operation.plan(_fresh(request), LIMITS), ENGINE, Watch())
+    return operation.run(operation.plan(as_decoded(request), LIMITS), ENGINE, Watch())
 
 
-def _fresh(value: Any) -> Any:
+def as_decoded(value: Any) -> Any:
     """As a decoder would give it."""
     if isinstance(value, dict):
-        return {name: _fresh(each) for name, each in value.items()}
+        return {name: as_decoded(each) for name, each in value.items()}
     if isinstance(value, np.ndarray | np.generic):
         return np.array(value, float, order="C") if value.ndim else value.item()
     return value

@@ -16,7 +16,7 @@ from gaussnode.engines.protocol import FUSABLE
 pytestmark = pytest.mark.kernels
 PACKAGE = Path(gaussnode.__file__).parent
 NAME = re.compile(r"(?:\w+\.)*?(xp|special|functions|cupy|cupyx)((?:\.\w+)+)")
-HOST_SPECIAL = {"ndtri", "stdtrit"}
+HOST_SPECIAL = {"stdtr", "ndtri", "stdtrit"}
 
 
 def test_every_name_and_keyword_that_the_formulas_use_is_cupys():

@@ -117,7 +117,7 @@ def log_mass(xp: Namespace, lower: Array, upper: Array, width: Array) -> Array:
     log_unit, mass, near_tail, far_tail = _parts(xp, near, far, width)
     # What rounding took from a mass near 1 is all of its log's digits.
     lost = xp.where((near < 0) & (mass > 0.5), ((1 - mass) - (near_tail + far_tail)) / mass, 0.0)
-    return xp.where(width > 0, log_unit + xp.log(mass) + lost, -math.inf)
+    return _unless_empty(xp, width, log_unit + xp.log(mass) + lost)
 
 
 @fusable
@@ -137,7 +137,7 @@ def tilted_draw(
     t = xp.minimum(_between(xp, near, log_unit, below, above), far)
     t = xp.where(is_mirrored, -t, t)
     log_weight = log_weight + _log_ratio(xp, log_unit, mass, tilt, t)
-    return xp.where(width > 0, tilt + t, 0.0), xp.where(width > 0, log_weight, -math.inf)
+    return xp.where(width > 0, tilt + t, 0.0), _unless_empty(xp, width, log_weight)
 
 
 @fusable
@@ -150,6 +150,12 @@ def one_sided_draw(
     mass = xp.where(near > 0, near_tail, 1 - near_tail)
     t = side * _between(xp, near, log_unit, near_tail + mass * (1 - share), mass * share)
     return tilt + t, log_weight + _log_ratio(xp, log_unit, mass, tilt, t)
+
+
+def _unless_empty(xp: Namespace, width: Array, logs: Array) -> Array:
+    """−∞ where the width is not above 0. It comes by overflow, since `cupy.fuse` cannot compile it as a constant."""
+    finite = xp.where(width > 0, logs, -1e308)
+    return xp.where(width > 0, finite, 2 * finite)
 
 
 def _share(xp: Namespace, phase: Array) -> Array:

@@ -36,7 +36,7 @@ def learned_precision(beliefs: Beliefs, factor: GaussianFactor) -> list[Named]:
     xp = beliefs.algebra.xp
 
     def expected(v: Array, variance: Array) -> Array:
-        return xp.exp(xp.clip(v + 0.5 * variance, max=MOST_LOG_PRECISION))
+        return xp.exp(xp.minimum(v + 0.5 * variance, MOST_LOG_PRECISION))
 
     def compute() -> Named:
         return beliefs.algebra.apply(expected, *log_precision_moments(beliefs, terms))

@@ -62,7 +62,7 @@ def _noise(beliefs: Beliefs, factor: GaussianFactor, paired: Axis | None) -> lis
         moments = costs.log_precision_moments(beliefs, factor.log_precision)
         parts.append(
             algebra.apply(
-                lambda v, variance: xp.exp(xp.clip(0.5 * variance - v, max=costs.MOST_LOG_PRECISION)), *moments
+                lambda v, variance: xp.exp(xp.minimum(0.5 * variance - v, costs.MOST_LOG_PRECISION)), *moments
             )
         )
     if reading := factor.precision:

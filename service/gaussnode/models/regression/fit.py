@@ -115,9 +115,9 @@ def _standardised(runner: Runner, x: Columns, y: Columns, z: Columns | None, cou
 def _shape(runner: Runner, state: State, data: Data) -> Shape:
     """From each row's error and scale as they would be had it been left out, since new rows are."""
     xp, mean = runner.device.xp, state.mean
-    pulls = 0.5 * xp.clip(data.counts, max=1.0) * (1 - state.factors * state.misfit)
+    pulls = 0.5 * xp.minimum(data.counts, 1.0) * (1 - state.factors * state.misfit)
     v = state.v - xp.clip(state.v_variances * pulls, -1.0, 1.0)
-    squares, counts = xp.exp(xp.clip(-v, max=_most_log_variance(runner, state, data))) + mean.variances, data.counts
+    squares, counts = xp.exp(xp.minimum(-v, _most_log_variance(runner, state, data))) + mean.variances, data.counts
     if mean.gap_variances is not None:
         # The more of a row's error its gaps account for, the less it says of the noise.
         counts, squares = counts * (squares / (squares + mean.gap_variances)) ** 2, squares + mean.gap_variances

@@ -61,7 +61,7 @@ def ridge(sums: Moments, count: float) -> Ridge:
 def left_out(runner: Runner, fit: Ridge, x: Array, residuals: Array, weights: Array) -> Array:
     """Each row's residual had it been left out. `weights` are those of one copy of each row."""
     leverages = weights * fit.line._replace(root=lower_root(fit.line.root)).variances(runner, x)
-    result: Array = residuals / (1 - runner.device.xp.clip(leverages, max=MOST_LEVERAGE))
+    result: Array = residuals / (1 - runner.device.xp.minimum(leverages, MOST_LEVERAGE))
     return result
 
 

@@ -69,7 +69,7 @@ class MeanSteps:
     def __init__(self, runner: Runner, data: Data) -> None:
         self.runner, self.engine, self.data, xp = runner, runner.device, data, runner.device.xp
         self.x, self.y, self.count = data.table[:, :-1], data.table[:, -1], float(xp.sum(data.counts))
-        self.one_copy = xp.clip(data.counts, max=1.0)
+        self.one_copy = xp.minimum(data.counts, 1.0)
         self.base: Array = xp.ones(1)
         self.plain = ridge(moments(runner, data.table, data.counts), self.count)
         for _ in range(GAP_ROUNDS if data.gaps else 0):

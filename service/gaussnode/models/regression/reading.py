@@ -80,7 +80,7 @@ def core_of(column: Tally) -> Tally:
     middle, spread = 0.5 * (inner[0] + inner[1]), inner[1] - inner[0]
     if not 0 < GLITCH_GAP * spread < max(middle - float(core.values[0]), float(core.values[-1]) - middle):
         return core
-    sizes = xp.clip(xp.abs(core.values - middle), min=spread)
+    sizes = xp.maximum(xp.abs(core.values - middle), spread)
     below, above = (
         xp.nonzero(sizes[:-1] > GLITCH_GAP * sizes[1:])[0],
         xp.nonzero(sizes[1:] > GLITCH_GAP * sizes[:-1])[0],

@@ -81,7 +81,7 @@ def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
             errors = xp.where(harmful, errors, xp.where(far_rows & (missed < VOUCHING * errors), 0.0, missed))
             fitted = xp.where(harmful, fitted, trusting)
         # Noise may grow with the mean, so a row that the line puts far out may miss it by as much.
-        errors = xp.where(errors > xp.abs(fitted), errors, xp.clip(errors, max=sd))
+        errors = xp.where(errors > xp.abs(fitted), errors, xp.minimum(errors, sd))
         if count > plain.shape[0] and not fit.seen.all():
             # The line has no say on a group that it has not seen, such as a category whose rows are all in doubt.
             is_new = _departs(runner, fit, plain[:-1, :].mT) & ~copied & (xp.abs(target) < ABSURD_WIDTHS)

@@ -54,7 +54,7 @@ def fit_shape(runner: Runner, errors: Array, counts: Array) -> Shape:
     """Of standardised `errors` (N), on the host."""
     xp = runner.device.xp
     # A Gaussian's sd is 1.25 times its mean deviation. An exact fit has none.
-    sd = 1.25 * float(counts @ xp.clip(xp.abs(errors), max=10.0)) / float(xp.sum(counts)) + 1e-6
+    sd = 1.25 * float(counts @ xp.minimum(xp.abs(errors), 10.0)) / float(xp.sum(counts)) + 1e-6
     weights, means, variances = _mixture_of(histogram(runner, errors / sd, counts))
     return Shape(weights, sd * means, sd**2 * variances)
 

@@ -96,7 +96,7 @@ class Regression(Fit):
         cost = mean.divergence + noise.divergence(weights) + self.tail_costs[dof] + self.data.jacobian
         if mean.gap_variances is not None:
             # What a row's gaps add to x·w is one more Gaussian node, which takes its part of the residual.
-            prior = xp.clip(mean.gap_variances, min=1e-100)
+            prior = xp.maximum(mean.gap_variances, 1e-100)
             precisions = (engine.fuse(precision_root)(v, v_variances) ** 2) ** 2
             pull = precisions * residuals
             part, variance, divergences = engine.fuse(update_mean)(xp.zeros(1), prior, precisions, pull, pull)

@@ -5730,6 +5730,8 @@ components:
         version: {type: string, description: The version of the service.}
         engines: {$ref: '#/components/schemas/EnginesInfo', description: Which engines there are.}
         threads: {type: integer, description: The compute threads of this worker.}
+        compiling: {type: boolean, description: 'Whether this worker is still loading its kernels. It answers meanwhile, but
+            more slowly.'}
         limits:
           type: object
           additionalProperties:
@@ -5737,7 +5739,7 @@ components:
             - {type: integer}
             - {type: number}
           description: What one request may ask for, by the name of each setting.
-      required: [version, engines, threads, limits]
+      required: [version, engines, threads, compiling, limits]
       additionalProperties: false
     InputNode:
       type: object

@@ -1,5 +1,6 @@
 """Fixtures that need only NumPy, SciPy and Numba, so the formulas' tests run where there is no HTTP stack."""
 
+import sys
 from functools import cache, partial
 
 import numpy as np
@@ -9,8 +10,10 @@ import gaussnode.operations.jobs.mixture
 import gaussnode.operations.jobs.probability
 import gaussnode.operations.jobs.scalar_node  # noqa: F401  These define the fusable formulas.
 from gaussnode.batching.blocks import Runner
+from gaussnode.compiling import KERNELS
 from gaussnode.engines.choice import Engines
 from gaussnode.engines.cpu import NumpyEngine
+from gaussnode.engines.plain import PlainEngine
 from gaussnode.engines.selfcheck import first_disagreement
 
 
@@ -37,11 +40,12 @@ def engine_named(name):
         return StrictEngine()
     if name == "cupy":
         return found_engines().gpu
-    return SmallBlocks(2) if name == "blocks" else NumpyEngine()
+    return SmallBlocks(2) if name == "blocks" else PlainEngine() if name == "plain" else NumpyEngine()
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="Run on the CuPy engine alone, and fail without one.")
+    parser.addoption("--plain", action="store_true", help="Run as a worker does before its kernels are loaded.")
     parser.addoption("--url", help="Run the contract tests against this service, and start none.")
 
 
@@ -49,7 +53,16 @@ def pytest_generate_tests(metafunc):
     if "engine" in metafunc.fixturenames:
         names = ["numpy", "strict"] + ["blocks"] * (not metafunc.definition.get_closest_marker("whole_blocks"))
         names = ["cupy"] if metafunc.config.getoption("gpu") else names + ["cupy"] * bool(engine_named("cupy"))
-        metafunc.parametrize("engine", names, indirect=True)
+        metafunc.parametrize("engine", ["plain"] if metafunc.config.getoption("plain") else names, indirect=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernels_or_python(pytestconfig):
+    """Left alone, a kernel would change from one to the other at a test that depends on the clock."""
+    if not pytestconfig.getoption("plain") and (reader := sys.modules.get("gaussnode.wire.json_scan")):
+        reader.scan.load()
+    for kernel in KERNELS:
+        kernel.python_seconds_left *= 1000 * pytestconfig.getoption("plain")
 
 
 @pytest.fixture

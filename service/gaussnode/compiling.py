@@ -1,37 +1,103 @@
-"""Compiling a Numba function at import, so that no request waits for it."""
+"""Numba functions that are compiled, or read from Numba's cache, only when they are needed or `load` is called."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import cache
-from typing import Any, TypeVar, cast
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from time import perf_counter
+from typing import Any, TypeVar
 
 import numba
+import numpy as np
+from numba.core import event
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_is_deferred = ContextVar("is_deferred", default=False)
+
+# Compiling takes seconds. A kernel that Python can run is spared it for arrays this small, until it has taken so long.
+PYTHON_NUMBERS, PYTHON_SECONDS = 2**13, 0.5
 
 
-@contextmanager
-def compiling_at_first_call() -> Iterator[None]:
-    """For the imports of a command that runs one job, which needs only a few of the kernels."""
-    token = _is_deferred.set(True)
-    try:
-        yield
-    finally:
-        _is_deferred.reset(token)
+class Kernel:
+    """`options` are Numba's. Without `checks_types`, a call must fit the signature exactly."""
 
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        signature: Any,
+        runs_in_python: bool = False,
+        checks_types: bool = True,
+        **options: object,
+    ) -> None:
+        self.function, self._signature, self._checks_types, self._options = function, signature, checks_types, options
+        self.python_seconds_left = PYTHON_SECONDS if runs_in_python else 0.0
+        self._compiled: Callable[..., Any] | None = None
+        self._lock = threading.Lock()
+        KERNELS.append(self)
 
-def compiled_for(signature: object, **options: object) -> Callable[[Function], Function]:
-    def compiled(function: Function) -> Function:
-        @cache
-        def kernel() -> Any:
+    @property
+    def is_loaded(self) -> bool:
+        return self._compiled is not None
+
+    def __call__(self, *arguments: Any) -> Any:
+        return (self._compiled or self._call_unloaded)(*arguments)
+
+    def load(self) -> Callable[..., Any]:
+        with self._lock:
+            if self._compiled is None:
+                compiled = self._dispatcher()
+                if self._signature is not None:
+                    entry = compiled.compile(self._signature)
+                    compiled.disable_compile()
+                    compiled = compiled if self._checks_types else entry
+                self._compiled = compiled
+            return self._compiled
+
+    def load_if_cached(self) -> bool:
+        with suppress(_NotCached), event.install_listener("numba:compile", _StopAtCompiling()):
+            self.load()
+        return self.is_loaded
+
+    def _dispatcher(self) -> Any:
+        try:
+            return numba.njit(cache=True, no_cfunc_wrapper=True, **self._options)(self.function)
+        except RuntimeError:
+            # Numba refuses to cache where no folder is writable, as on a read-only file system.
+            return numba.njit(no_cfunc_wrapper=True, **self._options)(self.function)
+
+    def _call_unloaded(self, *arguments: Any) -> Any:
+        arrays = [each for each in arguments if isinstance(each, np.ndarray)]
+        if self.python_seconds_left > 0 and sum(each.size for each in arrays) <= PYTHON_NUMBERS:
+            started, originals = perf_counter(), [(each, each.copy()) for each in arrays if each.flags.writeable]
             try:
-                return numba.njit(signature, cache=True, no_cfunc_wrapper=True, **options)(function)
-            except RuntimeError:
-                # Numba refuses to cache where no folder is writable, as on a read-only file system.
-                return numba.njit(signature, no_cfunc_wrapper=True, **options)(function)
+                return self.function(*arguments)
+            except (ArithmeticError, ValueError):
+                # Python raises where the kernel goes on with an infinity or a NaN.
+                for array, original in originals:
+                    array[...] = original
+            finally:
+                self.python_seconds_left -= perf_counter() - started
+        return self.load()(*arguments)
 
-        return cast("Function", (lambda *arguments: kernel()(*arguments)) if _is_deferred.get() else kernel())
 
-    return compiled
+KERNELS: list[Kernel] = []
+
+
+def compiled_for(signature: object, **options: Any) -> Callable[[Callable[..., Any]], Kernel]:
+    return lambda function: Kernel(function, signature, **options)
+
+
+class _NotCached(Exception):
+    pass
+
+
+class _StopAtCompiling(event.Listener):  # type: ignore[misc]
+    """Numba announces a compilation only after it has looked in its cache, and announces it for every thread."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def on_start(self, _: object) -> None:
+        if threading.get_ident() == self._thread:
+            raise _NotCached
+
+    def on_end(self, _: object) -> None:
+        pass

@@ -11,7 +11,8 @@ import pytest
 from gaussnode.beliefs.scalar import ratio_excess
 from gaussnode.beliefs.tails import normal_tail
 from gaussnode.engines.cpu import NumpyEngine
-from gaussnode.engines.kernels.draws import standard_normal
+from gaussnode.engines.kernels.draws import _fill, standard_normal
+from gaussnode.engines.plain import PlainEngine
 from gaussnode.engines.protocol import FUSABLE
 from gaussnode.models.mixture.assignment import share_from_log
 from tests.support import strict_engine as plain
@@ -27,9 +28,9 @@ def in_any_layout(random, array):
     return np.repeat(laid, 2, axis=-1)[..., ::2] if random.uniform() < 0.2 else laid
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(130))
 def test_each_matrix_primitive_matches_the_plain_one_in_any_layout(seed):
-    random, engine = np.random.default_rng(seed), ENGINE
+    random, engine = np.random.default_rng(seed), ENGINE if seed < 100 else PlainEngine()
     count, size = (random.choice(COUNTS), random.choice(SIZES)) if seed else (4, 180)
     root = random.normal(size=(count, size, size + random.choice([2, 9, 400])))
     matrices, columns = root @ root.mT, random.normal(size=(count, size, random.choice([1, 3, 9, 70])))
@@ -123,6 +124,7 @@ def test_no_kernel_goes_past_the_end_of_an_array(before_a_closed_page, random, c
 
 @pytest.mark.parametrize("count", [0, 100, 300_000])
 def test_draws_are_numpys_bit_for_bit(count):
+    _fill.load()
     expected = np.random.Generator(np.random.SFC64(count)).standard_normal(count)
     assert (standard_normal(count, count) == expected).all()
 

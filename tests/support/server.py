@@ -41,7 +41,7 @@ def running(command, port, ready="/health/ready", **options):
             while not _answers(server.url + ready):
                 assert process.poll() is None, server.log.read_text()
                 assert time.monotonic() < deadline, server.log.read_text()
-                time.sleep(0.1)
+                time.sleep(0.02)
             yield server
         finally:
             process.terminate()
@@ -58,16 +58,22 @@ def _answers(url):
         return False
 
 
+@contextmanager
 def serving(prefix=(), **settings):
-    """`gaussnode serve`, with these settings as GAUSSNODE_* variables."""
+    """`gaussnode serve`, with these settings as GAUSSNODE_* variables, once each worker has its kernels."""
+    with starting(prefix, {f"GAUSSNODE_{name.upper()}": str(value) for name, value in settings.items()}) as server:
+        eventually(lambda: server.log.read_text().count("The kernels are loaded") >= settings.get("workers", 1), 300)
+        yield server
+
+
+def starting(prefix, variables):
     port = free_port()
     command = [*prefix, sys.executable, "-c", "from gaussnode.cli import main; main()", "serve", "--port", str(port)]
-    variables = {f"GAUSSNODE_{name.upper()}": str(value) for name, value in settings.items()}
     return running(command, port, env=os.environ | variables)
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 20
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.05)

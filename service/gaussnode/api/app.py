@@ -22,9 +22,9 @@ from gaussnode.api.metrics import Metrics
 from gaussnode.api.pipeline import Service
 from gaussnode.api.site import site_with_pages
 from gaussnode.api.status import EngineInfo, EnginesInfo, Health, Info
+from gaussnode.api.warm_up import WarmUp
 from gaussnode.engines.choice import Engines
-from gaussnode.engines.cpu import NumpyEngine
-from gaussnode.engines.protocol import FUSABLE
+from gaussnode.engines.plain import PlainEngine
 from gaussnode.errors import Refusal, refusal
 from gaussnode.loopback import is_loopback
 from gaussnode.operations.catalogue import OPERATIONS
@@ -38,9 +38,7 @@ def create_app(settings: Settings | None = None, engines: Engines | None = None)
     threads = settings.threads or max(1, cpu_count() // settings.workers)
     seeks_gpu = settings.gpu and engines is None
     no_gpu = "its start-up check is still running" if seeks_gpu else "it is turned off by GAUSSNODE_GPU"
-    engines = engines or Engines(NumpyEngine(threads), why_no_gpu=no_gpu)
-    for formula in FUSABLE:
-        engines.cpu.fuse(formula)  # Compiled now, so that no request waits for it.
+    engines = engines or Engines(PlainEngine(threads), why_no_gpu=no_gpu)
     service = Service(settings, engines, Admission(settings, engines.cpu.threads))
     metrics, access_log = Metrics(), AccessLog()
 
@@ -59,7 +57,11 @@ def create_app(settings: Settings | None = None, engines: Engines | None = None)
         check = asyncio.create_task(asyncio.to_thread(announce_engines))
         service.gpu_check.add(check)
         check.add_done_callback(service.gpu_check.discard)
+        warm_up, service.is_compiling = WarmUp(engines), True
+        loading = asyncio.create_task(asyncio.to_thread(warm_up.run))
+        loading.add_done_callback(lambda _: setattr(service, "is_compiling", False))
         yield {"stall_seconds": settings.stall_seconds}
+        warm_up.stop()
         # The requests that the server has just cancelled have their 503 to send.
         await asyncio.sleep(0.1)
         access_log.flush()
@@ -93,7 +95,8 @@ def _add_status_routes(site: FastAPI, service: Service, metrics: Metrics) -> Non
         cupy = EngineInfo(available=bool(engines.gpu), reason=engines.why_no_gpu)
         found = EnginesInfo(numpy=EngineInfo(available=True), cupy=cupy)
         limits = {name: getattr(service.settings, name) for name in Limits.model_fields}
-        return Info(version=version("gaussnode"), engines=found, threads=engines.cpu.threads, limits=limits)
+        threads, compiling = engines.cpu.threads, service.is_compiling
+        return Info(version=version("gaussnode"), engines=found, threads=threads, compiling=compiling, limits=limits)
 
 
 async def _as_refusal(request: Request, error: HTTPException) -> Response:

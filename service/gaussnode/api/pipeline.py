@@ -55,6 +55,8 @@ class Service:
     draining: bool = False
     gpu_check: set[asyncio.Future[None]] = field(default_factory=set)
     """The start-up check of the GPU, while it runs."""
+    is_compiling: bool = False
+    """Any request may then wait for a kernel, so none runs on the event loop."""
 
     @cached_property
     def inline_limits(self) -> Limits:
@@ -104,7 +106,7 @@ class _Call:
         body = await self.exchange.read_body(self.shares, admission.bodies)
         if len(body) > FREE_BYTES:
             await self.shares.hold(admission.inputs, self.reading.growth * len(body))
-        elif not self.operation.plans_slowly:
+        elif not (self.operation.plans_slowly or service.is_compiling):
             await admission.loop_turns.take()
             if len(body) <= INLINE_STRUCTURE_BYTES // 8:
                 return self.plan(body, service.settings)
@@ -133,7 +135,7 @@ class _Call:
         engine = engines.choose(self.preference, estimate.work, estimate.inputs + estimate.results, estimate.launches)
         engine = engines.cpu if self.operation.cpu_only else engine
         is_small = estimate.work <= INLINE_WORK and estimate.results <= INLINE_RESULTS
-        if is_small and engine is engines.cpu and not self.operation.streams:
+        if is_small and engine is not engines.gpu and not (self.operation.streams or service.is_compiling):
             with suppress(_TooSlowForTheLoop):
                 return self.compute(job, engine, Watch(partial(_stop_after, perf_counter() + INLINE_SECONDS)))
         memory = estimate.memory(self.writing.bytes_per_number)
@@ -167,7 +169,7 @@ class _Call:
     def compute(self, job: Job, engine: Device, watch: Watch) -> Answer:
         started, cpu = perf_counter(), self.service.engines.cpu
         self.exchange.engine = engine.name
-        document = None if engine is cpu else self.try_gpu(job, watch)
+        document = self.try_gpu(job, watch) if engine is self.service.engines.gpu else None
         if document is None:
             self.exchange.engine = cpu.name
             document = self.operation.run(job, cpu, watch)

@@ -31,5 +31,7 @@ class Info(Schema):
     """Which engines there are."""
     threads: int
     """The compute threads of this worker."""
+    compiling: bool
+    """Whether this worker is still loading its kernels. It answers meanwhile, but more slowly."""
     limits: dict[str, int | float]
     """What one request may ask for, by the name of each setting."""

@@ -11,6 +11,8 @@ from gaussnode.settings import Limits
 from gaussnode.wire.documents import Document
 
 Progress = Callable[[int, float], None]
+# Less estimated work than this is done before the kernels could be loaded, let alone compiled.
+KERNELS_PAY = 1e10
 # The other limits share a service among its users, and this machine is the user's own.
 OWN_LIMITS = Limits.model_construct(
     max_structure_bytes=2**62,
@@ -44,17 +46,17 @@ def _in_process(route: str, fields: Document, progress: Progress | None) -> Docu
     from joblib import cpu_count
 
     from gaussnode.batching.watch import Watch
-    from gaussnode.compiling import compiling_at_first_call
+    from gaussnode.engines.cpu import NumpyEngine
+    from gaussnode.engines.plain import PlainEngine
+    from gaussnode.operations.operation import Operation
 
-    with compiling_at_first_call():
-        from gaussnode.engines.cpu import NumpyEngine
-        from gaussnode.operations.operation import Operation
-
-        # The catalogue would load every route, which takes longer than a small fit.
-        module = import_module(f"gaussnode.operations.{route.partition('/')[0]}")
+    # The catalogue would load every route, which takes longer than a small fit.
+    module = import_module(f"gaussnode.operations.{route.partition('/')[0]}")
     operation = Operation(next(each for each in vars(module).values() if getattr(each, "path", None) == route))
     try:
-        return operation.run(operation.plan(dict(fields), OWN_LIMITS), NumpyEngine(cpu_count()), Watch(report=progress))
+        job = operation.plan(dict(fields), OWN_LIMITS)
+        engine = (NumpyEngine if job.estimate.work > KERNELS_PAY else PlainEngine)(cpu_count())
+        return operation.run(job, engine, Watch(report=progress))
     except Refusal as refused:
         raise Refused(refused.code, refused.pointer, str(refused)) from None
 

@@ -51,7 +51,7 @@ def _serve(settings: Settings) -> None:
             # Longer than the idle time of common load balancers, which otherwise reuse a closing connection.
             timeout_keep_alive=75,
             timeout_graceful_shutdown=settings.shutdown_seconds,
-            # A worker's first start compiles its kernels.
+            # Imports take seconds on a busy machine.
             timeout_worker_healthcheck=60,
         )
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from gaussnode.engines.cpu import NumpyEngine
+from gaussnode.engines.plain import PlainEngine
 from gaussnode.engines.protocol import Device
 from gaussnode.errors import refusal
 
@@ -27,7 +27,7 @@ class GpuDevice(Device, Protocol):
 
 @dataclass
 class Engines:
-    cpu: NumpyEngine
+    cpu: PlainEngine
     gpu: GpuDevice | None = None
     why_no_gpu: str | None = None
 

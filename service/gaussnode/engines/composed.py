@@ -4,7 +4,7 @@ import math
 
 from gaussnode.engines.arrays import with_batch
 from gaussnode.engines.linear import weighted_gram
-from gaussnode.engines.protocol import Array, Engine, LinearMap, Norms, Sums
+from gaussnode.engines.protocol import Array, Engine, LinearMap, Norms, Sums, Triangle
 
 
 def squared_norms(engine: Engine, matrices: Array, kind: LinearMap) -> Norms:
@@ -32,3 +32,27 @@ def centred_sums(engine: Engine, rows: Array, centres: Array, weights: Array | N
         else:
             second = engine.dot(shares * deviations, deviations)[:, None, :]
     return Sums(with_batch(engine, total, second.shape[0]), first, second)
+
+
+def gram(engine: Engine, root: Array, triangle: Triangle = "") -> Array:
+    product, index = engine.matmul(root, root.mT), engine.xp.arange(root.shape[1])
+    return engine.xp.where(index[:, None] >= index, product, product.mT)
+
+
+def gram_schmidt(engine: Engine, root: Array) -> Array:
+    """`triangularise`, with all the items in step."""
+    xp, (count, size, _) = engine.xp, root.shape
+    lower, rest = xp.zeros((count, size, size)), root
+    for row in range(size):
+        first, rest = rest[:, :1], rest[:, 1:]
+        norm = xp.sqrt(engine.dot(first, first))
+        unit = first * xp.where(norm > 0, 1 / norm, 0.0)[..., None]
+        overlap = engine.dot(rest, unit)
+        lower[:, row:, row] = xp.concat([norm, overlap], axis=1)
+        rest = rest - overlap[..., None] * unit
+    return lower
+
+
+def quadratic_features(engine: Engine, columns: Array) -> Array:
+    products = [columns[row] * columns[: row + 1] for row in range(len(columns))]
+    return engine.xp.concat([engine.xp.ones((1, columns.shape[1])), columns, *products])

@@ -1,11 +1,8 @@
-"""The NumPy engine: cache-sized blocks, spread over threads."""
+"""The NumPy engine with its kernels: cache-sized blocks, spread over threads."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
-import scipy.special
-from threadpoolctl import threadpool_limits
 
 from gaussnode.engines import composed
 from gaussnode.engines import matrices as on_matrices
@@ -14,13 +11,9 @@ from gaussnode.engines.batch_last import empty_batch, turn
 from gaussnode.engines.kernels import layouts, points
 from gaussnode.engines.kernels.fusion import fused
 from gaussnode.engines.matrices import LARGEST_IN_LANES, TRIANGLES
-from gaussnode.engines.protocol import Array, LinearMap, Namespace, Norms, Sums
+from gaussnode.engines.plain import BLOCK_NUMBERS, WIDE_BLOCK_NUMBERS, PlainEngine
+from gaussnode.engines.protocol import Array, LinearMap, Norms, Sums
 
-# The numbers in one temporary of a block: 1 MiB. Fewer, and Python dominates; more, and they leave the L3 cache.
-BLOCK_NUMBERS = 2**17
-# A matrix product needs about this many rows to reach its full rate, however wide they are.
-PRODUCT_ROWS = 256
-WIDE_BLOCK_NUMBERS = 2**18
 # However much work a point is, a block has this many, to repay reading the matrices and adding up the sums.
 SHARE_ROWS = 1024
 # Vectors with up to this many numbers are turned batch-last, so that NumPy's inner loops run along the batch.
@@ -30,36 +23,15 @@ WIDEST_SUMMED = 176
 _NO_WEIGHTS = np.empty((1, 0))
 
 
-class NumpyEngine:
-    name = "numpy"
-    xp: Namespace = np
-    special = scipy.special
-
+class NumpyEngine(PlainEngine):
     fuse = staticmethod(fused)
     is_symmetric = staticmethod(on_matrices.is_symmetric)
-    dot = staticmethod(on_matrices.dot)
     matmul = staticmethod(on_matrices.matmul)
     gram = staticmethod(on_matrices.gram)
     cholesky = staticmethod(on_matrices.cholesky)
     invert_lower = staticmethod(on_matrices.invert_lower)
     solve_lower = staticmethod(on_matrices.solve_lower)
     triangularise = staticmethod(on_matrices.triangularise)
-
-    def __init__(self, threads: int = 1) -> None:
-        # The threads here are the only ones: BLAS starting its own inside each would oversubscribe.
-        threadpool_limits(1, user_api="blas")
-        self.threads = threads
-
-    def upload(self, arrays: Sequence[Array]) -> list[Array]:
-        return list(arrays)
-
-    download = upload
-
-    def rows_per_block(self, width: int) -> int:
-        width = max(width, 1)
-        rows = max(BLOCK_NUMBERS // width, min(PRODUCT_ROWS, WIDE_BLOCK_NUMBERS // width), 1)
-        # An odd multiple of a cache line keeps the lanes of neighbouring entries out of each other's cache sets.
-        return (rows // 16 * 16 + 8) if rows >= 8 else rows
 
     def arrange(self, block: Array) -> Array:
         # Larger matrices are turned only to go through the kernels, and a batch read whole may never do so.
@@ -68,10 +40,6 @@ class NumpyEngine:
             return block
         return turn(block)
 
-    def take(self, array: Array, items: Array) -> Array:
-        # `numpy.take` is the faster, but first copies all of an array that is not in row order.
-        return self.arrange(array.take(items, axis=0) if array.flags.c_contiguous else array[items])
-
     def store(self, target: Array, block: Array) -> None:
         if block.shape == target.shape and block.dtype == np.float64 and block.strides[0] == 8 and target[0].size > 1:
             width = math.prod(block.shape[1:])
@@ -79,9 +47,6 @@ class NumpyEngine:
             layouts.transpose(turned, target.reshape(len(block), width), False)
         else:
             target[...] = block
-
-    def diagonal(self, matrices: Array) -> Array:
-        return matrices.diagonal(0, -2, -1)
 
     def squared_norms(self, matrices: Array, kind: LinearMap) -> Norms:
         # In any other order, each entry of a row may be in a cache line of its own.
@@ -107,20 +72,11 @@ class NumpyEngine:
         points.centred_sums(_along_memory(rows), centres, shares, full, sums)
         return Sums(sums[:, 0, 0], sums[:, 0, 1:], sums[:, 1:, 1:])
 
-    def eigh(self, matrices: Array) -> tuple[Array, Array]:
-        return np.linalg.eigh(matrices)
-
-    def svd(self, matrices: Array) -> tuple[Array, Array, Array]:
-        return np.linalg.svd(matrices, full_matrices=matrices.shape[1] < matrices.shape[2])
-
     def quadratic_features(self, columns: Array) -> Array:
         size, count = columns.shape
         features = np.empty(((size + 1) * (size + 2) // 2, count))
         points.quadratic_features(np.ascontiguousarray(columns), features)
         return features
-
-    def sum_by_index(self, indices: Array, values: Array, length: int) -> Array:
-        return np.bincount(indices, values, length)
 
 
 def _along_memory(rows: Array) -> Array:

@@ -100,11 +100,8 @@ class CupyEngine:
 
     squared_norms = composed.squared_norms
     centred_sums = composed.centred_sums
-
-    def gram(self, root: Array, triangle: Triangle = "") -> Array:
-        product = self.matmul(root, root.mT)
-        result: Array = cupy.where(cupy.tri(root.shape[1], dtype=bool), product, product.mT)
-        return result
+    gram = composed.gram
+    quadratic_features = composed.quadratic_features
 
     def cholesky(self, matrices: Array) -> Array:
         if not matrices.size:
@@ -142,21 +139,13 @@ class CupyEngine:
 
     def triangularise(self, root: Array) -> Array:
         count, size, _ = root.shape
+        if count > QR_LOOP_LIMIT:
+            return composed.gram_schmidt(self, root)
         lower: Array = cupy.zeros((count, size, size))
-        if count <= QR_LOOP_LIMIT:
-            for item in range(count):
-                # Zeros on top make Householder as safe as Gram-Schmidt, whatever the order of the columns.
-                factor = cupy.linalg.qr(cupy.concatenate([lower[item], root[item].T]), mode="r").T
-                lower[item] = factor * cupy.where(factor.diagonal() < 0, -1.0, 1.0) + 0.0
-            return lower
-        rest = root
-        for row in range(size):
-            first, rest = rest[:, :1], rest[:, 1:]
-            norm = cupy.sqrt(self.dot(first, first))
-            unit = first * cupy.where(norm > 0, 1 / norm, 0.0)[..., None]
-            overlap = self.dot(rest, unit)
-            lower[:, row:, row] = cupy.concatenate([norm, overlap], axis=1)
-            rest = rest - overlap[..., None] * unit
+        for item in range(count):
+            # Zeros on top make Householder as safe as Gram-Schmidt, whatever the order of the columns.
+            factor = cupy.linalg.qr(cupy.concatenate([lower[item], root[item].T]), mode="r").T
+            lower[item] = factor * cupy.where(factor.diagonal() < 0, -1.0, 1.0) + 0.0
         return lower
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
@@ -176,11 +165,6 @@ class CupyEngine:
         for part in batches if max(rows, columns) <= LARGEST_JACOBI else range(count):
             left[part], values[part], right[part] = cupy.linalg.svd(matrices[part], full_matrices=rows < columns)
         return left, values, right
-
-    def quadratic_features(self, columns: Array) -> Array:
-        products = [columns[row] * columns[: row + 1] for row in range(len(columns))]
-        result: Array = cupy.concatenate([cupy.ones((1, columns.shape[1])), columns, *products])
-        return result
 
     def sum_by_index(self, indices: Array, values: Array, length: int) -> Array:
         """`bincount` adds in whatever order its threads arrive, so its last bits differ from run to run."""

@@ -11,6 +11,7 @@ from functools import lru_cache
 import numpy as np
 from numba.extending import get_cython_function_address
 
+from gaussnode.engines.arrays import common_batch
 from gaussnode.engines.kernels import layouts
 from gaussnode.engines.protocol import Array
 
@@ -113,3 +114,23 @@ def triangularise(root: Array) -> Array:
         _tpqrt(taken, size, 0, panel, lower, size, piece, taken, reflectors, panel, work, np.zeros(1, np.intc))
     lower *= np.where(lower.diagonal() < 0, -1.0, 1.0)
     return lower + 0.0
+
+
+def each(routine: Callable[..., Array], shape: tuple[int, ...], *batches: Array) -> Array:
+    """Apply a routine for single matrices to each item. `shape` is the result's, but for its batch."""
+    count = common_batch(*batches)
+    if count == 1 and all(shape):
+        return routine(*(batch[0] for batch in batches))[None]
+    results = np.empty((count, *shape[1:]))
+    for item in range(count if results.size else 0):
+        results[item] = routine(*(batch[item % len(batch)] for batch in batches))
+    return results
+
+
+def solve_each(lower: Array, columns: Array, transposed: bool) -> Array:
+    factor = lower.mT if transposed else lower
+    return each(lambda a, b: solve_triangular(a, not transposed, b), columns.shape, factor, columns)
+
+
+def triangularise_each(root: Array) -> Array:
+    return each(triangularise, (1, root.shape[1], root.shape[1]), root)

@@ -1,7 +1,5 @@
 """The NumPy engine's primitives on batches of matrices. Each chooses among a kernel, NumPy and LAPACK by size."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from gaussnode.engines import lapack
@@ -22,13 +20,7 @@ TRIANGLES = {"": panels.FULL, "lower": panels.LOWER, "upper": panels.UPPER, "inv
 
 
 def is_symmetric(matrices: Array) -> bool:
-    return layouts.is_symmetric(matrices if 8 in matrices.strides[::2] else np.ascontiguousarray(matrices))
-
-
-def dot(left: Array, right: Array) -> Array:
-    along_memory = left.strides[-1] == 8 and left.shape[-1] >= 16
-    result: Array = np.vecdot(left, right) if left.size < 256 or along_memory else np.einsum("...i,...i", left, right)
-    return result
+    return bool(layouts.is_symmetric(matrices if 8 in matrices.strides[::2] else np.ascontiguousarray(matrices)))
 
 
 def matmul(left: Array, right: Array, triangle: Triangle = "") -> Array:
@@ -36,7 +28,7 @@ def matmul(left: Array, right: Array, triangle: Triangle = "") -> Array:
     if count >= 8 and inner and max(rows, inner, columns) <= LARGEST_IN_LANES:
         return _batched_products(left, right, TRIANGLES[triangle], count)
     if triangle and rows >= TRIANGULAR_PAYS and columns >= 8:
-        return _each(lambda a, b: lapack.multiply_triangular(a, triangle == "lower", b), right.shape, left, right)
+        return lapack.each(lambda a, b: lapack.multiply_triangular(a, triangle == "lower", b), right.shape, left, right)
     return left @ right
 
 
@@ -44,8 +36,8 @@ def gram(root: Array, triangle: Triangle = "") -> Array:
     count, rows, inner = root.shape
     if not _suits_lanes(count, max(rows, inner)):
         if triangle and rows >= TRIANGULAR_PAYS:
-            return _each(lambda each: lapack.triangular_gram(each, triangle == "lower"), root.shape, root)
-        return _each(_symmetric_product, (1, rows, rows), root)
+            return lapack.each(lambda each: lapack.triangular_gram(each, triangle == "lower"), root.shape, root)
+        return lapack.each(_symmetric_product, (1, rows, rows), root)
     laid, products = lay(root), empty_batch(count, rows, rows)
     tiles.row_products(laid, laid, TRIANGLES[triangle], True, products)
     return products
@@ -72,8 +64,7 @@ def invert_lower(lower: Array) -> Array:
 def solve_lower(lower: Array, columns: Array, transposed: bool = False) -> Array:
     count, (size, width) = common_batch(lower, columns), columns.shape[1:]
     if not _suits_lanes(count, size if width == 1 else max(size, width)):
-        factor = lower.mT if transposed else lower
-        return _each(lambda a, b: lapack.solve_triangular(a, not transposed, b), columns.shape, factor, columns)
+        return lapack.solve_each(lower, columns, transposed)
     solutions = empty_batch(count, size, width)
     factor, given, into = lay(lower), lay(columns).mT, solutions.mT
     if transposed:
@@ -86,7 +77,7 @@ def solve_lower(lower: Array, columns: Array, transposed: bool = False) -> Array
 def triangularise(root: Array) -> Array:
     count, rows, inner = root.shape
     if not _suits_lanes(count, max(rows, inner // 4)) or rows > LARGEST_GRAM_SCHMIDT:
-        return _each(lapack.triangularise, (1, rows, rows), root)
+        return lapack.triangularise_each(root)
     lower = empty_batch(count, rows, rows)
     tiles.triangularise(lay(root), lower)
     return lower
@@ -116,14 +107,3 @@ def _symmetric_product(root: Array) -> Array:
     # NumPy takes the symmetric BLAS routine only if it can use the array where it lies.
     laid = root if root.flags.forc else root.copy(order="K")
     return laid @ laid.T
-
-
-def _each(routine: Callable[..., Array], shape: tuple[int, ...], *batches: Array) -> Array:
-    """Apply a routine for single matrices to each item. `shape` is the result's, but for its batch."""
-    count = common_batch(*batches)
-    if count == 1 and all(shape):
-        return routine(*(batch[0] for batch in batches))[None]
-    results = np.empty((count, *shape[1:]))
-    for item in range(count if results.size else 0):
-        results[item] = routine(*(batch[item % len(batch)] for batch in batches))
-    return results

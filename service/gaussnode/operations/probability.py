@@ -9,7 +9,7 @@ from pydantic import Field
 
 from gaussnode.engines.protocol import Array
 from gaussnode.errors import Code, Place
-from gaussnode.models.box import pair, plan
+from gaussnode.models.box import pair
 from gaussnode.models.box.estimate import ROUND_SIZES, SHIFTS
 from gaussnode.operations.answers import Fields, Result
 from gaussnode.operations.estimate import LAUNCHES, PASS, Estimate, reading_scratch, reading_work
@@ -21,8 +21,6 @@ from gaussnode.operations.schema import Seed
 from gaussnode.operations.shapes import Shapes
 from gaussnode.wire.fields import Numbers, Tensor
 
-# The first box to be sampled may wait for a compiler. This is enough work to keep that off the event loop.
-COMPILING_WORK = 10**8
 # The work of one interval's probability, or of a draw from it.
 INTERVAL_WORK = 10 * PASS
 
@@ -89,7 +87,6 @@ def _estimate(shapes: Shapes, read: GivenGaussian, coupled: int) -> Estimate:
         work += items * (pair.WIDTH * INTERVAL_WORK + size**2)
     if coupled > 2:
         work += items * coupled * (4 * coupled * size + SHIFTS * ROUND_SIZES[0] * (INTERVAL_WORK + coupled))
-        work += 0 if plan.is_compiled() else COMPILING_WORK
         scratch, launches = scratch + items * (coupled + 5) ** 2, launches + 20 * coupled
     return Estimate(size, shapes.numbers, 3 * items, work, scratch, launches, shapes["D"] if size < shapes["D"] else 0)
 

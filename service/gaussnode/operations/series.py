@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Self, get_args
 from pydantic import Field, model_validator
 
 from gaussnode.batching.blocks import Results, Runner
+from gaussnode.compiling import Kernel
 from gaussnode.errors import refusal
 from gaussnode.models.series.backward import SMOOTH
 from gaussnode.models.series.chain import Plan
 from gaussnode.models.series.forward import FILTER
-from gaussnode.models.series.layout import Loop
 from gaussnode.models.series.likelihood import How
 from gaussnode.models.series.score import SCORE
 from gaussnode.models.series.system import NOISES
@@ -26,8 +26,6 @@ from gaussnode.wire.fields import Numbers, Tensor, invalid
 
 # What a step costs beside its arithmetic, and what Python spends on each series, as operations.
 STEP_WORK, SERIES_WORK = 100 * PASS, 100_000
-# A job that must first compile or load a time loop counts this much more, which keeps it off the event loop.
-LOADING_WORK = 1e8
 # The evaluations of the likelihood that a fit makes for each of its typical sweeps.
 SWEEP_EVALUATIONS = 2
 
@@ -115,7 +113,7 @@ _LEVEL = {"transition": [[1.0]], "transition_noise": [[0.5]], "observation": [[1
 
 class SeriesRoute(BatchRoute):
     cpu_only = True
-    loops: ClassVar[tuple[Loop, ...]]
+    loops: ClassVar[tuple[Kernel, ...]]
 
     y: Annotated[Tensor, Numbers("TM", missing=True)]
     """(T, M): the readings. A null is a gap in that coordinate; pad shorter series of a batch with them."""
@@ -182,7 +180,6 @@ class SeriesRoute(BatchRoute):
         """From the `results` and `work` of one item."""
         work += SERIES_WORK + 3 * matrix_work(given.plan.states)
         work = shapes.items * work + sum(PASS * each.values.size * each.values.shape[-1] for each in given.fields)
-        work += LOADING_WORK * any(not loop.is_loaded for loop in self.loops)
         return Estimate(max(given.plan), shapes.numbers, shapes.items * results, work, scratch)
 
 
@@ -322,7 +319,7 @@ class SeriesFitRequest(FitRequest, SeriesRoute):
         def formula(runner: Runner, *arguments: Any) -> Results:
             # Before `max_seconds` starts to run.
             for loop in self.loops:
-                loop.loaded()
+                loop.load()
             return self.scheduled(series.fit)(runner, *arguments)
 
         return Job(estimate, formula, (given, learn), shapes)

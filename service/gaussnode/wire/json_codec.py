@@ -16,6 +16,7 @@ from gaussnode.errors import refusal
 from gaussnode.settings import Limits
 from gaussnode.wire.documents import Body, Chunk, object_from, too_deep, too_large
 from gaussnode.wire.json_arrays import STRING, Lifted, bare_constant, read_array
+from gaussnode.wire.json_scan import scan
 
 # A field whose value is a list that runs on for a while with no object in it. Shorter ones read faster as lists.
 LONG_ARRAY_BYTES = 512
@@ -30,7 +31,9 @@ SLICE_NUMBERS = 2**15
 
 def decode(body: Body, limits: Limits) -> Any:
     """Long arrays are read apart, and the constant NaN holds the place of each in what is left."""
-    structure, arrays = _lift_arrays(body, limits) if len(body) > LONG_ARRAY_BYTES else (bytes(body), [])
+    # The plain parser reads whatever is within the limit sooner than the kernel could be compiled.
+    longest_plain = LONG_ARRAY_BYTES if scan.is_loaded else limits.max_structure_bytes
+    structure, arrays = _lift_arrays(body, limits) if len(body) > longest_plain else (bytes(body), [])
     _require_shallow(structure, limits.max_nesting)
     lifted = _LIFTED.set(arrays[::-1])
     try:

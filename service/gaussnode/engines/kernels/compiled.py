@@ -8,10 +8,10 @@ from typing import Any, cast
 import numba
 from numba import types
 
-from gaussnode.compiling import Function, compiled_for
+from gaussnode.compiling import Function, Kernel
 
 # Only fused multiply-adds may alter rounding.
-OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
 _INLINED_FROM = [Path(__file__).with_name(f"{name}.py") for name in ("compiled", "vectors", "panels", "simd")]
 
 
@@ -31,13 +31,13 @@ def inlined(function: Function) -> Function:
 
 
 def kernel(
-    result: Any, *arguments: object, uses: Iterable[Path] = (), **options: object
-) -> Callable[[Function], Function]:
+    result: Any, *arguments: object, uses: Iterable[Path] = (), **options: Any
+) -> Callable[[Callable[..., Any]], Kernel]:
     """Numba's cache watches only a kernel's own file, so the cache's name covers the others that it `uses`."""
     version = hashlib.sha256(b"".join(path.read_bytes() for path in (*_INLINED_FROM, *uses))).hexdigest()
 
-    def compiled(function: Function) -> Function:
+    def compiled(function: Callable[..., Any]) -> Kernel:
         function.__qualname__ += f".{version[:12]}"
-        return compiled_for(result(*arguments), **OPTIONS | options)(function)
+        return Kernel(function, result(*arguments), **OPTIONS | options)
 
     return compiled

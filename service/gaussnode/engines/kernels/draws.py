@@ -19,7 +19,7 @@ def _fill(generator: np.random.Generator, draws: Array) -> None:
 
 def standard_normal(seed: int, count: int) -> Array:
     generator = np.random.Generator(np.random.SFC64(seed))
-    if count < KERNEL_PAYS:
+    if count < KERNEL_PAYS or not _fill.is_loaded:
         return generator.standard_normal(count)
     draws = np.empty(count)
     _fill(generator, draws)

@@ -8,8 +8,7 @@ This is a short chain of small steps with many branches, so it runs on the host,
 """
 
 import math
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -71,24 +70,21 @@ def planned(roots: Array, intervals: Intervals, used: Array) -> Plan:
     """From roots (B or 1, D, R) of the correlations, for the coordinates that are `used` (B, D)."""
     count, size = len(used), used.sum(axis=1).max()
     variable, factor, rows = np.full((count, size), -1), np.zeros((count, size, size)), np.zeros((count, 7, size))
-    _kernel()(*map(np.ascontiguousarray, (roots, np.stack(intervals, 1), used)), variable, factor, rows)
+    _plan_each(*map(np.ascontiguousarray, (roots, np.stack(intervals, 1), used)), variable, factor, rows)
     lower, upper, width, *others = rows.transpose(1, 0, 2)
     return Plan(variable, factor, Intervals(lower, upper, width), *others)
 
 
-def is_compiled() -> bool:
-    return bool(_kernel.cache_info().currsize)
+_SOURCE, _TARGET = types.Array(types.float64, 3, "C", readonly=True), types.float64[:, :, ::1]
+_MASK = types.Array(types.boolean, 2, "C", readonly=True)
 
 
-@cache
-def _kernel() -> Callable[..., None]:
-    """Compiled or loaded on first use, so that the service starts no later for it."""
-    source, target = types.Array(types.float64, 3, "C", readonly=True), types.float64[:, :, ::1]
-    mask = types.Array(types.boolean, 2, "C", readonly=True)
-    signature = types.void(source, source, mask, types.int64[:, ::1], target, target)
-    return compiled_for(signature, nogil=True, error_model="numpy")(_plan_each)
-
-
+@compiled_for(
+    types.void(_SOURCE, _SOURCE, _MASK, types.int64[:, ::1], _TARGET, _TARGET),
+    runs_in_python=True,
+    nogil=True,
+    error_model="numpy",
+)
 def _plan_each(roots: Array, bounds: Array, used: Array, variables: Array, factors: Array, results: Array) -> None:
     for item in range(len(used)):
         root, variable, factor, rows = roots[item % len(roots)], variables[item], factors[item], results[item]

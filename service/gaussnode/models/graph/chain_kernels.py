@@ -8,7 +8,7 @@ import numpy as np
 from gaussnode.compiling import compiled_for
 from gaussnode.engines.protocol import Array
 
-lazily_compiled = compiled_for(None, nogil=True, error_model="numpy", fastmath={"contract"})
+lazily_compiled = compiled_for(None, runs_in_python=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
 
 @lazily_compiled

@@ -24,9 +24,9 @@ from gaussnode.models.series.layout import (
     SOLVED_SD,
     SOLVED_SWAP,
     UNCOMPRESSED,
-    Loop,
     Sizes,
     Window,
+    time_loop,
 )
 from gaussnode.models.series.reading import rotations
 from gaussnode.models.series.rows import (
@@ -242,4 +242,4 @@ def _smooth(sizes: Sizes, window: Window, arrays: Backward) -> None:
         centre[COUNT] = columns
 
 
-SMOOTH = Loop(_smooth, Backward)
+SMOOTH = time_loop(_smooth, Backward)

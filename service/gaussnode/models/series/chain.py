@@ -14,13 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gaussnode.compiling import Kernel
 from gaussnode.engines.kernels.vectors import BYTES, LANES
 from gaussnode.engines.protocol import Array
 from gaussnode.models.series import layout
 from gaussnode.models.series.backward import SMOOTH, Backward
 from gaussnode.models.series.collapse import Collapsed, collapsed
 from gaussnode.models.series.forward import FILTER, Forward
-from gaussnode.models.series.layout import Loop, Sizes, Window, padded
+from gaussnode.models.series.layout import Sizes, Window, padded
 from gaussnode.models.series.score import SCORE, Score, most_columns
 
 # The numbers in the matrices of a window, were they all to vary. It is a few milliseconds of work.
@@ -284,7 +285,7 @@ class Solver:
 
     def _run_to(self, end: int, moments: Moments) -> None:
         """With no tape."""
-        run, start, length, tape = FILTER.loaded(), self.step, self.plan.window, _aligned(1, 2, self.plan.slot)
+        run, start, length, tape = FILTER.load(), self.step, self.plan.window, _aligned(1, 2, self.plan.slot)
         for first in range(start, end, length):
             steps = min(length, end - first)
             sizes, window, omitted = self._window(first, first + steps, moments.predicted_mean.size > 0)
@@ -294,12 +295,12 @@ class Solver:
                 run(group, window, arrays)
         self.step = end
 
-    def _run_back(self, loop: Loop, moments: Moments, arrays_for: Callable[[int, Array], object]) -> None:
+    def _run_back(self, loop: Kernel, moments: Moments, arrays_for: Callable[[int, Array], object]) -> None:
         """Filter all the readings, and run `loop` on the tape of each stretch, last first.
 
         `arrays_for` gives its arrays, from the first step of a window and the tape.
         """
-        run, run_back, plan = FILTER.loaded(), loop.loaded(), self.plan
+        run, run_back, plan = FILTER.load(), loop.load(), self.plan
         stretch = min(plan.stretch(self.steps), max(self.steps, 1))
         length, count = max(plan.window // stretch, 1) * stretch, max(TAPE_NUMBERS // (stretch * plan.slot), 1)
         tape, starts = _aligned(min(count, self.items), stretch + 1, plan.slot), list[Array]()

@@ -24,9 +24,9 @@ from gaussnode.models.series.layout import (
     NOISE_SD,
     REFLECTIONS,
     UNCOMPRESSED,
-    Loop,
     Sizes,
     Window,
+    time_loop,
 )
 from gaussnode.models.series.noise import VARIANCE, decorrelate, parts
 from gaussnode.models.series.reading import absorb, drop_rounding, is_undetermined, mark_unused, was_used
@@ -318,4 +318,4 @@ def _filter(sizes: Sizes, window: Window, arrays: Forward) -> None:
         copy(entry(arrays.beliefs, item, 0) + BYTES, belief, stride, rows, width)
 
 
-FILTER = Loop(_filter, Forward)
+FILTER = time_loop(_filter, Forward)

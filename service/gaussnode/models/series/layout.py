@@ -5,13 +5,13 @@ Its D + 2 rows are the factor's, the shift and the mean. A slot of the tape hold
 shift before its columns were compressed, two rows for each reading, and the step's reflectors.
 """
 
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from numba import types
 
+from gaussnode.compiling import Kernel
 from gaussnode.engines.kernels.compiled import kernel, source
 from gaussnode.engines.kernels.vectors import LANES
 from gaussnode.engines.protocol import Array
@@ -73,26 +73,9 @@ def work_numbers(states: int, readings: int, width: int) -> int:
     return (4 * states + 3 * readings + 12) * wide
 
 
-class Loop:
-    """A kernel that is compiled, or read from Numba's cache, when it is first needed and not when the service starts.
-
-    It takes `Sizes`, a `Window` and another tuple of arrays of rank 3, and finds their numbers by address.
-    """
-
-    def __init__(self, function: Callable[..., None], arrays: type[Any]) -> None:
-        self.function, self.arrays, self._lock = function, arrays, threading.Lock()
-        self._compiled: Callable[..., None] | None = None
-
-    @property
-    def is_loaded(self) -> bool:
-        return self._compiled is not None
-
-    def loaded(self) -> Callable[..., None]:
-        with self._lock:
-            if self._compiled is None:
-                kinds = ((types.intp, Sizes), (source(3), Window), (source(3), self.arrays))
-                arguments = [types.NamedUniTuple(kind, len(named._fields), named) for kind, named in kinds]
-                uses = [Path(__file__).with_name(f"{name}.py") for name in ("layout", "rows", "noise", "reading")]
-                dispatcher: Any = kernel(types.void, *arguments, uses=uses, _nrt=False)(self.function)
-                self._compiled = dispatcher.get_overload(tuple(arguments))
-            return self._compiled
+def time_loop(function: Callable[..., None], arrays: type[Any]) -> Kernel:
+    """It takes `Sizes`, a `Window` and another tuple of arrays of rank 3, and finds their numbers by address."""
+    kinds = ((types.intp, Sizes), (source(3), Window), (source(3), arrays))
+    arguments = [types.NamedUniTuple(kind, len(named._fields), named) for kind, named in kinds]
+    uses = [Path(__file__).with_name(f"{name}.py") for name in ("layout", "rows", "noise", "reading")]
+    return kernel(types.void, *arguments, uses=uses, checks_types=False, _nrt=False)(function)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, lane_sum, load, repeated, short_loops, store
 from gaussnode.engines.protocol import Array
-from gaussnode.models.series.layout import COUNT, INNOVATION, INVERSE_SD, Loop, Sizes, Window
+from gaussnode.models.series.layout import COUNT, INNOVATION, INVERSE_SD, Sizes, Window, time_loop
 from gaussnode.models.series.noise import decorrelate, parts
 from gaussnode.models.series.reading import was_used
 from gaussnode.models.series.rows import (
@@ -194,4 +194,4 @@ def _score(sizes: Sizes, window: Window, arrays: Score) -> None:
         carried[COUNT] = columns
 
 
-SCORE = Loop(_score, Score)
+SCORE = time_loop(_score, Score)

@@ -10,7 +10,7 @@ from gaussnode.models.volatility.filter import Steps, filtered
 from gaussnode.models.volatility.model import Parameters, State, stationary
 
 
-@kernel(types.void, *[target(2)] * 2, *[source(2)] * 3)
+@kernel(types.void, *[target(2)] * 2, *[source(2)] * 3, runs_in_python=True)
 def _go_back(mean: Array, variance: Array, next_mean: Array, next_variance: Array, persistence: Array) -> None:
     """The recursion of Rauch, Tung and Striebel (1965), in place."""
     for item in range(len(mean)):

@@ -57,6 +57,8 @@ def _serve(settings: Settings) -> None:
 
 
 def worker_app() -> "Gateway":
+    # The imports make no garbage, and looking for some would take a tenth of the start.
+    gc.disable()
     from gaussnode.api.app import create_app
 
     keep_freed_memory()
@@ -67,4 +69,5 @@ def worker_app() -> "Gateway":
     # What start-up made lives for ever, and a request frees its objects by counting: the collector has little to do.
     gc.freeze()
     gc.set_threshold(20_000)
+    gc.enable()
     return app

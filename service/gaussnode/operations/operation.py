@@ -28,7 +28,11 @@ class Operation:
         # Pydantic deep-copies a list for every request, and a tuple never.
         default = tuple(name for name, each in route.result.fields.items() if each.default)
         outputs = Field(default, min_length=1, description="The result fields wanted. Only these are computed.")
-        self.request = create_model(route.__name__, __base__=route, outputs=(list[names], outputs))
+        # Pydantic would search every loaded module for the source of this class, which has none.
+        config = {"use_attribute_docstrings": False, "defer_build": False}
+        self.request = create_model(
+            route.__name__, __base__=route, __cls_kwargs__=config, outputs=(list[names], outputs)
+        )
         self.can_skip, self.cpu_only = issubclass(route, BatchRoute), route.cpu_only
         self.plans_slowly = route.plans_slowly
         self.table_fields = [name for name, field in route.model_fields.items() if _takes_table(field)]

@@ -33,7 +33,7 @@ class Job(NamedTuple):
     labels: Labels = NO_LABELS
 
 
-class Route(Input):
+class Route(Input, defer_build=True):
     path: ClassVar[str]
     summary: ClassVar[str]
     example: ClassVar[Document]

@@ -10,9 +10,9 @@ $(UV):
 	$(PYTHON) -m venv .tools
 	.tools/bin/pip install --quiet uv==0.14.0
 
-# The `gaussnode` command, in .venv/bin. Making the app compiles the kernels, so that the first fit does not wait.
+# The `gaussnode` command, in .venv/bin.
 install: $(UV)
-	$(RUN) --no-dev --extra plot python -c "from gaussnode.api.app import create_app; create_app()"
+	$(RUN) --no-dev --extra plot python -m compileall -q service
 
 serve: $(UV)
 	$(RUN) --no-dev gaussnode serve $(ARGS)

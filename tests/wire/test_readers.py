@@ -3,7 +3,6 @@
 import decimal
 import json
 import math
-import mmap
 import random as stdlib_random
 from decimal import Decimal
 
@@ -13,7 +12,7 @@ import pytest
 
 from gaussnode.errors import Refusal
 from gaussnode.settings import Limits
-from gaussnode.wire import json_arrays, json_codec, packing
+from gaussnode.wire import json_arrays, json_codec, json_short, packing
 from gaussnode.wire.documents import REPEATED, Unreadable, owned
 from gaussnode.wire.lists import array_from_lists
 from tests.support.gaussians import refused
@@ -107,6 +106,7 @@ def no_constant(name):
 @pytest.mark.parametrize("short_list_bytes", [0, 2**14])
 def test_json(monkeypatch, seed, short_list_bytes):
     monkeypatch.setattr(json_arrays, "_SHORT_LIST_BYTES", short_list_bytes)
+    monkeypatch.setattr(json_short, "SHORT_BYTES", 0 if seed else 2**14)
     random, accepted = stdlib_random.Random(seed + short_list_bytes), 0
     for _ in range(1500):
         shape = random.choice([(40,), (3,), (9, 4), (30, 1), (1, 30), (4, 3, 3), (2, 1, 2, 8)])
@@ -125,10 +125,7 @@ def test_json(monkeypatch, seed, short_list_bytes):
             random.choice(['{"x":%s}', '\ufeff{"a":{"b":[1]}, "x" : %s ,"outputs":["u"]}']).replace("%s", text).encode()
         )
         expected = expected_of(lambda body=body: json.loads(body, parse_constant=no_constant, parse_int=float))
-        # A very large body arrives as a memory map.
-        held = bytearray(body) if seed else mmap.mmap(-1, len(body))
-        held[:] = body
-        agree(got_of(lambda held=held: json_codec.decode(held, LIMITS)), expected, body)
+        agree(got_of(lambda body=body: json_codec.decode(bytearray(body), LIMITS)), expected, body)
         accepted += expected is not None
     assert 300 < accepted < 1200
 
@@ -253,3 +250,27 @@ def test_writers_round_trip(monkeypatch, random, shape):
     packed = unpack(b"".join(packing.encode(document)))
     np.testing.assert_array_equal(packed["a"]["x"], array, strict=True)
     assert (written["n"], written["yes"]) == (packed["n"], packed["yes"]) == (list(range(20)), True)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"a": [1.5, 2], "b": {"c": [[0.1, -0.0], [1e-320, 18446744073709551615]]}, "d": [{"e": [2.5]}, 3], "f": []}',
+        '{"a": [1.5, true], "b": [1.5, null], "c": [1.5, "2"], "d": [[1.5], [2.5, 3.5]], "e": [[], []], "f": [1, 2]}',
+        '{"a": 1, "b": {"c": 1, "c": 2}}',
+        '{"a": [{"b": 1, "b": 2}]}',
+        '{"a": [[{"b": 1, "b": 2}]]}',
+        '{"a": "b:c", "d": [1.5, null], "e": [1.5, "2"]}',
+        '{"a": [1e999, 123456789012345678901234567890], "b": "\\ud800"}',
+    ],
+)
+def test_a_short_body_reads_as_a_long_one(body):
+    def as_lists(value):
+        if isinstance(value, dict):
+            return {name: as_lists(each) for name, each in value.items()}
+        if isinstance(value, list | np.ndarray):
+            return [*map(as_lists, value)]
+        return float(value).hex() if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+    short, long = (json_codec.decode(body.encode() + space, Limits()) for space in (b"", b" " * json_short.SHORT_BYTES))
+    assert as_lists(short) == as_lists(long)

@@ -12,6 +12,7 @@ from gaussnode.api import problems
 from gaussnode.errors import Refusal, refusal
 
 MAX_HEADER_BYTES = 2**16
+Headers = list[tuple[bytes, bytes]]
 
 
 class Peer:
@@ -23,6 +24,7 @@ class Peer:
         """Since when the service has been waiting for headers, or for the next part of a body."""
         self.refusal: Refusal | None = None
         """What the connection answered by itself, before it closed."""
+        self.connection: Connection | None = None
 
 
 class _Flow(FlowControl):
@@ -48,12 +50,13 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.flow = _Flow(self)
+        self.flow, self.peer.connection = _Flow(self), self
         self.end_if_stalled()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.watchdog.cancel()
+        self.peer.connection = None
         self.peer.closed.set_result(None)
 
     def data_received(self, data: bytes) -> None:
@@ -102,6 +105,17 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         super().on_response_complete()
         self.flow.resume_reading()
+
+    def answer_at_once(self, scope: object, headers: Headers, body: bytes) -> bool:
+        """Send a whole 200, unless this request needs more care. uvicorn's `send` is slow in checking each header."""
+        cycle = self.cycle
+        if cycle.scope is not scope or not cycle.keep_alive or self.flow.write_paused or self.transport.is_closing():
+            return False
+        lines = b"\r\n".join(map(b": ".join, cycle.default_headers + headers))
+        self.transport.write(b"%s%s\r\n\r\n%s" % (STATUS_LINE[200], lines, body))
+        cycle.response_started = cycle.response_complete = True
+        self.on_response_complete()
+        return True
 
     def resume_writing(self) -> None:
         self.drained_at = monotonic()

@@ -9,7 +9,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from gaussnode.api import problems
 from gaussnode.api.admission import Disconnected, Pool, Shares
-from gaussnode.api.connection import Peer
+from gaussnode.api.connection import Headers, Peer
 from gaussnode.errors import Refusal
 from gaussnode.settings import Settings
 from gaussnode.wire.documents import Body, Chunk, even_pieces, too_large
@@ -20,7 +20,6 @@ PROGRESS_BYTES = 2**18
 FREE_BYTES = 2**18
 # An upload that will be whole within this time may reserve room for the rest of itself.
 QUICK_UPLOAD_SECONDS = 5.0
-Headers = list[tuple[bytes, bytes]]
 
 
 class Exchange:
@@ -80,6 +79,15 @@ class Exchange:
 
     async def start(self, status: int, headers: Headers) -> None:
         await self.forward({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def answer(self, headers: Headers, body: bytes) -> None:
+        """A whole 200, to a request that has been read."""
+        connection = self.peer.connection
+        if connection and connection.answer_at_once(self.scope, [*headers, (b"x-request-id", self.id)], body):
+            self.status = 200
+        else:
+            await self.start(200, headers)
+            await self.end(body)
 
     async def write(self, chunks: Iterable[Chunk]) -> None:
         for piece in even_pieces(chunks, PROGRESS_BYTES):

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from gaussnode.api import negotiation
 from gaussnode.api.admission import Admission, Disconnected, Shares, overloaded
-from gaussnode.api.exchange import FREE_BYTES, PROGRESS_BYTES, Exchange, Headers
+from gaussnode.api.connection import Headers
+from gaussnode.api.exchange import FREE_BYTES, PROGRESS_BYTES, Exchange
 from gaussnode.api.logs import logger
 from gaussnode.api.threads import RequestThread
 from gaussnode.batching.watch import Watch
@@ -87,10 +88,13 @@ class _Call:
         if not exchange.streaming:
             times = (1e3 * self.decode_seconds, 1e3 * answer.compute_seconds, 1e3 * answer.encode_seconds)
             timing = (b"server-timing", b"decode;dur=%.3f, compute;dur=%.3f, encode;dur=%.3f" % times)
-            await exchange.start(200, [*self.headers(), timing, (b"content-length", b"%d" % size)])
+            headers = [*self.headers(), timing, (b"content-length", b"%d" % size)]
+            if size <= PROGRESS_BYTES:
+                return await exchange.answer(headers, b"".join(answer.chunks))
+            await exchange.start(200, headers)
         if size > PROGRESS_BYTES:
             await exchange.write(self.freed_as_sent(answer.chunks, size))
-        await exchange.end(b"".join(answer.chunks))
+        return await exchange.end(b"".join(answer.chunks))
 
     def headers(self) -> Headers:
         return [(b"content-type", self.writing.media_type), (b"gaussnode-engine", self.exchange.engine.encode())]

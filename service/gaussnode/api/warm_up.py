@@ -49,6 +49,8 @@ class WarmUp:
             logger.info("The kernels are loaded", extra={"fields": {"seconds": round(perf_counter() - started, 1)}})
         finally:
             self.stop()
+            if self._compiler is not None:
+                self._compiler.communicate()
 
     def stop(self) -> None:
         with self._lock:

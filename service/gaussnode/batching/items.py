@@ -26,7 +26,12 @@ def map_leaves(change: Callable[[Any], Any], tree: Any, having: str = "shape") -
 
 def batch_length(tree: Any) -> int:
     for branch in tree if isinstance(tree, tuple) else (tree,):
-        length: int = batch_length(branch) if isinstance(branch, tuple) else getattr(branch, "shape", (1,))[0]
+        if hasattr(branch, "shape"):
+            length: int = branch.shape[0]
+        elif isinstance(branch, tuple):
+            length = batch_length(branch)
+        else:
+            continue
         if length != 1:
             return length
     return 1

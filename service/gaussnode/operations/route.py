@@ -10,7 +10,7 @@ from gaussnode.operations.answers import Fields
 from gaussnode.operations.estimate import Estimate
 from gaussnode.operations.names import met
 from gaussnode.operations.schema import Input
-from gaussnode.operations.shapes import Shapes
+from gaussnode.operations.shapes import PLAIN, Shapes
 from gaussnode.operations.tables import rows_of
 from gaussnode.wire.documents import Document
 from gaussnode.wire.fields import Rows, Tensor
@@ -56,12 +56,14 @@ class Route(Input, defer_build=True):
         """Put all that has names in one order, once and before `prepare`, and give the result's labels."""
         parts, names = [], None
         for field, value in self.__dict__.items():
+            if type(value) in PLAIN:
+                continue
             if type(value) is Tensor:
                 names = value.table.names if value.table else names
             elif type(value) is list:
                 listed = ((f"/{field}/{index}", each) for index, each in enumerate(value))
                 parts += [part for part in listed if getattr(part[1], "names", None)]
-            elif value is not None and getattr(value, "names", None):
+            elif getattr(value, "names", None):
                 parts.append((f"/{field}", value))
         names = met(parts) if parts else names
         return {"names": names} if names else NO_LABELS

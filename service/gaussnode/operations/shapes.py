@@ -8,7 +8,8 @@ from gaussnode.engines.protocol import Array
 from gaussnode.errors import Place, refusal
 from gaussnode.wire.fields import ROW_AXES, Tensor
 
-_PLAIN = frozenset((type(None), str, tuple, bool, int, float))
+# The types of fields that hold no array.
+PLAIN = frozenset((type(None), str, tuple, bool, int, float))
 # The columns of a factor. Each array may have its own number of them.
 RANK_AXIS = "R"
 
@@ -56,12 +57,18 @@ class Shapes:
         self._empty: list[Tensor] = []
         self._hint = ' To pair each with each, set "pairing": "all".' if rows and not all_pairs else ""
         # Distributions first, so that it is the data that is said not to fit.
-        fields = request.__dict__.items()
-        for tensors in (False, True):
-            for name, value in fields:
-                if (type(value) is Tensor) is tensors and type(value) not in _PLAIN and name not in apart:
-                    for place, tensor in tensors_in(value, f"{pointer}/{name}"):
-                        self._bind(tensor, place, self.rows if name in rows else self.columns)
+        data = []
+        for name, value in request.__dict__.items():
+            if type(value) in PLAIN or name in apart:
+                continue
+            batch = self.rows if name in rows else self.columns
+            if type(value) is Tensor:
+                data.append((value, f"{pointer}/{name}", batch))
+            else:
+                for place, tensor in tensors_in(value, f"{pointer}/{name}"):
+                    self._bind(tensor, place, batch)
+        for field in data:
+            self._bind(*field)
         for tensor in self._empty:
             axes = tuple(self.lengths.setdefault(axis, 0 if axis in ROW_AXES else 1) for axis in tensor.axes)
             tensor.values = tensor.values.reshape(len(tensor.values), *axes)
@@ -75,13 +82,12 @@ class Shapes:
         return (self.rows.length or 1) * ((self.all_pairs and self.columns.length) or 1)
 
     def _bind(self, tensor: Tensor, pointer: str, batch: Batch) -> None:
-        shape = tensor.values.shape
+        shape, size = tensor.values.shape, tensor.values.size
         tensor.place = Place(pointer, tensor.batch_axes > 0)
-        self.numbers += tensor.values.size
+        self.numbers += size
         if tensor.batch_axes:
             batch.join(tensor, pointer, self._hint)
-        empty = not tensor.values.size and bool(tensor.axes)
-        if empty and (shape[0] == 0 or tensor.axes[0] in ROW_AXES):
+        if not size and tensor.axes and (shape[0] == 0 or tensor.axes[0] in ROW_AXES):
             self._empty.append(tensor)
         for index, axis in enumerate(tensor.axes, 1):
             length = shape[index]
@@ -89,13 +95,12 @@ class Shapes:
                 if shape[0] == 0 or (shape[1] == 0 and tensor.axes[0] in ROW_AXES):
                     continue
                 raise refusal("shape_mismatch", f"Axis {axis} is empty. Send at least one number along it.", pointer)
-            if axis == RANK_AXIS:
-                continue
-            expected = self.lengths.setdefault(axis, length)
-            source = self._sources.setdefault(axis, pointer)
-            if length != expected:
-                sent = shape[1 - tensor.batch_axes :]
-                wanted = "a square matrix" if source == pointer else f"{axis} = {expected} as in {source}"
+            if axis not in self.lengths:
+                if axis != RANK_AXIS:
+                    self.lengths[axis], self._sources[axis] = length, pointer
+            elif length != self.lengths[axis]:
+                sent, source = shape[1 - tensor.batch_axes :], self._sources[axis]
+                wanted = "a square matrix" if source == pointer else f"{axis} = {self.lengths[axis]} as in {source}"
                 reason = f"This has shape {sent}, with axes ({', '.join(tensor.axes)}) last. Send {wanted}."
                 raise refusal("shape_mismatch", reason, pointer)
 
@@ -115,7 +120,15 @@ def tensors_in(value: object, pointer: str = "") -> list[tuple[str, Tensor]]:
     if type(value) is Tensor:
         return [(pointer, value)]
     parts = enumerate(value) if type(value) is list else getattr(value, "__dict__", {}).items()
-    return [found for name, each in parts if each is not None for found in tensors_in(each, f"{pointer}/{name}")]
+    found = []
+    for name, each in parts:
+        if each is None:
+            continue
+        if type(each) is Tensor:
+            found.append((f"{pointer}/{name}", each))
+        else:
+            found += tensors_in(each, f"{pointer}/{name}")
+    return found
 
 
 def shaped_like(source: object, value: Array) -> Array:

@@ -79,16 +79,23 @@ class Numbers:
 
     def validate(self, value: Any, info: ValidationInfo) -> Tensor:
         """The `context` of the validation is true if the request skips bad items."""
-        table, value = (value, value.values) if type(value) is Rows else (None, value)
-        values = value if type(value) in (np.ndarray, Unreadable) else array_from_lists(value)
-        if isinstance(values, Unreadable):
-            raise invalid((values.code, values.reason, self._item(values.index, values.rank)))
-        values = self._with_axes(owned(values))
-        finite = is_finite(values)
+        table, values = None, value
+        if type(value) is not np.ndarray:
+            table, value = (value, value.values) if type(value) is Rows else (None, value)
+            values = value if type(value) in (np.ndarray, Unreadable) else array_from_lists(value)
+            if isinstance(values, Unreadable):
+                raise invalid((values.code, values.reason, self._item(values.index, values.rank)))
+        values = owned(values)
         batch_axes = values.ndim - len(self.axes)
+        if not (values.size and 0 <= batch_axes <= self.batch_axes):
+            values = self._with_axes(values)
+            batch_axes = values.ndim - len(self.axes)
+        finite = is_finite(values)
         has_missing = not finite and self.missing and bool(np.isnan(values).any())
         tensor = Tensor(values if batch_axes else values[None], self.axes, batch_axes, has_missing, table=table)
-        for wrong, code, remedy in () if finite and self.sign == "any" else self._forbidden(values, finite):
+        if finite and self.sign == "any":
+            return tensor
+        for wrong, code, remedy in self._forbidden(values, finite):
             if not np.count_nonzero(wrong):
                 continue
             tensor.flaws = [*tensor.flaws, *self._faults(values, wrong, code, remedy)]

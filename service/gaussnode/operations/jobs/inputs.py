@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple, TypeVar
 
-from gaussnode.batching.items import batch_length
 from gaussnode.batching.status import Status, failing, overflowing, require
 from gaussnode.beliefs import singular
 from gaussnode.beliefs.covariance import checks, semidefinite
@@ -17,7 +16,7 @@ from gaussnode.beliefs.shrunk import Shrunk, compounded
 from gaussnode.beliefs.singular import Singular
 from gaussnode.beliefs.summary import Summary
 from gaussnode.beliefs.tails import Fitted
-from gaussnode.engines.arrays import EPSILON, any_true
+from gaussnode.engines.arrays import EPSILON, any_true, common_batch
 from gaussnode.engines.linear import matvec
 from gaussnode.engines.protocol import Array, Device
 from gaussnode.errors import Place
@@ -92,13 +91,13 @@ class GivenGaussian(NamedTuple):
     @property
     def matrices(self) -> int:
         """How many covariances the batch has."""
-        return batch_length((self.spread, self.vector if self.form == "second_moment" else self.variance))
+        other = self.vector if self.form == "second_moment" else self.variance
+        return int(self.spread.shape[0]) if other is None else common_batch(self.spread, other)
 
     @property
     def shared(self) -> bool:
         """Whether the whole batch has one covariance."""
-        other = self.vector if self.form == "second_moment" else self.variance
-        return bool(self.spread.shape[0] == 1 and (other is None or other.shape[0] == 1))
+        return self.matrices == 1
 
     @property
     def matrix_size(self) -> int:

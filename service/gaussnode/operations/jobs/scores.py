@@ -52,7 +52,7 @@ def log_density(
     else:
         # Under one dense Gaussian, a distance is a primitive's work on the rows as they lie.
         is_dense = given.form != "variance" and not given.is_linear
-        direct = batch_length(given) == 1 and is_dense and wanted.isdisjoint(_PER_COORDINATE)
+        direct = given.shared and given.vector.shape[0] == 1 and is_dense and wanted.isdisjoint(_PER_COORDINATE)
         width = engine.points_width(1, x.shape[1]) if direct else given.width
         results = runner.map(lambda *each: _named(Score(engine, *each), wanted), [x, given], width, SUMMED, not direct)
     if not _FROM_DISTANCES.isdisjoint(outputs):

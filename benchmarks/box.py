@@ -47,7 +47,7 @@ def probability(cases, case, batch, size, per_item):
         while _spread([post(ROUTE, **request, seed=seed)["probability"] for seed in seeds]) > error:
             request["tolerance"] /= 2**0.5
         label += f", error {error:.0e}"
-    return case(ROUTE, label, request, "probability" if size <= 2 else None, {"SciPy": peer}, whole_call=True)
+    return case(ROUTE, label, request, "probability" if size <= 2 else None, {"SciPy": peer})
 
 
 def _spread(answers):

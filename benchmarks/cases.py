@@ -20,6 +20,7 @@ from benchmarks.libraries import in_both, in_jax, in_torch
 from benchmarks.survey.common import as_decoded, post
 
 Normal = partial(torch.distributions.MultivariateNormal, validate_args=False)
+SIZES = ((2, 4), (5, 8), (12, 32), (90, 150), (900, 1100))
 
 
 @dataclass
@@ -31,9 +32,7 @@ class Case:
     """The path in the result that each peer's answer must match. None where the models differ."""
     peers: dict[str, Callable]
     target: float | None = 2.0
-    flops: float = 0.0
-    """The matrix-product work that no method avoids."""
-    whole_call: bool = False
+    """For a whole call, the least ratio. Otherwise it is None if the peers do a simpler job, and are only for scale."""
 
 
 class Cases:
@@ -67,22 +66,13 @@ class Cases:
                 peers["SciPy"] = lambda: stats.multivariate_normal(mean, covariance).logpdf(x)
         label = ", ".join(["per item" if per_item else "shared"] + ["10% missing"] * gaps)
         request = {"x": x, "gaussian": {"mean": mean, "covariance": covariance}}
-        flops = x.size * size + covariance.size * size / 3
-        return Case("gaussian/log-density", label, request, "log_density", peers, 2.0 if size <= 32 else 1.5, flops)
+        return Case("gaussian/log-density", label, request, "log_density", peers)
 
     def all_pairs(self, batch, size):
         (mean, covariance), x = self.gaussians((self.between(24, 40),), size), self.normal(*batch, size)
         request = {"x": x, "gaussian": {"mean": mean, "covariance": covariance}, "pairing": "all"}
         peers = in_both(formulas.all_pairs, x, mean, covariance)
-        return Case(
-            "gaussian/log-density",
-            f"all pairs, K = {len(mean)}",
-            request,
-            "log_density",
-            peers,
-            2.0,
-            x.size * mean.size,
-        )
+        return Case("gaussian/log-density", f"all pairs, K = {len(mean)}", request, "log_density", peers)
 
     def moments(self, batch, size):
         phi1, precision = self.gaussians(batch, size)
@@ -90,16 +80,13 @@ class Cases:
             in_both(formulas.moments, phi1, -precision / 2),
             {"gaussian": {"phi1": phi1, "phi2": -precision / 2}},
         )
-        target = 2.0 if size <= 4 else 1.5 if size <= 8 else 1.0
-        return Case("gaussian/moments", "", request, "second_moment", peers, target, precision.size * size)
+        return Case("gaussian/moments", "", request, "second_moment", peers)
 
     def convert(self, batch, size):
         mean, covariance = self.gaussians(batch, size)
         peers = in_both(formulas.to_precision, covariance) | {"NumPy": lambda: np.linalg.inv(covariance)}
         request = {"gaussian": {"mean": mean, "covariance": covariance}, "form": "precision"}
-        return Case(
-            "gaussian/convert", "to precision", request, "gaussian/precision", peers, 2.0, covariance.size * size
-        )
+        return Case("gaussian/convert", "to precision", request, "gaussian/precision", peers)
 
     def statistics(self, batch, size):
         x = self.normal(*batch, size)
@@ -112,7 +99,7 @@ class Cases:
         peers["torch.distributions"] = in_torch(
             lambda a, b, c, d: [torch.distributions.kl_divergence(Normal(a, b), Normal(c, d))], *p, *q
         )
-        return Case("gaussian/kl", "", {"p": _sent(p), "q": _sent(q)}, "kl", peers, 2.0, p[1].size * size)
+        return Case("gaussian/kl", "", {"p": _sent(p), "q": _sent(q)}, "kl", peers)
 
     def marginal(self, batch, size):
         joint = self.gaussians(batch, size)
@@ -132,7 +119,7 @@ class Cases:
         peers = in_both(formulas.affine, *prior, matrix, noise)
         peers["filterpy"] = _looped(lambda m, c: filterpy.kalman.predict(m, c, matrix, noise)[1], *prior)
         request = {"gaussian": _sent(prior), "matrix": matrix, "noise_covariance": noise}
-        return Case("gaussian/affine", "", request, "gaussian/covariance", peers, 2.0, 3 * prior[1].size * size)
+        return Case("gaussian/affine", "", request, "gaussian/covariance", peers)
 
     def observe(self, batch, size):
         prior, matrix, y = self.gaussians(batch, size), self.normal(size // 2, size), self.normal(*batch, size // 2)
@@ -142,7 +129,7 @@ class Cases:
             lambda m, c, z: filterpy.kalman.update(m, c, z, np.diag(variance), matrix)[0], *prior, y
         )
         request = {"gaussian": _sent(prior), "matrix": matrix, "y": y, "noise_variance": variance}
-        return Case("gaussian/observe", "", request, "gaussian/mean", peers, 2.0, 2 * prior[1].size * size)
+        return Case("gaussian/observe", "", request, "gaussian/mean", peers)
 
     def product(self, batch, size):
         a, b = self.gaussians(batch, size), self.gaussians(batch, size)
@@ -158,8 +145,8 @@ class Cases:
         (mean, covariance), count = self.gaussians((), size), int(np.prod(batch))
         peers = {
             "NumPy": lambda: self.random.multivariate_normal(mean, covariance, count, method="cholesky"),
-            "PyTorch": in_torch(lambda m, c: [Normal(m, c).sample((count,))], mean, covariance),
-            "JAX": in_jax(
+            "torch.distributions": in_torch(lambda m, c: [Normal(m, c).sample((count,))], mean, covariance),
+            "jax.random": in_jax(
                 lambda m, c: [jax.random.multivariate_normal(jax.random.key(0), m, c, (count,))], mean, covariance
             ),
         }
@@ -170,10 +157,10 @@ class Cases:
         peers = {
             "NumPy": lambda: np.cov(x.T, ddof=0),
             "scikit-learn": lambda: EmpiricalCovariance(store_precision=False).fit(x).covariance_,
-            "PyTorch": in_torch(lambda x: [torch.cov(x.T, correction=0)], x),
-            "JAX": in_jax(lambda x: [jax.numpy.cov(x.T, ddof=0)], x),
+            "torch.cov": in_torch(lambda x: [torch.cov(x.T, correction=0)], x),
+            "jax.numpy.cov": in_jax(lambda x: [jax.numpy.cov(x.T, ddof=0)], x),
         }
-        return Case("gaussian/fit", "", {"x": x}, "gaussian/covariance", peers, 2.0, x.size * size)
+        return Case("gaussian/fit", "", {"x": x}, "gaussian/covariance", peers)
 
     def _wishart(self, size):
         return {"dof": np.array(size + 3.0), "inverse_scale": self.gaussians((), size)[1]}
@@ -224,7 +211,7 @@ class Cases:
 
     def scalar_cost(self, batch, _):
         node, arrays = self._scalar_node(batch)
-        return Case("scalar-node/cost", "", node, "cost", in_both(formulas.scalar_cost, *arrays), 1.5)
+        return Case("scalar-node/cost", "", node, "cost", in_both(formulas.scalar_cost, *arrays))
 
     def scalar_gradients(self, batch, _):
         node, arrays = self._scalar_node(batch)
@@ -252,7 +239,7 @@ class Cases:
     def anomaly_fit(self, batch, size):
         x = self.normal(*batch, size) @ self.normal(size, size)
         peers = {"MinCovDet": lambda: MinCovDet(random_state=0).fit(x)}
-        return Case("anomaly/fit", "", {"x": x}, None, peers, 10.0 if batch[0] > 1000 else None, whole_call=True)
+        return Case("anomaly/fit", "", {"x": x}, None, peers, 10.0 if batch[0] > 1000 else None)
 
     def anomaly_score(self, batch, size):
         train, x = self.normal(20 * size, size), self.normal(*batch, size)
@@ -268,17 +255,8 @@ class Cases:
                 return BayesianGaussianMixture(n_components=components, max_iter=sweeps, tol=0, random_state=0).fit(x)
 
         request = {"x": x, "components": components, "max_iterations": sweeps, "tolerance": 0}
-        target, flops = 8.0 if size <= 8 else 2.0, 2 * sweeps * components * x.size * size
-        return Case(
-            "mixture/fit",
-            f"K = {components}, {sweeps} sweeps",
-            request,
-            None,
-            {"scikit-learn": peer},
-            target,
-            flops,
-            True,
-        )
+        target = 2 if len(x) < 1000 else 10 if size <= 8 else 5
+        return Case("mixture/fit", f"K = {components}, {sweeps} sweeps", request, None, {"scikit-learn": peer}, target)
 
     def mixture_score(self, batch, size):
         # Few enough for the body to be within its limit as JSON.
@@ -291,7 +269,7 @@ class Cases:
             "scikit-learn": lambda: peer.score_samples(x)
         }
         request = {"model": {"weights": peer.weights_, "gaussians": _sent((mean, covariance))}, "x": x}
-        return Case("mixture/score", f"K = {len(mean)}", request, "log_density", peers, 2.0, x.size * mean.size)
+        return Case("mixture/score", f"K = {len(mean)}", request, "log_density", peers)
 
     def _regression_data(self, count, size):
         x = self.normal(count, size)
@@ -300,7 +278,7 @@ class Cases:
     def regression_fit(self, batch, size):
         x, y = self._regression_data(*batch, size)
         peers = {"BayesianRidge (constant noise)": lambda: BayesianRidge().fit(x, y)}
-        return Case("regression/fit", "to convergence", {"x": x, "y": y}, None, peers, None, whole_call=True)
+        return Case("regression/fit", "to convergence", {"x": x, "y": y}, None, peers, 0.2 if len(x) > 1000 else None)
 
     def regression_predict(self, batch, size):
         x, seen = self.normal(*(batch or (1,)), size), self._regression_data(2 * size + 200, size)
@@ -319,21 +297,21 @@ class Cases:
                 logs = np.log(y**2)
                 return SARIMAX(logs - logs.mean(), order=(1, 0, 0), measurement_error=True).fit(disp=False)
 
-        return Case("volatility/fit", "to convergence", {"y": y}, None, {"statsmodels": peer}, 1.0, whole_call=True)
+        return Case("volatility/fit", "to convergence", {"y": y}, None, {"statsmodels": peer}, 1.0)
 
     def volatility_score(self, batch, _):
         request = self.volatility(batch, 1).request
         model = _model("volatility/fit", y=request["y"][:2000])
         peer = SARIMAX(np.log(request["y"] ** 2), order=(1, 0, 0), measurement_error=True)
         peers = {"statsmodels": lambda: peer.filter([0.98, 4.93, 0.03])}
-        return Case("volatility/score", "", request | {"model": model}, None, peers, None, whole_call=True)
+        return Case("volatility/score", "", request | {"model": model}, None, peers, None)
+
+    def about(self, count):
+        return (self.between(int(0.8 * count), int(1.2 * count)),)
 
     def plan(self):
-        """(method, batch, size) for every row."""
-        about = lambda count: (self.between(int(0.8 * count), int(1.2 * count)),)  # noqa: E731
-        tiny, small, medium, large, huge = (
-            partial(self.between, *span) for span in ((2, 4), (5, 8), (12, 32), (90, 150), (900, 1100))
-        )
+        """(method, batch, size) for every row that compares compute time."""
+        about, (tiny, small, medium, large, huge) = self.about, (partial(self.between, *span) for span in SIZES)
         per_item, gaps = partial(self.log_density, per_item=True), partial(self.log_density, gaps=True)
         matrices = (
             self.convert,
@@ -372,12 +350,16 @@ class Cases:
             if method != self.all_pairs and "per_item" not in getattr(method, "keywords", ()):
                 size = 1 if method in scalars else small()
                 yield from ((method, (), size), (method, about(100), size))
+        yield from ((self.anomaly_score, about(count), medium()) for count in (10, 100_000))
+
+    def whole_calls(self):
+        """As `plan`, for the rows that compare a whole call."""
+        about, (tiny, small) = self.about, (partial(self.between, *span) for span in SIZES[:2])
         yield from ((self.anomaly_fit, about(100), small()), (self.anomaly_fit, about(10_000), self.between(27, 33)))
-        yield from ((self.anomaly_score, about(count), medium()) for count in (100, 100_000))
         for size in (tiny(), small(), self.between(27, 33)):
             yield self.mixture_fit, about(60_000), size
         yield self.mixture_fit, about(100), tiny()
-        yield from ((self.regression_fit, about(count), small()) for count in (100, 200_000))
+        yield from ((self.regression_fit, about(100), small()), (self.regression_fit, about(200_000), 5))
         yield from ((self.volatility, about(count), 1) for count in (100, 100_000))
         yield self.volatility_score, about(100_000), 1
         yield from box.plan(self, Case)

@@ -173,3 +173,22 @@ def regression_sweep(lib, x, y, noise, noise_covariance):
     curvature = 0.5 * precisions * ((y - x @ weights) ** 2 + ((x @ covariance) * x).sum(1))
     noise_covariance = lib.inverse(lib.cholesky((x.T * curvature) @ x + lib.eye(x)))
     return noise + noise_covariance @ (x.T @ (0.5 - curvature) - noise), noise_covariance
+
+
+def box_probability(lib, upper, covariance, uniforms):
+    """P(x < upper) for a mean of 0 and each row of `upper`, by Genz's draws one coordinate after another."""
+    lower, probability, draws = lib.cholesky(covariance), 1.0, []
+    for i, uniform in enumerate(uniforms):
+        mass = lib.ndtr((upper[:, i, None] - sum(lower[i, j] * draw for j, draw in enumerate(draws))) / lower[i, i])
+        probability = probability * mass
+        draws.append(lib.ndtri(mass * uniform))
+    return (probability.mean(1),)
+
+
+def components_sweep(lib, y, loadings, noise):
+    """One sweep of EM for probabilistic PCA, on centred rows."""
+    covariance = lib.inverse(lib.cholesky(loadings.T @ loadings / noise + lib.eye(loadings)))
+    factors = y @ (loadings @ covariance / noise)
+    cross = y.T @ factors
+    loadings = cross @ lib.inverse(lib.cholesky(factors.T @ factors + len(y) * covariance))
+    return loadings, ((y * y).sum() - (loadings * cross).sum()) / (y.shape[0] * y.shape[1])

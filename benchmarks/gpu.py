@@ -19,7 +19,7 @@ if engines.gpu is None:
 print(engines.gpu.xp.cuda.runtime.getDeviceProperties(0)["name"].decode(), flush=True)
 
 suites = {
-    "maths": ["tests/formulas", "tests/engines", "tests/operations"],
+    "maths": ["tests/formulas", "tests/engines", "tests/operations", "tests/graph"],
     "HTTP with engine=gpu": ["tests/contract", "tests/test_client.py"],
 }
 failed = [

@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import numpy as np
 import torch
+from scipy.stats import qmc
 
 from benchmarks import formulas
 from benchmarks.libraries import JAX, TORCH, in_both
@@ -13,8 +14,11 @@ from gaussnode.batching.watch import Watch
 from gaussnode.operations.catalogue import OPERATIONS
 from gaussnode.settings import Limits
 from tests.support.calls import copied
+from tests.support.graphs import gamma, gaussian, term
 
 SWEEPS = 20
+# With so many draws, the peers' plain method is about as accurate as the route's default tolerance.
+BOX_DRAWS = 2**13
 # The largest cases are past the default limits.
 LIMITS = Limits(max_result_numbers=2**27, max_work=1e14)
 
@@ -91,6 +95,20 @@ def _cases(rows, on_gpu):
     y = x.sum(axis=1) + np.exp(0.2 * x[:, 0]) * random.normal(size=rows)
     peers = _iterated(formulas.regression_sweep, [x, y], (np.zeros(16), np.eye(16) / rows), on_gpu)
     yield "regression/fit", "× 16", {"x": x, "y": y, "heavy_tails": False, **sweeps}, None, peers
+    low_rank = x[:, :4] @ random.normal(size=(4, 16)) + 0.3 * random.normal(size=x.shape)
+    graph = graph_of_components(low_rank, 6) | sweeps | {"restarts": 0}
+    peers = _iterated(formulas.components_sweep, [low_rank], (random.normal(size=(16, 6)), np.ones(1)), on_gpu)
+    yield "graph/fit", "× 16, PCA", graph, None, peers
+    box = {name: each[0] for name, each in gaussians(1, 8).items()} | {"mean": np.zeros(8)}
+    upper, uniforms = 2 + random.normal(size=(rows // 200, 8)), qmc.Sobol(8, rng=random).random(BOX_DRAWS).T.copy()
+    peers = both(formulas.box_probability, upper, box["covariance"], uniforms)
+    yield "gaussian/probability", "/ 200 × 8", {"gaussian": box, "upper": upper}, "probability", peers
+
+
+def graph_of_components(y, size):
+    nodes = {"x": gaussian("row", "factor"), "w": gaussian("column", "factor"), "tau": gamma()}
+    nodes["y"] = gaussian("row column", None, [term("w", "x", sum_over="factor")], "tau")
+    return {"plates": {"row": len(y), "column": y.shape[1], "factor": size}, "nodes": nodes, "data": {"y": y}}
 
 
 def table(engines, sizes=(1000, 30_000, 1_000_000), on_gpu=True):
@@ -106,7 +124,7 @@ def table(engines, sizes=(1000, 30_000, 1_000_000), on_gpu=True):
             job = operation.plan(copied(request), LIMITS)
             run, moved = partial(operation.run, job, watch=Watch()), job.estimate.inputs + job.estimate.results
             for name, peer in peers.items() if answer else ():
-                require_same(run(engines.gpu)[answer], peer(), name)
+                require_same(run(engines.gpu)[answer], peer(), name, 1e-2 if answer == "probability" else 1e-6)
             gpu, cpu, *theirs = map(
                 milliseconds, (partial(run, engines.gpu), partial(run, engines.cpu), *peers.values())
             )

@@ -1,28 +1,22 @@
-"""Why small matrices have Numba kernels: the same blocks through them and through NumPy."""
+"""What the kernels are worth: the same jobs on the plain engine, which serves until they are loaded."""
 
-import numpy as np
+from functools import partial
 
 from benchmarks.timing import heading, milliseconds, row
-
-
-def _cholesky_by_columns(matrices):
-    """NumPy's best for tiny matrices: a loop over the columns, vectorised along the batch."""
-    lower = np.zeros_like(matrices)
-    for j in range(matrices.shape[-1]):
-        column = matrices[:, j:, j] - np.einsum("bik,bk->bi", lower[:, j:, :j], lower[:, j, :j])
-        lower[:, j:, j] = column / np.sqrt(column[:, :1])
-    return lower
+from gaussnode.engines.plain import PlainEngine
+from tests.support.calls import call
 
 
 def table(cases, engine):
-    heading("One block of Cholesky factorisations (ms)", "N × D", "numpy.linalg", "NumPy along the batch", "kernel")
-    for size in (cases.between(3, 6), cases.between(12, 32)):
-        matrices = cases.gaussians((engine.rows_per_block(size**2),), size)[1]
-        ways = (
-            (np.linalg.cholesky, matrices),
-            *((way, engine.arrange(matrices)) for way in (_cholesky_by_columns, engine.cholesky)),
-        )
-        row(
-            f"{len(matrices):,} × {size}",
-            *(milliseconds(lambda way=way, block=block: way(block)) for way, block in ways),
-        )
+    heading("With and without the kernels (compute, ms)", "Work", "with", "without", "×")
+    for method, count, size in (
+        (cases.log_density, 100_000, 16),
+        (cases.all_pairs, 10_000, 20),
+        (cases.moments, 50_000, 6),
+        (cases.observe, 3000, 20),
+        (cases.update_log_precision, 500_000, 1),
+        (cases.mixture_fit, 30_000, 6),
+    ):
+        case = method((count,), size)
+        fast, plain = (milliseconds(partial(call, own, case.route, **case.request)) for own in (engine, PlainEngine()))
+        row(f"{case.route} {case.label}".strip() + f", {count:,} × {size}", fast, plain, plain / fast)

@@ -21,6 +21,8 @@ class Library:
     digamma: Callable
     gammaln: Callable
     logsumexp: Callable
+    ndtr: Callable
+    ndtri: Callable
     gradient: Callable
     eye: Callable
 
@@ -48,6 +50,8 @@ TORCH = Library(
     torch.digamma,
     torch.lgamma,
     torch.logsumexp,
+    torch.special.ndtr,
+    torch.special.ndtri,
     torch.func.grad,
     lambda like: torch.eye(like.shape[-1], dtype=torch.float64, device=like.device),
 )
@@ -57,6 +61,8 @@ JAX = Library(
     jax.scipy.special.digamma,
     jax.scipy.special.gammaln,
     jax.nn.logsumexp,
+    jax.scipy.special.ndtr,
+    jax.scipy.special.ndtri,
     jax.grad,
     lambda like: jnp.eye(like.shape[-1]),
 )

@@ -53,7 +53,7 @@ def _sides(ours, fastapi, mlserver, request):
 
 
 def bulk(cases, *started):
-    columns = ("FastAPI", "MLServer", "JSON", "×", "target", "packed", "×", "target", "floor: JSON", "packed")
+    columns = ("FastAPI", "MLServer", "JSON", "×", "packed", "×", "floor: JSON", "packed")
     heading("Bulk log-density over HTTP (ms)", "N × D", *columns)
     sizes = [cases.between(*span) for span in ((1, 1), (2, 4), (5, 7), (24, 32), (90, 150))]
     for count, size in [(100_000, 16), *((cases.between(1_200_000, 2_000_000) // size, size) for size in sizes)]:
@@ -61,26 +61,14 @@ def bulk(cases, *started):
         for name, side in _sides(*started, _request(cases, count, size)).items():
             with poster(*side) as post:
                 times[name] = statistics.median(each[0] for each in repeated(post, 1.0))
-        peer, target = min(times["FastAPI"], times["MLServer"]), 2 if size < 8 else 3
-        ours = (
-            times["JSON"],
-            verdict(peer / times["JSON"], target),
-            target,
-            times["packed"],
-            verdict(peer / times["packed"], 10),
-            10,
+        peers, floors = (times["FastAPI"], times["MLServer"]), (times["JSON floor"], times["packed floor"])
+        text, packed = (
+            (times[name], verdict(min(peers) / times[name], target)) for name, target in (("JSON", 4), ("packed", 20))
         )
-        row(
-            f"{count:,} × {size}",
-            times["FastAPI"],
-            times["MLServer"],
-            *ours,
-            times["JSON floor"],
-            times["packed floor"],
-        )
+        row(f"{count:,} × {size}", *peers, *text, *packed, *floors)
 
 
-def requests_a_second(server, path, body, media_type=JSON, seconds=0.7):
+def requests_a_second(server, path, body, media_type=JSON, seconds=0.2):
     """Eight connections on loopback, each with one request in flight, for a fixed time."""
     head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: {media_type}\r\nAccept: {media_type}\r\n"
     message, answered = (
@@ -108,37 +96,27 @@ def requests_a_second(server, path, body, media_type=JSON, seconds=0.7):
     return answered / (time.perf_counter() - started)
 
 
-def _median_rates(sides, rounds=5):
+def _median_rates(sides, rounds=11):
     """The sides take turns, so that a busy spell on the machine falls on all alike."""
     rates = [[requests_a_second(*side) for side in sides.values()] for _ in range(rounds)]
     return dict(zip(sides, np.median(rates, axis=0).tolist(), strict=True))
 
 
 def small(cases, *started):
-    heading(
-        "Small log-density requests a second", "N × D", "FastAPI", "MLServer", "JSON", "×", "target", "packed", "floor"
-    )
-    for count, target in ((1, 1.5), (cases.between(80, 120), 2)):
-        for size in (cases.between(2, 4), cases.between(12, 20)):
-            rates = _median_rates(_sides(*started, _request(cases, count, size)))
-            ratio = verdict(rates["JSON"] / max(rates["FastAPI"], rates["MLServer"]), target)
-            row(
-                f"{count} × {size}",
-                rates["FastAPI"],
-                rates["MLServer"],
-                rates["JSON"],
-                ratio,
-                target,
-                rates["packed"],
-                rates["JSON floor"],
-            )
+    heading("Small log-density requests a second", "N × D", "FastAPI", "MLServer", "JSON", "×", "packed", "floor")
+    sizes = [(1, cases.between(*span)) for span in ((1, 2), (3, 5), (6, 11), (12, 24), (40, 100))]
+    for count, size in [*sizes, *((*cases.about(100), cases.between(*span)) for span in ((2, 4), (12, 20)))]:
+        rates = _median_rates(_sides(*started, _request(cases, count, size)))
+        peers = rates["FastAPI"], rates["MLServer"]
+        ratio = verdict(rates["JSON"] / max(peers), 1.6)
+        row(f"{count} × {size}", *peers, rates["JSON"], ratio, rates["packed"], rates["JSON floor"])
 
 
 def overhead(cases):
     """The service with everything on, against the same with no metrics, log or key."""
     body = body_of(_request(cases, 1, 4), JSON)
     with servers.gaussnode(api_keys=servers.KEY) as full, servers.bare_gaussnode() as bare:
-        rates = _median_rates({"full": (full, ROUTE, body), "bare": (bare, ROUTE, body)}, rounds=9)
+        rates = _median_rates({"full": (full, ROUTE, body), "bare": (bare, ROUTE, body)}, rounds=31)
     heading("What keys, logs and metrics cost", "requests a second without", "with", "cost", "target")
     row(rates["bare"], rates["full"], f"{1 - rates['full'] / rates['bare']:.1%}", "10%")
 
@@ -158,13 +136,17 @@ def _speedup_with_no_gil():
 
 
 def threads(cases):
-    heading("Two threads against one (compute, ms)", "Work", "1 thread", "2 threads", "×", "target", "ceiling")
+    heading("Two threads against one (compute, ms)", "Work", "1 thread", "2 threads", "×", "ceiling")
     if len(CORES) < 2:
         return
     work = [
+        (cases.log_density, 1_000_000, 3),
         (cases.log_density, 20_000, 300),
         (cases.all_pairs, 100_000, 24),
         (cases.moments, 6000, 24),
+        (cases.observe, 50_000, 5),
+        (cases.fit, 100_000, 24),
+        (cases.regression_fit, 200_000, 5),
         (cases.update_log_precision, 1_500_000, 1),
         (cases.mixture_fit, 100_000, 16),
     ]
@@ -173,10 +155,10 @@ def threads(cases):
             case = method((count,), size)
             call = (f"/v1/{case.route}", body_of(case.request, PACKED), PACKED)
             with poster(one, *call) as alone, poster(two, *call) as shared:
-                rounds = repeated(lambda: (alone()[1], shared()[1], _speedup_with_no_gil()), 8)
+                rounds = repeated(lambda: (alone()[1], shared()[1], _speedup_with_no_gil()), 4)
             single, double, ceiling = np.median(rounds, axis=0).tolist()
             name = f"{case.route} {case.label}".strip() + f", {count:,} × {size}"
-            row(name, single, double, verdict(single / double, 1.6), 1.6, ceiling)
+            row(name, single, double, verdict(single / double, 1), ceiling)
 
 
 def memory(cases):

@@ -125,7 +125,7 @@ def _peer_time(client, case, result, name):
 
 
 def table(seed, server):
-    heading("Whole series (ms)", "Work", "JSON", "packed", "client", "best peer", "its time", "×", "target")
+    heading("Whole series (ms)", "Work", "JSON", "packed", "client", "best peer", "its time", "×")
     with Client(server.url) as client:
         for case in SeriesCases(seed).plan():
             result, calls = client.post(case.route, **case.request), []
@@ -138,4 +138,4 @@ def table(seed, server):
                 min(peers, key=peers.get),
             )
             ratio = verdict(peers[best] / calls[1], case.target)
-            row(case.label, *calls, through_client, best, peers[best], ratio, f"{case.target:g}")
+            row(case.label, *calls, through_client, best, peers[best], ratio)

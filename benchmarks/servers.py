@@ -12,7 +12,7 @@ import orjson
 
 from gaussnode.wire import packing
 from gaussnode.wire.sendable import sendable
-from tests.support.server import free_port, running, serving
+from tests.support.server import free_port, running, serving, with_kernels
 
 PEERS = Path(__file__).with_name("peers")
 CORES = sorted(os.sched_getaffinity(0))
@@ -25,20 +25,26 @@ def _on(cores):
     return ["taskset", "--cpu-list", ",".join(map(str, cores))]
 
 
+def on_server_core():
+    return _on([SERVER_CORE])
+
+
 def gaussnode(cores=(SERVER_CORE,), **settings):
     return serving(_on(cores), **settings)
 
 
+@contextmanager
 def bare_gaussnode():
     port = free_port()
     command = [sys.executable, PEERS / "bare.py", "serve", "--port", str(port), "--access-log", "false"]
-    return running([*_on([SERVER_CORE]), *command], port)
+    with running([*on_server_core(), *command], port) as server:
+        yield with_kernels(server)
 
 
 def fastapi():
     port = free_port()
     command = [sys.executable, "-m", "uvicorn", "fastapi_scipy:app", "--port", str(port), "--no-access-log"]
-    return running([*_on([SERVER_CORE]), *command, "--timeout-keep-alive", "600"], port, "/docs", cwd=PEERS)
+    return running([*on_server_core(), *command, "--timeout-keep-alive", "600"], port, "/docs", cwd=PEERS)
 
 
 @contextmanager
@@ -50,7 +56,7 @@ def mlserver():
     program = PEERS.parents[1] / ".venv-mlserver/bin/mlserver"
     with TemporaryDirectory() as folder:
         variables = os.environ | {f"MLSERVER_{name.upper()}": str(value) for name, value in settings.items()}
-        command = [*_on([SERVER_CORE]), program, "start", PEERS]
+        command = [*on_server_core(), program, "start", PEERS]
         with running(command, port, "/v2/models/density/ready", env=variables, cwd=folder) as server:
             yield server
 

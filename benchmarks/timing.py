@@ -22,13 +22,13 @@ def elapsed(function):
     return 1e3 * (time.perf_counter() - started)
 
 
-def milliseconds(function):
+def milliseconds(function, seconds=0.4):
     """The median time of a call."""
-    return statistics.median(repeated(lambda: elapsed(function)))
+    return statistics.median(repeated(lambda: elapsed(function), seconds))
 
 
-def require_same(ours, theirs, who):
-    np.testing.assert_allclose(np.squeeze(np.asarray(theirs)), np.squeeze(ours), rtol=1e-6, atol=1e-8, err_msg=who)
+def require_same(ours, theirs, who, tolerance=1e-6):
+    np.testing.assert_allclose(np.squeeze(np.asarray(theirs)), np.squeeze(ours), tolerance, 1e-8, err_msg=who)
 
 
 def figure(value):
@@ -36,7 +36,7 @@ def figure(value):
 
 
 def verdict(ratio, target):
-    return f"{ratio:.1f}" if target is None else f"{ratio:.2f}" if ratio >= target else f"**{ratio:.2f}** (missed)"
+    return figure(ratio) if target is None or ratio >= target else f"**{ratio:.2f}** (missed {target:g})"
 
 
 def heading(title, *columns):

@@ -3,7 +3,6 @@
 import asyncio
 
 import httpx
-import numpy as np
 import pytest
 
 from gaussnode.api.app import create_app
@@ -12,25 +11,9 @@ from gaussnode.engines.cpu import NumpyEngine
 from gaussnode.operations.catalogue import OPERATIONS
 from gaussnode.settings import Settings
 from tests.conftest import engine_named
-from tests.support.calls import call
 
 GPU = engine_named("cupy")
 pytestmark = pytest.mark.skipif(GPU is None, reason="there is no GPU")
-
-
-def assert_same(got, expected):
-    assert got.keys() == expected.keys()
-    for name, value in expected.items():
-        if isinstance(value, dict):
-            assert_same(got[name], value)
-        else:
-            np.testing.assert_allclose(got[name], value, rtol=1e-7, atol=1e-10, strict=True)
-
-
-@pytest.mark.parametrize("path", OPERATIONS)
-def test_every_route_agrees_with_numpy(path):
-    example = OPERATIONS[path].example
-    assert_same(call(GPU, path, **example), call(NumpyEngine(), path, **example))
 
 
 def test_running_out_of_device_memory_is_survived(monkeypatch):

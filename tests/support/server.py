@@ -62,8 +62,12 @@ def _answers(url):
 def serving(prefix=(), **settings):
     """`gaussnode serve`, with these settings as GAUSSNODE_* variables, once each worker has its kernels."""
     with starting(prefix, {f"GAUSSNODE_{name.upper()}": str(value) for name, value in settings.items()}) as server:
-        eventually(lambda: server.log.read_text().count("The kernels are loaded") >= settings.get("workers", 1), 300)
-        yield server
+        yield with_kernels(server, settings.get("workers", 1))
+
+
+def with_kernels(server, workers=1):
+    eventually(lambda: server.log.read_text().count("The kernels are loaded") >= workers, 300)
+    return server
 
 
 def starting(prefix, variables):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, cast
 
-import numba
 from numba import types
+from numba.extending import register_jitable
 
 from gaussnode.compiling import Function, Kernel
 
@@ -25,9 +25,8 @@ def target(rank: int) -> Any:
 
 
 def inlined(function: Function) -> Function:
-    """A function that only kernels call."""
-    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast("Function", numba.njit(forceinline=True, **wrappers, **OPTIONS)(function))
+    """A part of a kernel. Unlike `njit`, this does not compile it again for each constant that it is given."""
+    return cast("Function", register_jitable(forceinline=True, no_cfunc_wrapper=True, **OPTIONS)(function))
 
 
 def kernel(

@@ -10,7 +10,7 @@ import gaussnode.operations.jobs.mixture
 import gaussnode.operations.jobs.probability
 import gaussnode.operations.jobs.scalar_node  # noqa: F401  These define the fusable formulas.
 from gaussnode.batching.blocks import Runner
-from gaussnode.compiling import KERNELS
+from gaussnode.compiling import KERNELS, Kernel
 from gaussnode.engines.choice import Engines
 from gaussnode.engines.cpu import NumpyEngine
 from gaussnode.engines.plain import PlainEngine
@@ -58,11 +58,14 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="session", autouse=True)
 def kernels_or_python(pytestconfig):
-    """Left alone, a kernel would change from one to the other at a test that depends on the clock."""
-    if not pytestconfig.getoption("plain") and (reader := sys.modules.get("gaussnode.wire.json_scan")):
+    """Left alone, a kernel would change from one to the other at a test that depends on the clock and the order."""
+    is_plain = pytestconfig.getoption("plain")
+    if is_plain:
+        Kernel.__call__ = Kernel._call_unloaded
+    elif reader := sys.modules.get("gaussnode.wire.json_scan"):
         reader.scan.load()
     for kernel in KERNELS:
-        kernel.python_seconds_left *= 1000 * pytestconfig.getoption("plain")
+        kernel.python_seconds_left *= 1000 * is_plain
 
 
 @pytest.fixture

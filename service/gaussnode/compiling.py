@@ -9,26 +9,31 @@ from typing import Any, TypeVar
 import numba
 import numpy as np
 from numba.core import event
+from numpy.typing import NDArray
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Compiling takes seconds. A kernel that Python can run is spared it for arrays this small, until it has taken so long.
-PYTHON_NUMBERS, PYTHON_SECONDS = 2**13, 0.5
+# Compiling takes seconds. A kernel that Python can run is spared it for a job this small, until it has taken so long.
+PYTHON_NUMBERS, PYTHON_SECONDS = 2**13, 1.0
 
 
 class Kernel:
-    """`options` are Numba's. Without `checks_types`, a call must fit the signature exactly."""
+    """`options` are Numba's. Without `checks_types`, a call must fit the signature exactly.
+
+    `runs_in_python` may be a function of the arguments that gives the job's size, in place of that of its arrays.
+    """
 
     def __init__(
         self,
         function: Callable[..., Any],
         signature: Any,
-        runs_in_python: bool = False,
+        runs_in_python: bool | Callable[..., int] = False,
         checks_types: bool = True,
         **options: object,
     ) -> None:
         self.function, self._signature, self._checks_types, self._options = function, signature, checks_types, options
         self.python_seconds_left = PYTHON_SECONDS if runs_in_python else 0.0
+        self._size_of = runs_in_python if callable(runs_in_python) else _numbers_in
         self._compiled: Callable[..., Any] | None = None
         self._lock = threading.Lock()
         KERNELS.append(self)
@@ -64,9 +69,9 @@ class Kernel:
             return numba.njit(no_cfunc_wrapper=True, **self._options)(self.function)
 
     def _call_unloaded(self, *arguments: Any) -> Any:
-        arrays = [each for each in arguments if isinstance(each, np.ndarray)]
-        if self.python_seconds_left > 0 and sum(each.size for each in arrays) <= PYTHON_NUMBERS:
-            started, originals = perf_counter(), [(each, each.copy()) for each in arrays if each.flags.writeable]
+        if self.python_seconds_left > 0 and self._size_of(*arguments) <= PYTHON_NUMBERS:
+            started = perf_counter()
+            originals = [(each, each.copy()) for each in _arrays_in(arguments) if each.flags.writeable]
             try:
                 return self.function(*arguments)
             except (ArithmeticError, ValueError):
@@ -83,6 +88,16 @@ KERNELS: list[Kernel] = []
 
 def compiled_for(signature: object, **options: Any) -> Callable[[Callable[..., Any]], Kernel]:
     return lambda function: Kernel(function, signature, **options)
+
+
+def _arrays_in(value: object) -> list[NDArray[Any]]:
+    if isinstance(value, tuple):
+        return [array for each in value for array in _arrays_in(each)]
+    return [value] if isinstance(value, np.ndarray) else []
+
+
+def _numbers_in(*arguments: object) -> int:
+    return sum(each.size for each in _arrays_in(arguments))
 
 
 class _NotCached(Exception):

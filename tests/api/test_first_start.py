@@ -32,7 +32,7 @@ def test_it_answers_while_it_compiles_and_ends_its_compiler(tmp_path, random):
     long = {"x": random.normal(size=(5000, 2)).tolist(), "gaussian": OPERATIONS["gaussian/kl"].example["p"]}
     requests = [("gaussian/log-density", "log_density", long)] + [
         (path, name, OPERATIONS[path].example)
-        for path, name in (("gaussian/probability", "probability"), ("scalar-node/cost", "cost_p"))
+        for path, name in (("gaussian/probability", "probability"), ("series/smooth", "variance"))
     ]
     with starting((), {"NUMBA_CACHE_DIR": str(tmp_path)}) as server, httpx.Client(trust_env=False) as http:
         for path, name, request in requests:

@@ -4,6 +4,7 @@ import numpy as np
 
 from gaussnode.batching.watch import Watch
 from gaussnode.engines.cpu import NumpyEngine
+from gaussnode.engines.plain import PlainEngine
 from gaussnode.operations.catalogue import OPERATIONS
 from gaussnode.settings import Limits
 
@@ -25,5 +26,5 @@ def call(engine, path, /, **request):
     operation = OPERATIONS[path]
     job = operation.plan(copied(request), LIMITS)
     return operation.run(
-        job, NumpyEngine() if operation.request.cpu_only and not isinstance(engine, NumpyEngine) else engine, Watch()
+        job, NumpyEngine() if operation.request.cpu_only and not isinstance(engine, PlainEngine) else engine, Watch()
     )

@@ -318,7 +318,7 @@ class SeriesFitRequest(FitRequest, SeriesRoute):
 
         def formula(runner: Runner, *arguments: Any) -> Results:
             # Before `max_seconds` starts to run.
-            for loop in self.loops:
+            for loop in self.loops if self.max_seconds else ():
                 loop.load()
             return self.scheduled(series.fit)(runner, *arguments)
 

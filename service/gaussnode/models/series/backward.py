@@ -7,7 +7,8 @@ or subtracted from a covariance, the smoother needs no test of rank, and is as a
 
 from typing import NamedTuple
 
-from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, Vector, load, repeated, short_loops, store
+from gaussnode.engines.kernels.portable import load, repeated, short_loops, store
+from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, Vector
 from gaussnode.engines.protocol import Array
 from gaussnode.models.series.layout import (
     ALPHA,

@@ -285,14 +285,14 @@ class Solver:
 
     def _run_to(self, end: int, moments: Moments) -> None:
         """With no tape."""
-        run, start, length, tape = FILTER.load(), self.step, self.plan.window, _aligned(1, 2, self.plan.slot)
+        start, length, tape = self.step, self.plan.window, _aligned(1, 2, self.plan.slot)
         for first in range(start, end, length):
             steps = min(length, end - first)
             sizes, window, omitted = self._window(first, first + steps, moments.predicted_mean.size > 0)
             self.totals[:, 0, layout.LOG_LIKELIHOOD] += omitted
             arrays = self._arrays(self.beliefs, self.totals, tape, moments, first - start)
             for group in self._groups(sizes, length // steps, 0, steps):
-                run(group, window, arrays)
+                FILTER(group, window, arrays)
         self.step = end
 
     def _run_back(self, loop: Kernel, moments: Moments, arrays_for: Callable[[int, Array], object]) -> None:
@@ -300,7 +300,7 @@ class Solver:
 
         `arrays_for` gives its arrays, from the first step of a window and the tape.
         """
-        run, run_back, plan = FILTER.load(), loop.load(), self.plan
+        plan = self.plan
         stretch = min(plan.stretch(self.steps), max(self.steps, 1))
         length, count = max(plan.window // stretch, 1) * stretch, max(TAPE_NUMBERS // (stretch * plan.slot), 1)
         tape, starts = _aligned(min(count, self.items), stretch + 1, plan.slot), list[Array]()
@@ -314,9 +314,9 @@ class Solver:
                 is_last = first + begin + stretch >= self.steps
                 starts += [] if is_last else [self.beliefs.copy()]
                 for group in self._groups(sizes, count, begin, min(begin + stretch, steps)):
-                    run(group, window, arrays)
+                    FILTER(group, window, arrays)
                     if is_last:
-                        run_back(group, window, back)
+                        loop(group, window, back)
         beliefs, totals = np.empty_like(self.beliefs), self.totals.copy()
         again = self._arrays(beliefs, totals, tape, self._moments((), 0), 0)
         for first, steps in reversed(windows if starts else []):
@@ -325,6 +325,6 @@ class Solver:
             for begin in reversed(range(0, min(steps, self.steps - first - stretch), stretch)):
                 beliefs[...] = starts.pop()
                 for group in self._groups(sizes, count, begin, begin + stretch):
-                    run(group, window, again)
-                    run_back(group, window, back)
+                    FILTER(group, window, again)
+                    loop(group, window, back)
         self.step = self.steps

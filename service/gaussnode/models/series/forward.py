@@ -12,7 +12,8 @@ No covariance is formed and no matrix is inverted, so no variance is negative, a
 import math
 from typing import NamedTuple
 
-from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, absolute, load, repeated, short_loops, store, where
+from gaussnode.engines.kernels.portable import absolute, load, repeated, short_loops, store, where
+from gaussnode.engines.kernels.vectors import BYTES, LANES, Address
 from gaussnode.engines.protocol import Array
 from gaussnode.models.series.layout import (
     CONTRADICTION,

@@ -78,4 +78,8 @@ def time_loop(function: Callable[..., None], arrays: type[Any]) -> Kernel:
     kinds = ((types.intp, Sizes), (source(3), Window), (source(3), arrays))
     arguments = [types.NamedUniTuple(kind, len(named._fields), named) for kind, named in kinds]
     uses = [Path(__file__).with_name(f"{name}.py") for name in ("layout", "rows", "noise", "reading")]
-    return kernel(types.void, *arguments, uses=uses, checks_types=False, _nrt=False)(function)
+    return kernel(types.void, *arguments, uses=uses, runs_in_python=_job_size, checks_types=False, _nrt=False)(function)
+
+
+def _job_size(sizes: Sizes, *_: object) -> int:
+    return (sizes.last_item - sizes.first_item) * (sizes.end - sizes.begin) * (sizes.states + sizes.readings) ** 2

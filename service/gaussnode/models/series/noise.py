@@ -2,7 +2,8 @@
 
 import math
 
-from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, load, short_loops, store
+from gaussnode.engines.kernels.portable import load, short_loops, store
+from gaussnode.engines.kernels.vectors import BYTES, LANES, Address
 from gaussnode.models.series.rows import ROUNDING, called, difference, dot, inlined, keep_first, registers
 
 # The notes of a row: the variance of its noise, and 1 if its reading was seen.

@@ -9,10 +9,7 @@ A reading's record is two rows: f, and the gain followed by the flat part of f.
 
 import math
 
-from gaussnode.engines.kernels.vectors import (
-    BYTES,
-    LANES,
-    Address,
+from gaussnode.engines.kernels.portable import (
     absolute,
     first_lanes,
     lane_sum,
@@ -23,6 +20,7 @@ from gaussnode.engines.kernels.vectors import (
     store,
     where,
 )
+from gaussnode.engines.kernels.vectors import BYTES, LANES, Address
 from gaussnode.models.series.layout import (
     ALPHA,
     COUNT,

@@ -11,11 +11,7 @@ from numba.extending import register_jitable
 
 from gaussnode.compiling import Function
 from gaussnode.engines.kernels.compiled import OPTIONS
-from gaussnode.engines.kernels.vectors import (
-    BYTES,
-    LANES,
-    Address,
-    Vector,
+from gaussnode.engines.kernels.portable import (
     absolute,
     address_of,
     first_lanes,
@@ -26,6 +22,7 @@ from gaussnode.engines.kernels.vectors import (
     store,
     where,
 )
+from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, Vector
 from gaussnode.engines.protocol import Array
 
 # A sum below this share of its terms is taken for rounding, wherever it matters whether the sum is exactly 0.

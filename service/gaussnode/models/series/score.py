@@ -13,7 +13,8 @@ its loadings on independent standard normals. So N is in square-root form too, a
 import math
 from typing import NamedTuple
 
-from gaussnode.engines.kernels.vectors import BYTES, LANES, Address, lane_sum, load, repeated, short_loops, store
+from gaussnode.engines.kernels.portable import lane_sum, load, repeated, short_loops, store
+from gaussnode.engines.kernels.vectors import BYTES, LANES, Address
 from gaussnode.engines.protocol import Array
 from gaussnode.models.series.layout import COUNT, INNOVATION, INVERSE_SD, Sizes, Window, time_loop
 from gaussnode.models.series.noise import decorrelate, parts

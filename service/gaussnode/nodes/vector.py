@@ -142,15 +142,20 @@ def update_mean(
     return update.update(engine, factors, update.sharpest_mean(engine, factors, of_data.dimension))[:2]
 
 
-def update_wishart(prior: Wishart, message: PrecisionMessage) -> tuple[Wishart, Status]:
+def wishart_parameters(prior: Wishart, message: PrecisionMessage) -> tuple[Array, Array]:
     """n + Σw and V + ΣwS."""
+    return prior.dof + 2 * message.phi2, prior.inverse_scale.matrix() - 2 * message.phi1
+
+
+def update_wishart(prior: Wishart, message: PrecisionMessage) -> tuple[Wishart, Status]:
+    """The Wishart with those parameters, which fails where it is singular to rounding."""
     reason = (
         "The posterior's inverse_scale is singular to rounding at coordinate {coordinate}. Use a prior "
         "nearer to the scale of the data, or drop a coordinate that the others determine."
     )
-    engine, matrix = prior.inverse_scale.engine, prior.inverse_scale.matrix() - 2 * message.phi1
+    engine, (dof, matrix) = prior.inverse_scale.engine, wishart_parameters(prior, message)
     inverse_scale, status = checks.factorised(engine, matrix, "ill_conditioned", reason, checks.RESULT_MARGIN)
-    return Wishart(prior.dof + 2 * message.phi2, inverse_scale), status
+    return Wishart(dof, inverse_scale), status
 
 
 def update_gammas(prior: Gammas, message: PrecisionMessage) -> Gammas:

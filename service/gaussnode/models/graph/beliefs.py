@@ -1,9 +1,10 @@
 """The data of a graph, and one state of the beliefs about its latent variables."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import Any, Self, TypeVar
+from operator import is_
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from gaussnode.models.graph.gaussians import Spread, Vectors
 from gaussnode.models.graph.model import Binding, GaussianFactor, Graph, Index, Reading, Variable
 from gaussnode.models.graph.named import Axes, Axis, Named, longest_last
 from gaussnode.models.graph.products import Covariance, Equal, Pair, Slot, variance_products
+from gaussnode.models.graph.tape import Tape
 
 T = TypeVar("T")
 
@@ -31,6 +33,7 @@ class Problem:
         self.data, self.view = cache(self._data), cache(self._view)
         self.known, self.known_log = cache(self._known), cache(self._known_log)
         self.known_costs = {each: cost_of_data(each) for each in graph.variables}
+        self.recordings = defaultdict[object, list[_Recording]](list)
         self.unknown: Vectors = {}
         for variable in (each for each in graph.variables if each.latent and each.data is not None):
             axes = variable.plates if variable.family == "categorical" else variable.axes
@@ -112,30 +115,54 @@ class Beliefs:
         self.categoricals: dict[Variable, Categorical] = {}
         self.assumed: dict[GaussianFactor, Named] = {}
         """At the start: squared errors that stand in for a factor's own."""
-        self._kept: dict[object, tuple[list[object], Any]] = {}
+        self._kept: dict[object, tuple[list[object], Named]] = {}
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        vars(twin).update({name: dict(value) for name, value in vars(self).items() if isinstance(value, dict)})
+        twin = object.__new__(type(self))
+        twin.__dict__ = {name: value.copy() if type(value) is dict else value for name, value in vars(self).items()}
         return twin
 
-    def kept(self, key: object, variables: Sequence[Variable], compute: Callable[[], T], means_only: bool = False) -> T:
-        """`compute()`, or its last result if the beliefs about these variables are the ones that it was made from."""
-        held: list[object] = [self.mean(each) for each in variables]
-        if not means_only:
-            held += [self.spreads.get(self.problem.block_of.get(each)) for each in variables]  # type: ignore[arg-type]
-        before, value = self._kept.get(key, (None, None))
-        if before is None or any(old is not new for old, new in zip(before, held, strict=True)):
-            self._kept[key] = held, (value := compute())
-        result: T = value  # type: ignore[assignment]
+    def planned(self, function: Callable[..., T], *arguments: Hashable) -> T:
+        """`function(self, *arguments)`, from a recording of it on beliefs with the same axes."""
+        if self.assumed:
+            return function(self, *arguments)
+        recordings = self.problem.recordings[function, arguments]
+        for recording in recordings:
+            if (inputs := recording.inputs_in(self)) is not None:
+                break
+        else:
+            recorder = _Recorder(self)
+            player = recorder.tape.player(function(recorder, *arguments))
+            recordings.insert(0, recording := _Recording(recorder.reads, player))
+            inputs = recorder.inputs
+        result: T = recording.play(inputs)
         return result
+
+    def kept(
+        self, function: Callable[..., Named], subject: Hashable, variables: Sequence[Variable], means_only: bool = False
+    ) -> Named:
+        """`planned`, or its last result if the beliefs about these variables are the ones that it was made from."""
+        held: list[object] = [*map(self.mean, variables)]
+        if not means_only:
+            held += map(self.spreads.get, map(self.problem.block_of.get, variables))  # type: ignore[arg-type]
+        last = self._kept.get(key := (function, subject))
+        if last is None or not all(map(is_, last[0], held)):
+            last = self._kept[key] = held, self.planned(function, subject)
+        return last[1]
 
     def mean(self, variable: Variable) -> Named:
         return self.means.get(variable) or (self.conjugates.get(variable) or self.categoricals[variable]).mean
 
+    def log_mean(self, variable: Variable) -> Named:
+        return self.conjugates[variable].log_mean
+
+    def transitions(self, variable: Variable) -> Named | None:
+        return self.categoricals[variable].transitions
+
     def covariance(self, pair: Pair) -> Named:
         block = self.problem.block_of[pair.first]
-        return self.spreads[block].covariance(self.algebra, pair, block.along[pair.first, pair.second])
+        spread = self.spreads[block]
+        return spread.covariances.get(pair) or spread.covariance(self.algebra, pair, block.along[pair[:2]])
 
     def variance(self, variable: Variable, paired: Axis | None = None) -> Named:
         """Or its covariance along the `paired` axis."""
@@ -151,4 +178,65 @@ class Beliefs:
     def read_log(self, reading: Reading) -> Named:
         if not reading.variable.latent:
             return self.problem.known_log(reading)
-        return self.problem.gather(self.conjugates[reading.variable].log_mean, reading.binding)
+        return self.problem.gather(self.log_mean(reading.variable), reading.binding)
+
+
+# A method of `Beliefs`, its arguments, and the axes of what it gave, or None if it gave nothing.
+_Read = tuple[Callable[..., Named | None], tuple[Any, ...], Axes | None]
+
+
+class _Recording(NamedTuple):
+    reads: list[_Read]
+    play: Callable[[Sequence[Array]], Any]
+
+    def inputs_in(self, beliefs: Beliefs) -> list[Array] | None:
+        """None if it was made for other axes: a covariance, for one, has none until its first update."""
+        inputs = []
+        for method, arguments, axes in self.reads:
+            named = method(beliefs, *arguments)
+            if (named and named.axes) != axes:
+                return None
+            if named:
+                inputs.append(named.values)
+        return inputs
+
+
+class _Recorder(Beliefs):
+    """Stands for some beliefs, and makes each array that is read from them an input of a tape."""
+
+    def __init__(self, beliefs: Beliefs) -> None:
+        self.problem, self.algebra, self.assumed = beliefs.problem, beliefs.algebra, {}
+        self.beliefs, self.tape = beliefs, Tape()
+        self.reads: list[_Read] = []
+        self.inputs: list[Array] = []
+        self._given: dict[object, Named | None] = {}
+
+    def _input(self, method: Callable[..., Named | None], *arguments: object) -> Any:
+        if (key := (method, *arguments[:2])) not in self._given:
+            named = method(self.beliefs, *arguments)
+            self.reads.append((method, arguments, named.axes if named else None))
+            self.inputs += [named.values] if named else []
+            self._given[key] = named and Named(self.tape.input(), named.axes)
+        return self._given[key]
+
+    def planned(self, function: Callable[..., T], *arguments: Hashable) -> T:
+        return function(self, *arguments)
+
+    def kept(
+        self, function: Callable[..., Named], subject: Hashable, variables: Sequence[Variable], means_only: bool = False
+    ) -> Named:
+        if not variables:
+            return self.beliefs.kept(function, subject, variables)
+        return cast("Named", self._input(Beliefs.kept, function, subject, variables, means_only))
+
+    def mean(self, variable: Variable) -> Named:
+        return cast("Named", self._input(Beliefs.mean, variable))
+
+    def log_mean(self, variable: Variable) -> Named:
+        return cast("Named", self._input(Beliefs.log_mean, variable))
+
+    def transitions(self, variable: Variable) -> Named | None:
+        return cast("Named | None", self._input(Beliefs.transitions, variable))
+
+    def covariance(self, pair: Pair) -> Named:
+        return cast("Named", self._input(Beliefs.covariance, pair))

@@ -13,7 +13,7 @@ from gaussnode.models.graph import sums
 from gaussnode.models.graph.beliefs import Beliefs
 from gaussnode.models.graph.blocks import Block
 from gaussnode.models.graph.gaussians import identity
-from gaussnode.models.graph.model import CategoricalFactor, Factor, GaussianFactor, Sum, Variable
+from gaussnode.models.graph.model import CategoricalFactor, Factor, GaussianFactor, Graph, Sum, Variable
 from gaussnode.models.graph.named import Axes, Axis, Named, twins, without
 from gaussnode.nodes import scalar
 
@@ -33,15 +33,16 @@ def learned_precision(beliefs: Beliefs, factor: GaussianFactor) -> list[Named]:
     """⟨τ⟩, ⟨Λ⟩ or ⟨exp v⟩, if it has one."""
     if (terms := factor.log_precision) is None:
         return [beliefs.read(factor.precision)] if factor.precision else []
+    return [beliefs.kept(_expected_exp, terms, terms.latents)]
+
+
+def _expected_exp(beliefs: Beliefs, terms: Sum) -> Named:
     xp = beliefs.algebra.xp
 
     def expected(v: Array, variance: Array) -> Array:
         return xp.exp(xp.minimum(v + 0.5 * variance, MOST_LOG_PRECISION))
 
-    def compute() -> Named:
-        return beliefs.algebra.apply(expected, *log_precision_moments(beliefs, terms))
-
-    return [beliefs.kept((terms, "exp"), terms.latents, compute)]
+    return beliefs.algebra.apply(expected, *log_precision_moments(beliefs, terms))
 
 
 def spread(beliefs: Beliefs, factor: GaussianFactor, given: Sequence[Named], keep: Axes, paired: Axis | None) -> Named:
@@ -57,21 +58,22 @@ def spread(beliefs: Beliefs, factor: GaussianFactor, given: Sequence[Named], kee
 
 def message_to_precision(beliefs: Beliefs, factor: GaussianFactor) -> tuple[Named, Named]:
     """The count of observations and their spread, on the axes of the learned part of the precision."""
-    keep, selectors = factor.precision_axes, [factor.selector.variable] if factor.selector else []
-
-    def count() -> Named:
-        matrix = (factor.paired, factor.paired.twin) if factor.paired else ()
-        return beliefs.algebra.contract(weights(beliefs, factor), keep, without(factor.axes, matrix))
-
-    def scatter() -> Named:
-        given = [*weights(beliefs, factor), *map(beliefs.read, factor.known)]
-        found = spread(beliefs, factor, given, keep, factor.paired)
-        return found if factor.constant == 1 else Named(factor.constant * found.values, found.axes)
-
-    counts = beliefs.kept((factor, "count"), selectors, count)
+    selectors = [factor.selector.variable] if factor.selector else []
+    counts = beliefs.kept(_counts, factor, selectors)
     if factor in beliefs.assumed:
-        return counts, scatter()
-    return counts, beliefs.kept((factor, "spread"), factor.residual.latents + selectors, scatter)
+        return counts, _scatter(beliefs, factor)
+    return counts, beliefs.kept(_scatter, factor, factor.residual.latents + selectors)
+
+
+def _counts(beliefs: Beliefs, factor: GaussianFactor) -> Named:
+    matrix = (factor.paired, factor.paired.twin) if factor.paired else ()
+    return beliefs.algebra.contract(weights(beliefs, factor), factor.precision_axes, without(factor.axes, matrix))
+
+
+def _scatter(beliefs: Beliefs, factor: GaussianFactor) -> Named:
+    given = [*weights(beliefs, factor), *map(beliefs.read, factor.known)]
+    found = spread(beliefs, factor, given, factor.precision_axes, factor.paired)
+    return beliefs.algebra.contract([found], found.axes, (), factor.constant)
 
 
 def _normaliser(beliefs: Beliefs, factor: GaussianFactor) -> Named:
@@ -85,26 +87,26 @@ def _normaliser(beliefs: Beliefs, factor: GaussianFactor) -> Named:
 def _categorical_operands(beliefs: Beliefs, factor: CategoricalFactor, but: Variable | None = None) -> list[Named]:
     """The expected count of each entry of its probabilities is the product of these."""
     own = factor.variable
-    if factor.is_transition and (transitions := beliefs.categoricals[own].transitions):
+    if factor.is_transition and (transitions := beliefs.transitions(own)):
         return [transitions]
     readings = [*factor.masks, factor.selector, own.whole if own.latent else None]
     return [beliefs.read(each) for each in readings if each and each.variable is not but]
 
 
-def cost_of(beliefs: Beliefs, factor: GaussianFactor | CategoricalFactor) -> Array:
+def cost_of(beliefs: Beliefs, factor: GaussianFactor | CategoricalFactor) -> Named:
     algebra = beliefs.algebra
+    if isinstance(factor, CategoricalFactor):
+        logs = beliefs.read_log(factor.probabilities)
+        return algebra.contract([*_categorical_operands(beliefs, factor), logs], (), (), -1)
+    found = message_to_precision(beliefs, factor)[1]
+    misfit = algebra.contract([found, *learned_precision(beliefs, factor)], (), factor.precision_axes, 0.5)
+    rest = algebra.contract([*weights(beliefs, factor), _normaliser(beliefs, factor)], (), factor.axes)
+    return algebra.total([misfit, rest])
 
-    def compute() -> Array:
-        if isinstance(factor, CategoricalFactor):
-            logs = beliefs.read_log(factor.probabilities)
-            return algebra.contract([*_categorical_operands(beliefs, factor), logs], (), (), -1).values
-        found = message_to_precision(beliefs, factor)[1]
-        misfit = algebra.contract([found, *learned_precision(beliefs, factor)], (), factor.precision_axes, 0.5)
-        rest = algebra.contract([*weights(beliefs, factor), _normaliser(beliefs, factor)], (), factor.axes)
-        result: Array = misfit.values + rest.values
-        return result
 
-    return compute() if factor in beliefs.assumed else beliefs.kept((factor, "cost"), factor.latents, compute)
+def costs_of(beliefs: Beliefs, owner: Graph | Block) -> list[Array]:
+    """Of each of its factors."""
+    return [cost_of(beliefs, each).values for each in owner.factors]
 
 
 def message_to_categorical(beliefs: Beliefs, factor: GaussianFactor | CategoricalFactor, to: Variable) -> Named:
@@ -152,14 +154,12 @@ def node_costs(beliefs: Beliefs) -> dict[Variable, float]:
     """Each variable's own factors, less its entropy. A block's entropy goes to its first free variable by name."""
     problem = beliefs.problem
     costs = dict(problem.known_costs)
-    for factor in problem.graph.factors:
-        costs[factor.variable] += float(cost_of(beliefs, factor))
+    for factor, cost in zip(problem.graph.factors, beliefs.planned(costs_of, problem.graph), strict=True):
+        costs[factor.variable] += float(cost)
     for block in (each for each in problem.blocks if each.free):
         costs[min(block.free, key=lambda each: each.name)] -= float(beliefs.spreads[block].entropy)
     for variable, categorical in beliefs.categoricals.items():
         costs[variable] -= float(categorical.entropy) if variable.free else 0.0
     for variable, belief in beliefs.conjugates.items():
-        costs[variable] += (
-            float(beliefs.kept((variable, "kl"), [variable], belief.divergence)) if variable.free else 0.0
-        )
+        costs[variable] += float(belief.divergence()) if variable.free else 0.0
     return costs

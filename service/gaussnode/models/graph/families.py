@@ -10,14 +10,17 @@ from scipy.special import multigammaln
 from gaussnode.beliefs import precision
 from gaussnode.beliefs.covariance.dense import Dense
 from gaussnode.engines.linear import symmetrised
-from gaussnode.engines.protocol import Array
+from gaussnode.engines.protocol import Array, Namespace, fusable
 from gaussnode.models.graph.algebra import Algebra
 from gaussnode.models.graph.model import Variable
-from gaussnode.models.graph.named import Named, shape_of, size_of
+from gaussnode.models.graph.named import Axes, Named
+from gaussnode.models.graph.tape import call
 from gaussnode.nodes import vector
 
 # Stands for ln 0. Its exp is 0, and so is its product with a probability of 0.
 IMPOSSIBLE = -1e30
+# Past this shape of a prior, the plain form of the KL from it would lose over 1e-12 nats, so the slower one is used.
+SHARP_PRIOR = 1e3
 
 
 class Conjugate(ABC):
@@ -36,10 +39,15 @@ class Conjugate(ABC):
     @abstractmethod
     def _moments(self) -> tuple[Named, Named]: ...
 
+    @staticmethod
+    def message(algebra: Algebra, variable: Variable, counts: Named, spread: Named) -> tuple[Array, ...]:
+        """So many observations, whose expected squared errors add up to `spread`, as `updated` takes them."""
+        return (algebra.whole(counts, variable.axes),)
+
     @classmethod
     @abstractmethod
-    def updated(cls, algebra: Algebra, variable: Variable, counts: Named, spread: Named) -> Self:
-        """The prior, after so many observations whose expected squared errors add up to `spread`."""
+    def updated(cls, algebra: Algebra, variable: Variable, *message: Array) -> Self:
+        """The prior, after that message."""
 
     @abstractmethod
     def divergence(self) -> Array:
@@ -50,11 +58,15 @@ class Conjugate(ABC):
         return [self.xp.log(each) for each in self.parameters]
 
     def at(self, coordinates: list[Array]) -> Self:
-        return type(self)(self.algebra, self.variable, *(self.xp.exp(each) for each in coordinates))
+        return type(self)(self.algebra, self.variable, *map(self.xp.exp, coordinates))
 
     def sharpness(self) -> list[Array]:
         """For each of `coordinates`, about one over the change that would move the belief by its own spread."""
         return [self.xp.sqrt(self.parameters[0])] * len(self.parameters)
+
+
+def _halved(algebra: Algebra, named: Named, sign: int, *groups: Axes) -> Array:
+    return algebra.grouped(algebra.contract([named], named.axes, (), sign / 2), *groups)
 
 
 class Gamma(Conjugate):
@@ -62,17 +74,26 @@ class Gamma(Conjugate):
 
     def _moments(self) -> tuple[Named, Named]:
         (a, b), axes = self.parameters, self.variable.axes
-        return Named(a / b, axes), Named(self.engine.special.digamma(a) - self.xp.log(b), axes)
+        self._digammas = self.engine.special.digamma(a)
+        return Named(a / b, axes), Named(self._digammas - self.xp.log(b), axes)
+
+    @staticmethod
+    def message(algebra: Algebra, variable: Variable, counts: Named, spread: Named) -> tuple[Array, ...]:
+        return _halved(algebra, counts, 1, *zip(variable.axes)), _halved(algebra, spread, 1, *zip(variable.axes))
 
     @classmethod
-    def updated(cls, algebra: Algebra, variable: Variable, counts: Named, spread: Named) -> Self:
-        added = (0.5 * algebra.whole(each, variable.axes) for each in (counts, spread))
-        return cls(algebra, variable, *(prior + each for prior, each in zip(variable.prior, added, strict=True)))
+    def updated(cls, algebra: Algebra, variable: Variable, *message: Array) -> Self:
+        return cls(algebra, variable, variable.prior[0] + message[0], variable.prior[1] + message[1])
 
     def divergence(self) -> Array:
-        own = precision.Gammas(*(self.xp.reshape(each, (1, -1)) for each in self.parameters))
-        prior = precision.Gammas(*(self.xp.full((1, 1), each) for each in self.variable.prior))
-        return own.divergence_from(self.engine, prior)[0, ...]
+        xp, (a, b), (shape, rate) = self.xp, self.parameters, self.variable.prior
+        if shape > SHARP_PRIOR:
+            prior = precision.Gammas(xp.full((1, 1), shape), xp.full((1, 1), rate))
+            own = precision.Gammas(xp.reshape(a, (1, -1)), xp.reshape(b, (1, -1)))
+            return own.divergence_from(self.engine, prior)[0, ...]
+        of_shape = (a - shape) * self._digammas - self.engine.special.gammaln(a) - a
+        total = self.algebra.sum(of_shape + (shape * xp.log(b) + rate * self.mean.values))
+        return total + a.size * (math.lgamma(shape) - shape * math.log(rate))
 
     def noise(self) -> Named:
         """⟨1/τ⟩. That soars as the concentration nears 1, so it is held to twice 1/⟨τ⟩."""
@@ -84,42 +105,49 @@ class Wishart(Conjugate):
     fields = ("dof", "inverse_scale")
 
     def _moments(self) -> tuple[Named, Named]:
-        xp, (dof, scale), variable = self.xp, self.parameters, self.variable
-        size = variable.axes[-1].size
-        self.batch = precision.Wishart(xp.reshape(dof, (-1,)), Dense(self.engine, xp.reshape(scale, (-1, size, size))))
-        moments = self.batch.moments()
-        mean, logs = moments.noise.inverse.matrix(), moments.mean_log_det() / size
-        return Named(xp.reshape(mean, scale.shape), variable.axes), Named(xp.reshape(logs, dof.shape), variable.plates)
+        algebra, engine, (dof, scale), variable = self.algebra, self.engine, self.parameters, self.variable
+        size = scale.shape[-1]
+        self._dof, self._scale = algebra.reshape(dof, (-1,)), algebra.reshape(scale, (-1, size, size))
+        self._lower = engine.cholesky(self._scale)
+        self._shapes = 0.5 * (self._dof[:, None] - algebra.once(_offsets, size))
+        self._digammas, self._log_pivots = engine.special.digamma(self._shapes), self.xp.log(engine.diagonal(self._lower))
+        logs = algebra.sum(self._digammas - 2 * self._log_pivots, -1) / size + math.log(2)
+        mean = self._dof[:, None, None] * engine.gram(engine.invert_lower(self._lower).mT, "upper")
+        return algebra.shaped(mean, variable.axes), algebra.shaped(logs, variable.plates)
 
     @staticmethod
-    def _prior(algebra: Algebra, variable: Variable) -> precision.Wishart:
-        xp, (dof, scale) = algebra.xp, variable.prior
-        eye = xp.eye(variable.axes[-1].size)[None, ...]
-        return precision.Wishart(xp.full(1, dof), Dense(algebra.engine, scale * eye, math.sqrt(scale) * eye))
+    def message(algebra: Algebra, variable: Variable, counts: Named, spread: Named) -> tuple[Array, ...]:
+        scatter = _halved(algebra, spread, -1, *zip(variable.axes))
+        return call(symmetrised, scatter), _halved(algebra, counts, 1, *zip(variable.plates))
 
     @classmethod
-    def updated(cls, algebra: Algebra, variable: Variable, counts: Named, spread: Named) -> Self:
-        scatter, rows = algebra.whole(spread, variable.axes), algebra.whole(counts, variable.plates)
-        message = vector.PrecisionMessage(-0.5 * symmetrised(scatter), 0.5 * rows)
-        scale = variable.prior[1] * algebra.xp.eye(scatter.shape[-1]) - 2 * message.phi1
-        return cls(algebra, variable, variable.prior[0] + 2 * message.phi2, scale)
+    def updated(cls, algebra: Algebra, variable: Variable, *message: Array) -> Self:
+        prior = algebra.once(_wishart_prior, variable)
+        dof, scale = vector.wishart_parameters(prior, vector.PrecisionMessage(*message))
+        return cls(algebra, variable, algebra.reshape(dof, message[1].shape), algebra.reshape(scale, message[0].shape))
 
     def divergence(self) -> Array:
-        return self.xp.sum(self.batch.divergence_from(self._prior(self.algebra, self.variable)))
+        algebra, (dof, scale), size = self.algebra, self.variable.prior, self._scale.shape[-1]
+        if dof > 2 * SHARP_PRIOR:
+            own = precision.Wishart(self._dof, Dense(self.engine, self._scale, self._lower))
+            return self.xp.sum(own.divergence_from(algebra.once(_wishart_prior, self.variable)))
+        halves, means = 0.5 * self._dof[:, None], self.engine.diagonal(algebra.reshape(self.mean.values, self._scale.shape))
+        of_shape = (halves - dof / 2) * self._digammas - self.engine.special.gammaln(self._shapes) - halves
+        before = sum(math.lgamma((dof - index) / 2) for index in range(size)) - 0.5 * dof * size * math.log(scale)
+        return algebra.sum(of_shape + (dof * self._log_pivots + scale / 2 * means)) + self._dof.size * before
 
     def coordinates(self) -> list[Array]:
-        excess = self.batch.dof - (self.batch.inverse_scale.dimension - 1)
-        return [self.xp.log(excess), self.batch.inverse_scale.cholesky()]
+        return [self.xp.log(self._dof - (self._scale.shape[-1] - 1)), self._lower]
 
     def at(self, coordinates: list[Array]) -> Self:
-        xp, (logs, lower) = self.xp, coordinates
-        own = xp.exp(logs) + (lower.shape[-1] - 1), self.engine.gram(lower)
-        shaped = (xp.reshape(new, old.shape) for new, old in zip(own, self.parameters, strict=True))
+        logs, lower = coordinates
+        own = self.xp.exp(logs) + (lower.shape[-1] - 1), lower @ lower.mT
+        shaped = (self.algebra.reshape(new, old.shape) for new, old in zip(own, self.parameters, strict=True))
         return type(self)(self.algebra, self.variable, *shaped)
 
     def sharpness(self) -> list[Array]:
-        root = self.xp.sqrt(self.batch.dof)
-        return [root, (root[:, None] / self.xp.sqrt(self.batch.inverse_scale.diagonal()))[..., None]]
+        rows = self.xp.sqrt(self._dof[:, None] / self.engine.diagonal(self._scale))
+        return [self.xp.sqrt(self._dof), rows[..., None] * self.xp.ones(rows.shape[-1])]
 
     def noise(self) -> Named:
         """⟨Λ⁻¹⟩, held as a Gamma's is."""
@@ -127,23 +155,33 @@ class Wishart(Conjugate):
         return Named(scale / self.xp.maximum(dof - scale.shape[-1] - 1, dof / 2)[..., None, None], self.variable.axes)
 
 
+def _offsets(algebra: Algebra, size: int) -> Array:
+    return algebra.xp.arange(size, dtype=algebra.xp.float64)
+
+
+def _wishart_prior(algebra: Algebra, variable: Variable) -> precision.Wishart:
+    xp, (dof, scale) = algebra.xp, variable.prior
+    eye = xp.eye(variable.axes[-1].size)[None, ...]
+    return precision.Wishart(xp.full(1, dof), Dense(algebra.engine, scale * eye, math.sqrt(scale) * eye))
+
+
 class Dirichlet(Conjugate):
     fields = ("concentration",)
 
     def _moments(self) -> tuple[Named, Named]:
         (a,), digamma, axes = self.parameters, self.engine.special.digamma, self.variable.axes
-        total = self.xp.sum(a, axis=-1, keepdims=True)
+        self._totals = total = self.algebra.sum(a, -1)[..., None]
         return Named(a / total, axes), Named(digamma(a) - digamma(total), axes)
 
     @classmethod
-    def updated(cls, algebra: Algebra, variable: Variable, counts: Named, spread: Named) -> Self:
-        return cls(algebra, variable, variable.prior[0] + algebra.whole(counts, variable.axes))
+    def updated(cls, algebra: Algebra, variable: Variable, *message: Array) -> Self:
+        return cls(algebra, variable, variable.prior[0] + message[0])
 
     def divergence(self) -> Array:
-        xp, (a,), (prior,), gammaln = self.xp, self.parameters, self.variable.prior, self.engine.special.gammaln
-        before = math.lgamma(prior * a.shape[-1]) * size_of(self.variable.plates)
+        (a,), (prior,), gammaln = self.parameters, self.variable.prior, self.engine.special.gammaln
+        before = math.lgamma(prior * a.shape[-1]) * self._totals.size
         entries = (a - prior) * self.log_mean.values - (gammaln(a) - math.lgamma(prior))
-        return xp.sum(entries) + (xp.sum(gammaln(xp.sum(a, axis=-1))) - before)
+        return self.algebra.sum(entries) + (self.algebra.sum(gammaln(self._totals)) - before)
 
 
 CONJUGATES: dict[str, type[Conjugate]] = {"gamma": Gamma, "wishart": Wishart, "dirichlet": Dirichlet}
@@ -176,9 +214,19 @@ def from_log_odds(algebra: Algebra, variable: Variable, logs: Named) -> Categori
     xp, axes = algebra.xp, (variable.axes[-1], *variable.plates)
     values = algebra.grouped(logs, axes[:1], axes[1:])
     values = values - xp.max(values, axis=0)
-    # Products with a smaller share would reach the subnormal numbers, which are slow.
-    shares = xp.exp(xp.maximum(values, xp.full((), -300.0))) * xp.astype(values > -300.0, xp.float64)
-    totals = xp.sum(shares, axis=0)
+    shares = odds(algebra, values)
+    totals = algebra.sum(shares, 0)
     shares /= totals
-    entropy = xp.sum(xp.log(totals)) - xp.sum(algebra.engine.dot(shares, values))
-    return Categorical(Named(xp.reshape(shares, shape_of(axes)), axes), entropy)
+    entropy = algebra.sum(xp.log(totals)) - algebra.sum(algebra.engine.dot(shares, values))
+    return Categorical(algebra.shaped(shares, axes), entropy)
+
+
+def odds(algebra: Algebra, logs: Array) -> Array:
+    """From log-odds whose largest is 0. Products with smaller ones would reach the subnormal numbers, which are slow."""
+    result: Array = algebra.engine.fuse(_exp_or_zero)(logs)
+    return result
+
+
+@fusable
+def _exp_or_zero(xp: Namespace, logs: Array) -> Array:
+    return xp.where(logs < -300.0, 0.0, xp.exp(xp.maximum(logs, -300.0)))

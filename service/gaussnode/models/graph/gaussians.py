@@ -5,31 +5,32 @@ eliminated one by one, and leave a small dense Schur complement. Groups with the
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from operator import mul, neg, sub
-from typing import Protocol
+from functools import partial
+from operator import add, mul, neg, sub
+from typing import NamedTuple, Protocol
 
 from gaussnode.beliefs.scalar import LOG_2PI
-from gaussnode.engines.protocol import Array
+from gaussnode.engines.protocol import Array, Engine
 from gaussnode.models.graph.algebra import Algebra
 from gaussnode.models.graph.blocks import Block, Level, Source
 from gaussnode.models.graph.model import Variable
-from gaussnode.models.graph.named import Axes, Axis, Named, among, shape_of, size_of, twins, union, without
+from gaussnode.models.graph.named import Axes, Axis, Named, among, size_of, twins, union, without
 from gaussnode.models.graph.products import Pair
+from gaussnode.models.graph.tape import call
 
 Vectors = dict[Variable, Named]
 # The gradients of the cost by the covariances. The precision is this plus its transpose.
 HalfPrecision = Mapping[Pair, Named]
 
 
-@dataclass(eq=False)
-class Spread:
+class Spread(NamedTuple):
     """All of a Gaussian belief but its mean. With no sources and no covariances, it is a point."""
 
-    sources: Sequence[Source] = ()
-    entropy: Array | float = float("nan")
-    half_precision: HalfPrecision | None = None
-    covariances: dict[Pair, Named] = field(default_factory=dict)
+    sources: Sequence[Source]
+    entropy: Array | float
+    half_precision: HalfPrecision | None
+    covariances: dict[Pair, Named]
+    """Those that have been asked for."""
 
     def covariance(self, algebra: Algebra, pair: Pair, along: Axes) -> Named:
         if pair not in self.covariances:
@@ -60,16 +61,19 @@ class Solver(Protocol):
 
 def packed(algebra: Algebra, grid: Sequence[Sequence[tuple[Named, Axes, Axes]]], rows: Axis, columns: Axis) -> Named:
     """One matrix from a grid of parts, each with the axes that make its rows and its columns."""
-    xp, along = algebra.xp, union(*[without(part.axes, a + b) for row in grid for part, a, b in row])
+    along = union(*[without(part.axes, a + b) for row in grid for part, a, b in row])
     strips = [[algebra.grouped(part, *zip(along), a, b) for part, a, b in row] for row in grid]
-    wide = [xp.concat(row, axis=-1) if len(row) > 1 else row[0] for row in strips]
-    return Named(xp.concat(wide, axis=-2) if len(wide) > 1 else wide[0], (*along, rows, columns))
+    return Named(_joined(algebra, [_joined(algebra, row, -1) for row in strips], -2), (*along, rows, columns))
+
+
+def _joined(algebra: Algebra, parts: list[Array], dimension: int) -> Array:
+    return call(lambda *each: algebra.xp.concat(each, axis=dimension), *parts) if len(parts) > 1 else parts[0]
 
 
 def level_vector(algebra: Algebra, level: Level, parts: Mapping[Variable, Named]) -> Named:
     along = among(level.along, union(*[parts[each].axes for each in level.variables]))
     values = [algebra.grouped(parts[each], *zip(along), without(each.axes, level.along)) for each in level.variables]
-    return Named(algebra.xp.concat(values, axis=-1) if len(values) > 1 else values[0], (*along, level.entries))
+    return Named(_joined(algebra, values, -1), (*along, level.entries))
 
 
 def level_matrix(algebra: Algebra, first: Level, second: Level, parts: Mapping[Pair, Named]) -> Named:
@@ -90,18 +94,25 @@ def split(algebra: Algebra, level: Level, named: Named) -> Vectors:
     for each in level.variables:
         own = without(each.axes, level.along)
         part = values[start : (start := start + size_of(own)), ...]
-        parts[each] = Named(algebra.xp.reshape(part, shape_of(own + others)), own + others)
+        parts[each] = algebra.shaped(part, own + others)
     return parts
 
 
 def root_of(algebra: Algebra, level: Level, matrix: Named, inverted: bool) -> tuple[Named, Named]:
     """R with RRᵀ the matrix or its inverse, and the logs of the Cholesky factor's pivots. NaN marks a failure."""
-    xp, engine, along = algebra.xp, algebra.engine, without(matrix.axes, (level.entries, level.entries.twin))
+    along = without(matrix.axes, (level.entries, level.entries.twin))
     values = algebra.grouped(matrix, along, (level.entries,), (level.entries.twin,))
-    lower = xp.sqrt(values) if level.entries.size == 1 else engine.cholesky(values)
-    root = lower if not inverted else 1 / lower if level.entries.size == 1 else engine.invert_lower(lower).mT
-    axes, logs = (*along, level.entries, level.draws), xp.sum(xp.log(engine.diagonal(lower)), axis=-1)
-    return Named(xp.reshape(root, shape_of(axes)), axes), Named(xp.reshape(logs, shape_of(along)), along)
+    both = call(partial(_root, algebra.engine, inverted), values)
+    return algebra.shaped(both[0], (*along, level.entries, level.draws)), algebra.shaped(both[1], along)
+
+
+def _root(engine: Engine, inverted: bool, matrices: Array) -> tuple[Array, Array]:
+    xp = engine.xp
+    if matrices.shape[-1] == 1:
+        lower = xp.sqrt(matrices)
+        return 1 / lower if inverted else lower, xp.log(lower)
+    lower = engine.cholesky(matrices)
+    return engine.invert_lower(lower).mT if inverted else lower, xp.sum(xp.log(engine.diagonal(lower)), axis=-1)
 
 
 class Elimination:
@@ -129,7 +140,7 @@ class Elimination:
                 break
             root, own_entropy = self._factorised(level, precision[i, i], unknown)
             self.roots.append(root)
-            entropy = entropy + own_entropy
+            entropy = call(add, entropy, own_entropy)
             for j in range(i + 1, count):
                 later = self.levels[j]
                 keep = (*level.along, level.draws, later.entries.twin)
@@ -140,7 +151,7 @@ class Elimination:
                     # A level's own matrix is still only half of its precision.
                     taken = algebra.contract(operands, keep, level.along, 0.5 if k == j else 1.0)
                     precision[k, j] = algebra.apply(sub, precision[k, j], taken)
-        self.spread = Spread([self._source(index) for index in range(count)], entropy, half)
+        self.spread = Spread([self._source(index) for index in range(count)], entropy, half, {})
 
     def _factorised(self, level: Level, half: Named, unknown: Vectors) -> tuple[Named, Array]:
         algebra, entries = self.algebra, level.entries
@@ -159,7 +170,7 @@ class Elimination:
                 lambda a, b, c: algebra.xp.where(b > 0, a, c), matrix, both, identity(algebra, entries)
             )
         root, logs = root_of(algebra, level, matrix, True)
-        entropy = 0.5 * (LOG_2PI + 1) * count.values - algebra.contract([logs], (), level.along).values
+        entropy = call(sub, 0.5 * (LOG_2PI + 1) * count.values, algebra.contract([logs], (), level.along).values)
         return algebra.apply(mul, root, mask) if mask else root, entropy
 
     def _moved(self, index: int, pulls: list[Named], later: Mapping[int, Named], keep: Axes = ()) -> Named:

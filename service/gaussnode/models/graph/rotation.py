@@ -9,14 +9,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import expm
 
+from gaussnode.engines.linear import symmetrised
 from gaussnode.engines.protocol import Array
 from gaussnode.models.graph import costs, sums
+from gaussnode.models.graph.algebra import Algebra
 from gaussnode.models.graph.beliefs import Beliefs
 from gaussnode.models.graph.blocks import Source
 from gaussnode.models.graph.gaussians import Spread
 from gaussnode.models.graph.model import GaussianFactor, Variable
-from gaussnode.models.graph.named import Axes, Axis, Named, among, size_of, without
+from gaussnode.models.graph.named import Axis, Named, among, size_of, without
 from gaussnode.models.graph.symmetries import Turned
+from gaussnode.models.graph.tape import call
 
 NEWTON_STEPS, HALVINGS = 3, 6
 # In nats: a smaller gain is left for a later sweep.
@@ -76,28 +79,36 @@ def _signed(sign: int, gradient: Array, curvature: Array) -> tuple[Array, Array]
     return (gradient, both) if sign > 0 else (-gradient.T, both.mT)
 
 
-def prior_of(beliefs: Beliefs, turned: Turned, factor: GaussianFactor) -> Prior:
+def _prior_parts(beliefs: Beliefs, turned: Turned, factor: GaussianFactor) -> list[Array]:
+    """The arrays of a `Prior`, on the device: its spreads, its weights but for a Gamma's, and its means if any."""
     algebra, axis, plate = beliefs.algebra, turned.axis, (turned.plate,) if turned.plate else ()
-    gamma, weigher = _own_gamma(beliefs, factor, (axis, *plate)), _weigher(axis)
-    learned = [] if gamma else costs.learned_precision(beliefs, factor)
-
-    def on_host(named: Named, *groups: Axes) -> Array:
-        return beliefs.problem.runner.to_host(algebra.grouped(named, *groups))
-
+    weigher = _weigher(axis)
+    learned = [] if _own_gamma(beliefs, turned, factor) else costs.learned_precision(beliefs, factor)
     if plate:
         others, pairs = without(factor.axes, (axis, *plate)), (*plate, axis, axis.twin)
-        means = np.sqrt(factor.constant) * on_host(sums.mean(beliefs, factor.residual), others, plate, (axis,))
+        errors = algebra.contract([sums.mean(beliefs, factor.residual)], factor.axes, (), factor.constant**0.5)
+        means = [algebra.grouped(errors, others, plate, (axis,))]
         spread = algebra.total(sums.variance(beliefs, factor.residual, [], pairs, factor.axes, axis))
     else:
         given = [*costs.weights(beliefs, factor), *map(beliefs.read, factor.known), *learned]
-        given, means, learned = [each.renamed({axis: weigher}) for each in given], None, []
+        given, means, learned = [each.renamed({axis: weigher}) for each in given], [], []
         spread = costs.spread(beliefs, factor, given, (weigher, axis, axis.twin), axis)
-    spreads = factor.constant * on_host(spread, plate, among((weigher,), spread.axes), (axis,), (axis.twin,))
-    weights = learned[0] if learned else algebra.number(1)
-    if gamma:
-        weights = Named(beliefs.conjugates[gamma].parameters[0], gamma.axes)
-    host_weights = on_host(weights, among(plate, weights.axes), among((axis,), weights.axes))
-    return Prior(turned, means, 0.5 * (spreads + spreads.mT), host_weights, gamma.prior[1] if gamma else None)
+    spread = algebra.contract([spread], spread.axes, (), factor.constant)
+    spreads = algebra.grouped(spread, plate, among((weigher,), spread.axes), (axis,), (axis.twin,))
+    return [call(symmetrised, spreads), _weights(algebra, turned, learned[0] if learned else algebra.number(1)), *means]
+
+
+def _weights(algebra: Algebra, turned: Turned, named: Named) -> Array:
+    plate = (turned.plate,) if turned.plate else ()
+    return algebra.grouped(named, among(plate, named.axes), among((turned.axis,), named.axes))
+
+
+def prior_of(beliefs: Beliefs, turned: Turned, factor: GaussianFactor) -> Prior:
+    parts = beliefs.planned(_prior_parts, turned, factor)
+    if gamma := _own_gamma(beliefs, turned, factor):
+        parts[1] = _weights(beliefs.algebra, turned, Named(beliefs.conjugates[gamma].parameters[0], gamma.axes))
+    spreads, weights, *means = beliefs.algebra.engine.download(parts)
+    return Prior(turned, means[0] if means else None, spreads, weights, gamma.prior[1] if gamma else None)
 
 
 def _weigher(axis: Axis) -> Axis:
@@ -105,8 +116,9 @@ def _weigher(axis: Axis) -> Axis:
     return axis.twin.twin
 
 
-def _own_gamma(beliefs: Beliefs, factor: GaussianFactor, axes: Axes) -> Variable | None:
-    """The factor's Gamma, if that follows it alone and has only these axes."""
+def _own_gamma(beliefs: Beliefs, turned: Turned, factor: GaussianFactor) -> Variable | None:
+    """The factor's Gamma, if that follows it alone and has only the axes that turn."""
+    axes = (turned.axis, turned.plate) if turned.plate else (turned.axis,)
     if (reading := factor.precision) and reading == reading.variable.whole and not without(reading.axes, axes):
         is_alone = reading.variable.free and len(beliefs.problem.graph.factors_with[reading.variable]) == 1
         return reading.variable if is_alone else None

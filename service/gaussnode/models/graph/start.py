@@ -65,7 +65,7 @@ class Start:
         """`order` is that of a sweep."""
         beliefs, children_first = self.beliefs, list(self.graph.gaussian_factors())[::-1]
         sources = [self.problem.uploaded_source(each) for each in self.stored.sources]
-        beliefs.spreads = {block: Spread(sources) for block in self.problem.blocks}
+        beliefs.spreads = {block: Spread(sources, np.nan, None, {}) for block in self.problem.blocks}
         for variable in (each for each in self.graph.variables if each.latent):
             self._place(variable)
         for factor in children_first:
@@ -122,7 +122,7 @@ class Start:
         beliefs, algebra, sent = self.beliefs, self.algebra, self.stored.parameters.get(variable)
         if variable.family in CONJUGATES:
             family, nothing = CONJUGATES[variable.family], algebra.number(0)
-            prior = family.updated(algebra, variable, nothing, nothing)
+            prior = family.updated(algebra, variable, *family.message(algebra, variable, nothing, nothing))
             beliefs.conjugates[variable] = family(algebra, variable, *algebra.engine.upload(sent)) if sent else prior
         elif variable.family == "categorical":
             if variable in self.randomised:
@@ -181,10 +181,10 @@ class Start:
         share = PRODUCT_NOISE if self._has_random_product(factor) else 1.0
         self.beliefs.assumed[factor] = Named(share * squares.values, squares.axes)
         for _ in range(SCALING_STEPS if factor.log_precision else 1):
-            before = float(costs.cost_of(self.beliefs, factor))
+            before = float(costs.cost_of(self.beliefs, factor).values)
             for each in learned:
                 update(self.beliefs, each)
-            if abs(float(costs.cost_of(self.beliefs, factor)) - before) < 0.05 * size_of(factor.variable.axes):
+            if abs(float(costs.cost_of(self.beliefs, factor).values) - before) < 0.05 * size_of(factor.variable.axes):
                 break
 
     def _squared_scale(self, factor: GaussianFactor) -> Named | None:

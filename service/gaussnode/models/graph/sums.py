@@ -12,12 +12,12 @@ from gaussnode.models.graph.products import Covariance, Pair
 
 
 def mean(beliefs: Beliefs, terms: Sum) -> Named:
-    def compute() -> Named:
-        algebra = beliefs.algebra
-        parts = (([*map(beliefs.read, each.readings)], terms.axes, each.summed, each.constant) for each in terms.terms)
-        return algebra.total([algebra.contract(*each) for each in parts])
+    return beliefs.kept(_mean, terms, terms.latents, means_only=True)
 
-    return beliefs.kept(terms, terms.latents, compute, means_only=True)
+
+def _mean(beliefs: Beliefs, terms: Sum) -> Named:
+    parts = (([*map(beliefs.read, each.readings)], terms.axes, each.summed, each.constant) for each in terms.terms)
+    return beliefs.algebra.total([beliefs.algebra.contract(*each) for each in parts])
 
 
 def variance(

@@ -2,12 +2,13 @@
 
 from operator import add, sub
 
+from gaussnode.engines.protocol import Array
 from gaussnode.models.graph import costs, sums
 from gaussnode.models.graph.beliefs import Beliefs
 from gaussnode.models.graph.blocks import Block
 from gaussnode.models.graph.chains import GaussianChain, categorical_chain
 from gaussnode.models.graph.families import CONJUGATES, IMPOSSIBLE, from_log_odds
-from gaussnode.models.graph.gaussians import Elimination, HalfPrecision, Solver, Vectors
+from gaussnode.models.graph.gaussians import Elimination, HalfPrecision, Solver, Spread, Vectors
 from gaussnode.models.graph.model import CategoricalFactor, Factor, Graph, Variable
 from gaussnode.models.graph.named import Named
 
@@ -29,6 +30,11 @@ def update(beliefs: Beliefs, what: Block | Variable) -> None:
 
 
 def _update_conjugate(beliefs: Beliefs, variable: Variable) -> None:
+    message = beliefs.planned(_message_to_conjugate, variable)
+    beliefs.conjugates[variable] = CONJUGATES[variable.family].updated(beliefs.algebra, variable, *message)
+
+
+def _message_to_conjugate(beliefs: Beliefs, variable: Variable) -> tuple[Array, ...]:
     problem, algebra, counts, spreads = beliefs.problem, beliefs.algebra, [], []
     for factor in problem.graph.factors_with[variable]:
         if isinstance(factor, CategoricalFactor):
@@ -37,8 +43,7 @@ def _update_conjugate(beliefs: Beliefs, variable: Variable) -> None:
             (count, spread), binding = costs.message_to_precision(beliefs, factor), factor.precision.binding
             counts.append(problem.scatter(count, binding[: len(variable.plates)]))
             spreads.append(problem.scatter(spread, binding))
-    family = CONJUGATES[variable.family]
-    beliefs.conjugates[variable] = family.updated(algebra, variable, algebra.total(counts), algebra.total(spreads))
+    return CONJUGATES[variable.family].message(algebra, variable, algebra.total(counts), algebra.total(spreads))
 
 
 def log_odds(beliefs: Beliefs, variable: Variable, but: Factor | None = None) -> Named:
@@ -62,7 +67,7 @@ def _steps(graph: Graph, variable: Variable) -> CategoricalFactor | None:
 
 
 def _update_categorical(beliefs: Beliefs, variable: Variable) -> None:
-    algebra, logs = beliefs.algebra, log_odds(beliefs, variable)
+    algebra, logs = beliefs.algebra, beliefs.planned(log_odds, variable)
     if steps := _steps(beliefs.problem.graph, variable):
         transitions = beliefs.read_log(steps.probabilities)
         beliefs.categoricals[variable] = categorical_chain(algebra, variable, logs, transitions, *steps.choice)
@@ -87,16 +92,34 @@ def _inner(beliefs: Beliefs, first: Vectors, second: Vectors) -> float:
     return sum(float(beliefs.algebra.contract([first[each], second[each]], (), each.axes).values) for each in first)
 
 
-def _update_gaussians(beliefs: Beliefs, block: Block) -> None:
-    """The cost is quadratic in the means, so one Newton step is exact. As a step, it keeps its digits far from 0."""
+def _gradients(beliefs: Beliefs, block: Block) -> Vectors:
+    return sums.gradients(beliefs, block, costs.pulls_on(beliefs, block, block.factors))
+
+
+def _messages(beliefs: Beliefs, block: Block) -> tuple[Vectors, HalfPrecision]:
     pulls = costs.pulls_on(beliefs, block, block.factors)
-    gradients = sums.gradients(beliefs, block, pulls)
-    solver = _solver(beliefs, block, sums.half_precision(beliefs, block, pulls))
-    beliefs.spreads[block] = solver.spread
+    return sums.gradients(beliefs, block, pulls), sums.half_precision(beliefs, block, pulls)
+
+
+def _update_gaussians(beliefs: Beliefs, block: Block) -> None:
     if block.is_exact:
-        _move(beliefs, solver.step(gradients))
-    else:
-        _conjugate_gradients(beliefs, block, solver, gradients)
+        means, beliefs.spreads[block] = beliefs.planned(_newton_step, block)
+        beliefs.means |= means
+        return
+    gradients, half = beliefs.planned(_messages, block)
+    solver = _solver(beliefs, block, half)
+    beliefs.spreads[block] = solver.spread
+    _conjugate_gradients(beliefs, block, solver, gradients)
+
+
+def _newton_step(beliefs: Beliefs, block: Block) -> tuple[Vectors, Spread]:
+    """The cost is quadratic in the means, so one step is exact. As a step, it keeps its digits far from 0."""
+    algebra, (gradients, half) = beliefs.algebra, _messages(beliefs, block)
+    solver = _solver(beliefs, block, half)
+    # Those that the cost will read.
+    covariances = {pair: solver.spread.covariance(algebra, pair, block.along[pair[:2]]) for pair in half}
+    means = {each: algebra.apply(add, beliefs.mean(each), step) for each, step in solver.step(gradients).items()}
+    return means, Spread(solver.spread.sources, solver.spread.entropy, None, covariances)
 
 
 def _conjugate_gradients(beliefs: Beliefs, block: Block, solver: Solver, gradients: Vectors) -> None:
@@ -114,7 +137,7 @@ def _conjugate_gradients(beliefs: Beliefs, block: Block, solver: Solver, gradien
             return
         direction, last_gain, probe = plus(step[variable], gain / last_gain, direction), gain, beliefs.copy()
         _move(probe, {variable: direction})
-        there = sums.gradients(probe, block, costs.pulls_on(probe, block, block.factors))
+        there = probe.planned(_gradients, block)
         change = algebra.apply(sub, there[variable], gradients[variable])
         if not (curvature := _inner(beliefs, {variable: direction}, {variable: change})) > 0:
             return
@@ -127,13 +150,12 @@ def _update_log_precisions(beliefs: Beliefs, block: Block) -> None:
     algebra = beliefs.algebra
 
     def cost(state: Beliefs) -> float:
-        return sum(float(costs.cost_of(state, each)) for each in block.factors) - float(state.spreads[block].entropy)
+        return sum(map(float, state.planned(costs.costs_of, block))) - float(state.spreads[block].entropy)
 
     if (before := beliefs.spreads[block].half_precision) is None:
         before = sums.half_precision(beliefs, block, costs.pulls_on(beliefs, block, block.factors, wary=True))
         beliefs.spreads[block] = _solver(beliefs, block, before).spread
-    pulls, now = costs.pulls_on(beliefs, block, block.factors), cost(beliefs)
-    gradients, half = sums.gradients(beliefs, block, pulls), sums.half_precision(beliefs, block, pulls)
+    (gradients, half), now = beliefs.planned(_messages, block), cost(beliefs)
     for length in STEP_LENGTHS:
         part = {
             pair: algebra.apply(lambda a, b, at=length: a + at * (b - a), before[pair], half[pair]) for pair in half

@@ -101,40 +101,50 @@ def invert(inverses: Array, links: Array, covariances: Array, lagged: Array) -> 
 
 
 @lazily_compiled
-def forward_backward(logs: Array, transitions: Array, starts: Array, counts: Array) -> float:
-    """From log-odds (B, T, K) to probabilities, in place. It gives the log of the normaliser.
+def forward_backward(logs: Array, shares: Array, transitions: Array, starts: Array, counts: Array) -> float:
+    """From log-odds (K, B, T) and `shares`, their exps, to probabilities in `shares`. It gives the log of the normaliser.
 
     `transitions` is (B or 1, T or 1, K before, K), and `counts` adds up the expected ones in the same shape.
     """
-    count, steps, size = logs.shape
-    normaliser, predicted = 0.0, np.empty((steps, size))
+    size, count, steps = logs.shape
+    normaliser, product, predicted = 0.0, 1.0, np.empty((steps, size))
     for b in range(count):
-        own, series = logs[b], b % len(transitions)
+        series = b % len(transitions)
         for t in range(steps):
-            matrix = transitions[series, t if transitions.shape[1] > 1 else 0]
-            highest, total = -np.inf, 0.0
+            step, total = t if transitions.shape[1] > 1 else 0, 0.0
             for j in range(size):
-                predicted[t, j] = 1.0 * starts[t]
+                chance = 1.0 * starts[t]
                 for i in range(0 if starts[t] else size):
-                    predicted[t, j] += own[t - 1, i] * matrix[i, j]
-                highest = max(highest, own[t, j]) if predicted[t, j] > 1e-280 else highest
+                    chance += shares[i, b, t - 1] * transitions[series, step, i, j]
+                predicted[t, j] = chance if chance > 1e-280 else 0.0
+                shares[j, b, t] *= predicted[t, j]
+                total += shares[j, b, t]
+            if not total > 1e-20:
+                # The values that suit this step can hardly be reached, so the exps of the others may have underflowed.
+                highest, total = -np.inf, 0.0
+                for j in range(size):
+                    highest = max(highest, logs[j, b, t]) if predicted[t, j] > 0 else highest
+                for j in range(size):
+                    shares[j, b, t] = predicted[t, j] * np.exp(logs[j, b, t] - highest) if predicted[t, j] > 0 else 0.0
+                    total += shares[j, b, t]
+                normaliser += highest + np.log(total)
+            else:
+                product *= total
+            if not 1e-200 < product < 1e200:
+                normaliser, product = normaliser + np.log(product), 1.0
             for j in range(size):
-                own[t, j] = predicted[t, j] * np.exp(own[t, j] - highest) if predicted[t, j] > 1e-280 else 0.0
-                total += own[t, j]
-            for j in range(size):
-                own[t, j] /= total
-            normaliser += highest + np.log(total)
+                shares[j, b, t] /= total
         for t in range(steps - 1, 0, -1):
             if starts[t]:
                 continue
             step = t if transitions.shape[1] > 1 else 0
             for j in range(size):
-                predicted[t, j] = own[t, j] / predicted[t, j] if own[t, j] > 0 else 0.0
+                predicted[t, j] = shares[j, b, t] / predicted[t, j] if shares[j, b, t] > 0 else 0.0
             for i in range(size):
-                total = 0.0
+                before, total = shares[i, b, t - 1], 0.0
                 for j in range(size):
-                    both = own[t - 1, i] * transitions[series, step, i, j] * predicted[t, j]
+                    both = before * transitions[series, step, i, j] * predicted[t, j]
                     counts[series, step, i, j] += both
                     total += both
-                own[t - 1, i] = total
-    return normaliser
+                shares[i, b, t - 1] = total
+    return normaliser + np.log(product)

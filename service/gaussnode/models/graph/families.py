@@ -214,19 +214,14 @@ def from_log_odds(algebra: Algebra, variable: Variable, logs: Named) -> Categori
     xp, axes = algebra.xp, (variable.axes[-1], *variable.plates)
     values = algebra.grouped(logs, axes[:1], axes[1:])
     values = values - xp.max(values, axis=0)
-    shares = odds(algebra, values)
+    shares = algebra.engine.fuse(_odds)(values)
     totals = algebra.sum(shares, 0)
     shares /= totals
     entropy = algebra.sum(xp.log(totals)) - algebra.sum(algebra.engine.dot(shares, values))
     return Categorical(algebra.shaped(shares, axes), entropy)
 
 
-def odds(algebra: Algebra, logs: Array) -> Array:
-    """From log-odds whose largest is 0. Products with smaller ones would reach the subnormal numbers, which are slow."""
-    result: Array = algebra.engine.fuse(_exp_or_zero)(logs)
-    return result
-
-
 @fusable
-def _exp_or_zero(xp: Namespace, logs: Array) -> Array:
+def _odds(xp: Namespace, logs: Array) -> Array:
+    """Products with smaller ones would reach the subnormal numbers, which are slow."""
     return xp.where(logs < -300.0, 0.0, xp.exp(xp.maximum(logs, -300.0)))

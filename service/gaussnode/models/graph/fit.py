@@ -26,6 +26,8 @@ TRIAL_SWEEPS, PATIENCE = 12, 8
 RACE_PATIENCE, SAME_OPTIMUM = 5, 10.0
 # Simpler states are not tried again until the cost has fallen by this, in nats.
 SAME_STATE = 0.5
+# Starts whose first costs differ by less, in nats, are the same one.
+SAME_START = 0.25
 # So many more sweeps must stall too, since an accelerated one often gains much after one that gained little.
 CONFIRMING_SWEEPS = 3
 # The share of a cost that may be rounding.
@@ -105,25 +107,38 @@ class Descent:
 
 
 class GraphFit(Fit):
-    """The starts race side by side. One drops out when it is behind, and has slowed too much to catch up."""
+    """The first start sets the mark. The others join at its first leap, and each drops out once it cannot catch up."""
 
     leap_period = 6
 
-    def __init__(self, sweeper: Sweeper, starts: list[Start], least_gain: float) -> None:
+    def __init__(self, sweeper: Sweeper, starts: Iterator[Start], least_gain: float) -> None:
         self.sweeper, self.starts, self.least_gain = sweeper, starts, least_gain
         self.racing: list[Descent] = []
         """The leader first."""
         self.pruned_at = math.inf
         """The cost at which no simpler state last won."""
+        self.first_costs: list[float] = []
 
     def sweep(self, active: Array) -> Array:
-        sweeper, keep_going = self.sweeper, self.sweeper.problem.runner.watch.keep_going
+        keep_going = self.sweeper.problem.runner.watch.keep_going
         for index, each in enumerate(self.racing):
             if not index or keep_going():
                 each.advance()
-        while self.starts and (not self.racing or keep_going()):
-            first = self.starts.pop(0).beliefs_for(sweeper.order)
-            self.racing.append(Descent(sweeper, sweeper.swept(first, rotates=False)))
+        while not self.racing or self.racing[0].cost == math.inf:
+            if not self._enter():
+                break
+        return self._ranked()
+
+    def _enter(self) -> bool:
+        """The next start, if there is one. It stays out if its first sweep ends where another's did."""
+        if start := next(self.starts, None):
+            descent = Descent(self.sweeper, self.sweeper.swept(start.beliefs_for(self.sweeper.order), rotates=False))
+            if not any(abs(descent.cost - each) < SAME_START for each in self.first_costs):
+                self.first_costs.append(descent.cost)
+                self.racing = sorted([*self.racing, descent], key=lambda each: each.cost)
+        return start is not None
+
+    def _ranked(self) -> Array:
         leader, *others = sorted(self.racing, key=lambda each: each.cost)
         _require_finite(leader)
         others = [each for each in others if max(each.cost - leader.cost, SAME_OPTIMUM) < RACE_PATIENCE * each.pace]
@@ -131,20 +146,28 @@ class GraphFit(Fit):
         return np.array([leader.cost])
 
     def leap(self, active: Array, keep_going: Callable[[], bool]) -> Array:
+        self._simplify(keep_going)
+        while keep_going() and self._enter():
+            pass
         # A leader that has stalled waits for the others.
         while len(self.racing) > 1 and self.racing[0].gains[-1] < self.least_gain and keep_going():
             self.sweep(active)
+        self._simplify(keep_going)
         leader = self.racing[0]
         for _ in range(CONFIRMING_SWEEPS if leader.gains[-1] < self.least_gain else 0):
             if not (keep_going() and leader.advance() > 1e-3 * self.least_gain):
                 break
-        if leader.cost < self.pruned_at - SAME_STATE:
+        return np.array([leader.cost])
+
+    def _simplify(self, keep_going: Callable[[], bool]) -> None:
+        if self.racing[0].cost < self.pruned_at - SAME_STATE:
             while simpler := self._simpler(self.racing[0], keep_going):
                 self.racing[0] = simpler
             self.pruned_at = self.racing[0].cost
-        return np.array([self.racing[0].cost])
 
     def _simpler(self, descent: Descent, keep_going: Callable[[], bool]) -> Descent | None:
+        if descent.gains[-1] == math.inf and keep_going():
+            descent.advance()
         # It must also beat what going on would gain, or it wins only because this state has not settled.
         target = descent.cost - max(self.least_gain, PATIENCE * min(descent.gains[-2:]))
         for beliefs in self._candidates(descent.beliefs):
@@ -188,7 +211,7 @@ def fit(problem: Problem, stored: Stored, restarts: int, seed: int, schedule: Sc
     graph, sweeper = problem.graph, Sweeper(problem)
     rows = graph.rows.size if graph.rows else 1
     starts = (Start(problem, stored, attempt, np.random.default_rng([seed, attempt])) for attempt in range(restarts))
-    race = GraphFit(sweeper, list(starts), schedule.tolerance * rows)
+    race = GraphFit(sweeper, starts, schedule.tolerance * rows)
     outcome = converge([race], np.array([float(rows)]), schedule, problem.runner.watch)
     best = race.racing[0]
     return best.beliefs, outcome._replace(converged=outcome.converged & (not best.is_stuck))

@@ -94,7 +94,9 @@ class Chain(NamedTuple):
     """The index of the step before each."""
 
     def is_start(self) -> Array:
-        return np.isin(np.arange(self.along.size), list(self.starts))
+        found = np.zeros(self.along.size, bool)
+        found[list(self.starts)] = True
+        return found
 
     def is_later(self) -> Array:
         return ~self.is_start()

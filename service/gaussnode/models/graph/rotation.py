@@ -3,6 +3,8 @@
 R changes only the entropies and priors of the variables that turn, and those depend on small matrices, on the host.
 """
 
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -17,15 +19,19 @@ from gaussnode.models.graph.beliefs import Beliefs
 from gaussnode.models.graph.blocks import Source
 from gaussnode.models.graph.gaussians import Spread
 from gaussnode.models.graph.model import GaussianFactor, Variable
-from gaussnode.models.graph.named import Axis, Named, among, size_of, without
+from gaussnode.models.graph.named import Axes, Axis, Named, among, size_of, union, without
 from gaussnode.models.graph.symmetries import Turned
-from gaussnode.models.graph.tape import call
+from gaussnode.models.graph.tape import Tape, call
 
 NEWTON_STEPS, HALVINGS = 3, 6
 # In nats: a smaller gain is left for a later sweep.
 LEAST_GAIN = 1e-5
 # Where the cost is nearly flat, its curvature is taken to be this, in nats. No step is longer than LONGEST_STEP.
 LEAST_CURVATURE, LONGEST_STEP = 0.1, 0.7
+
+
+# Of a cost by E, where a turn T becomes exp(E)·T: the sign of T, the gradient, and each entry's rough curvature.
+_Slope = tuple[int, Array, Array]
 
 
 class Prior(NamedTuple):
@@ -42,41 +48,33 @@ class Prior(NamedTuple):
     """The cost is Σ weights·Q/2. With a `rate`, it is that of a Gamma at its best: Σ weights·ln(rate + Q/2)."""
     rate: float | None
 
-    def at(self, turns: dict[int, Array]) -> tuple[float, Array, Array]:
-        """The cost, with its gradient and rough curvature by E, for R ← exp(E)·R."""
-        own, turn = self.turned, turns[self.turned.sign]
+    def at(self, turns: dict[int, Array]) -> tuple[float, list[_Slope]]:
+        """The cost, and how it depends on each of T and U."""
+        own, turn, precisions = self.turned, turns[self.turned.sign], self.weights
         spreads = turn @ self.spreads @ turn.T
         # For coordinate k: row k of the matrix that its precision weighs, and the diagonal of that matrix.
-        whole = np.broadcast_to(spreads, (len(spreads), len(turn), *turn.shape))
-        rows, diagonals = whole.diagonal(0, 1, 2).mT, whole.diagonal(0, 2, 3)
+        rows, diagonals = spreads[:, 0] if spreads.shape[1] == 1 else spreads.diagonal(0, 1, 2).mT, spreads.diagonal(0, 2, 3)
         squares = variances = rows.diagonal(0, 1, 2)
         if self.means is not None:
             across = turns[own.plate_sign]
-            means = across @ self.means @ turn.T
-            squares = (means * means).sum(axis=0) + across**2 @ variances
-        cost, precisions = 0.5 * float((self.weights * squares).sum()), np.broadcast_to(self.weights, squares.shape)
-        if self.rate is not None:
-            shared = tuple(at for at, length in enumerate(self.weights.shape) if length == 1)
-            pooled = self.rate + 0.5 * squares.sum(shared, keepdims=True)
-            cost, precisions = float((self.weights * np.log(pooled)).sum()), precisions / pooled
+            means, mixing = across @ self.means @ turn.T, across * across
+            squares = np.vecdot(means, means, axis=0) + mixing @ variances
+        if self.rate is None:
+            cost = 0.5 * (precisions * squares).sum()
+        else:
+            shared = tuple([at for at in (0, 1) if precisions.shape[at] < squares.shape[at]])
+            pooled = self.rate + 0.5 * (squares.sum(shared, keepdims=True) if shared else squares)
+            cost, precisions = np.vdot(precisions, np.log(pooled)), precisions / pooled
         if self.means is None:
-            gradient, curvature = precisions[0, :, None] * rows[0], precisions[0, :, None] * diagonals[0]
-            return cost, *_signed(own.sign, gradient, curvature)
-        weighted, sizes = precisions * means, (across**2).sum(axis=1)
-        gradient = (weighted.mT @ means).sum(axis=0) + (((across**2).T @ precisions)[..., None] * rows).sum(axis=0)
+            return cost, [(own.sign, precisions.T * rows[0], precisions.T * diagonals[0])]
+        precisions, sizes = np.full(squares.shape, precisions), mixing.sum(axis=1)
+        weighted, entries = precisions * means, means.shape[0] * means.shape[2]
+        gradient = (weighted.mT @ means).sum(axis=0) + np.vecdot((mixing.T @ precisions)[..., None], rows, axis=0)
         # A row's covariance becomes a mixture of the others', and its entropy grows about as its size does.
-        entries = means.shape[0] * means.shape[2]
         by_across = across * (precisions @ variances.T - entries / sizes[:, None])
         plate_gradient = (weighted @ means.mT).sum(axis=0) + by_across @ across.T
-        of_plate = _signed(own.plate_sign, plate_gradient, precisions @ squares.T)
-        of_axis = _signed(own.sign, gradient, precisions.T @ squares)
-        return cost - 0.5 * entries * float(np.log(sizes).sum()), of_axis[0] + of_plate[0], of_axis[1] + of_plate[1]
-
-
-def _signed(sign: int, gradient: Array, curvature: Array) -> tuple[Array, Array]:
-    """R⁻ᵀ moves by exp(−Eᵀ). Also gives how the two entries of a pair (i, j) and (j, i) interact."""
-    both = np.stack([curvature, 0.5 * (gradient.diagonal()[:, None] + gradient.diagonal())])
-    return (gradient, both) if sign > 0 else (-gradient.T, both.mT)
+        slopes = [(own.sign, gradient, precisions.T @ squares), (own.plate_sign, plate_gradient, precisions @ squares.T)]
+        return cost - 0.5 * entries * np.log(sizes).sum(), slopes
 
 
 def _prior_parts(beliefs: Beliefs, turned: Turned, factor: GaussianFactor) -> list[Array]:
@@ -125,30 +123,39 @@ def _own_gamma(beliefs: Beliefs, turned: Turned, factor: GaussianFactor) -> Vari
     return None
 
 
-def best_turn(priors: list[Prior], members: list[Turned]) -> Array | None:
-    """By Newton steps on each pair of entries, as in ICA (Ablin, Cardoso and Gramfort, 2018). None is no gain."""
+def best_turn(priors: list[Prior], members: list[Turned]) -> tuple[dict[int, Array], float] | None:
+    """R and R⁻ᵀ by their signs, and ln|R|, or None if there is no gain.
+
+    It takes Newton steps on each pair of entries, as in ICA (Ablin, Cardoso and Gramfort, 2018).
+    """
     size = members[0].axis.size
-    entropy_rate = sum(each.sign * size_of(each.variable.axes) // size for each in members)
+    entropy_rate, eye = sum(each.sign * size_of(each.variable.axes) // size for each in members), np.eye(size)
 
-    def at(turn: Array) -> tuple[float, Array, Array]:
-        turns = {1: turn, -1: np.linalg.inv(turn).T}
-        cost, gradient, curvature = map(sum, zip(*(each.at(turns) for each in priors), strict=True))
-        return cost - entropy_rate * np.linalg.slogdet(turn)[1], gradient - entropy_rate * np.eye(size), curvature  # type: ignore[return-value]
+    def at(turns: dict[int, Array], log_det: float) -> tuple[float, list[_Slope]]:
+        found = [each.at(turns) for each in priors]
+        return sum([cost for cost, _ in found]) - entropy_rate * log_det, [one for _, slopes in found for one in slopes]
 
-    best, (cost, gradient, curvature) = None, at(np.eye(size))
+    first = turns, log_det = {1: eye, -1: eye}, 0.0
+    cost, slopes = at(*first)
     for _ in range(NEWTON_STEPS):
-        step = _newton_step(gradient, *curvature)
-        if not LEAST_GAIN < -(step * gradient).sum() < np.inf:
+        gradient, own, diagonal = -entropy_rate * eye, 0.0, 0.0
+        for sign, slope, curvature in slopes:
+            # R⁻ᵀ moves by exp(−Eᵀ).
+            gradient, own = (gradient + slope, own + curvature) if sign > 0 else (gradient - slope.T, own + curvature.T)
+            diagonal = diagonal + slope.diagonal()
+        step = _newton_step(gradient, own, 0.5 * np.add.outer(diagonal, diagonal))
+        if not LEAST_GAIN < -np.vdot(step, gradient) < np.inf:
             break
         step *= min(1.0, LONGEST_STEP / np.abs(step * step.T).max() ** 0.5)
-        for halving in range(HALVINGS):
-            turn = expm(step / 2**halving) @ (np.eye(size) if best is None else best)
-            if np.isfinite(np.linalg.slogdet(turn)[1]) and (trial := at(turn))[0] < cost:
-                best, (cost, gradient, curvature) = turn, trial
+        for _ in range(HALVINGS):
+            moved = {1: expm(step) @ turns[1], -1: expm(-step.T) @ turns[-1]}, log_det + float(step.trace())
+            if (trial := at(*moved))[0] < cost:
+                (turns, log_det), (cost, slopes) = moved, trial
                 break
+            step /= 2
         else:
             break
-    return best
+    return None if turns is first[0] else (turns, log_det)
 
 
 def _newton_step(gradient: Array, own: Array, shared: Array) -> Array:
@@ -163,39 +170,42 @@ def rotate(beliefs: Beliefs, members: list[Turned]) -> bool:
     """Whether it did. A variable that turned along a plate must then be updated, to get its entropy."""
     pairs = product(members, beliefs.problem.graph.gaussian_factors())
     priors = [prior_of(beliefs, own, factor) for own, factor in pairs if factor.variable is own.variable]
-    if not all(np.isfinite(each.spreads).all() for each in priors) or (turn := best_turn(priors, members)) is None:
+    if (best := best_turn(priors, members)) is None:
         return False
-    forward, backward = beliefs.algebra.engine.upload([turn, np.ascontiguousarray(np.linalg.inv(turn).T)])
-    for each in members:
-        gain = each.sign * size_of(without(each.variable.axes, (each.axis,))) * float(np.linalg.slogdet(turn)[1])
-        _turn(beliefs, each, {1: forward, -1: backward}, gain)
+    algebra, (turns, log_det) = beliefs.algebra, best
+    forward, backward = algebra.engine.upload([turns[1], turns[-1]])
+    for own in members:
+        block, turned = beliefs.problem.block_of[own.variable], {1: forward, -1: backward}
+        before, entries = beliefs.spreads[block], size_of(own.variable.axes) // own.axis.size
+        turn = partial(_turned, algebra, own, turned)
+        beliefs.means[own.variable] = turn(beliefs.means[own.variable], (own.axis,))
+        sources = [
+            Source(along, draws, {of: turn(each, (own.axis,) * (of is own.variable)) for of, each in loadings.items()})
+            for along, draws, loadings in before.sources
+            if not own.plate
+        ]
+        covariances = {
+            pair: turn(each, (own.axis,) * (pair.first is own.variable) + (own.axis.twin,) * (pair.second is own.variable), 2)
+            for pair, each in before.covariances.items()
+        }
+        beliefs.spreads[block] = Spread(sources, before.entropy + own.sign * entries * log_det, None, covariances)
     return True
 
 
-def _turn(beliefs: Beliefs, own: Turned, turns: dict[int, Array], entropy_gain: float) -> None:
-    algebra, variable, block = beliefs.algebra, own.variable, beliefs.problem.block_of[own.variable]
+def _turned(algebra: Algebra, own: Turned, turns: dict[int, Array], named: Named, axes: Axes, power: int = 1) -> Named:
+    """Along these copies of its axis. Along a plate, a variance takes the `power` 2 of the turn."""
+    if not axes:
+        return named
+    order, play = algebra.once(_turner, (own, named.axes, axes, power))
+    return Named(play([named.values, turns[own.sign], turns[own.plate_sign or own.sign]]), order)
 
-    def times(matrix: Array, named: Named, axis: Axis) -> Named:
-        old = _weigher(own.axis).twin
-        if axis not in named.axes:
-            named = Named(algebra.whole(named, axes := (axis, *named.axes)), axes)
-        return algebra.contract([Named(matrix, (axis, old)), named.renamed({axis: old})], named.axes)
 
-    def turned(named: Named, axes: list[Axis], power: int = 1) -> Named:
-        for axis in axes:
-            named = times(turns[own.sign], named, axis)
-        return times(turns[own.plate_sign] ** power, named, own.plate) if own.plate and axes else named
-
-    before, mean = beliefs.spreads[block], beliefs.means[variable]
-    beliefs.means[variable] = Named(algebra.laid(turned(mean, [own.axis]), mean.axes), mean.axes)
-    sources = [
-        Source(along, draws, {of: turned(each, [own.axis] * (of is variable)) for of, each in loadings.items()})
-        for along, draws, loadings in before.sources
-        if not own.plate
-    ]
-    covariances = {
-        pair: turned(each, [own.axis] * (pair.first is variable) + [own.axis.twin] * (pair.second is variable), 2)
-        for pair, each in before.covariances.items()
-        if not sources
-    }
-    beliefs.spreads[block] = Spread(sources, before.entropy + entropy_gain, None, covariances)
+def _turner(algebra: Algebra, what: tuple[Turned, Axes, Axes, int]) -> tuple[Axes, Callable[[list[Array]], Array]]:
+    (own, order, axes, power), tape = what, Tape()
+    named, turn, across, old = Named(tape.input(), order), tape.input(), tape.input(), _weigher(own.axis).twin
+    moves = [(turn, axis) for axis in axes] + ([(call(pow, across, power), own.plate)] if own.plate else [])
+    order = union([axis for _, axis in moves if axis not in order], order)
+    named = Named(algebra.whole(named, order), order)
+    for matrix, axis in moves:
+        named = algebra.contract([Named(matrix, (axis, old)), named.renamed({axis: old})], order)
+    return order, tape.player(algebra.laid(named, order))

@@ -70,7 +70,7 @@ class Start:
             self._place(variable)
         for factor in children_first:
             self._scale_precision(factor)
-        beliefs.assumed = {}
+        beliefs.assumed, alternated = {}, list[Variable]()
         for factor in children_first:
             # A chain's start would be lost if it were updated before its transition.
             chains = [each for each in factor.residual.latents if each.chain and each in self.randomised]
@@ -78,7 +78,9 @@ class Start:
             blocks = self._open_blocks(
                 sorted((one for each in related for one in each.residual.latents), key=self._turn)
             )
-            for block in blocks * (PRODUCT_ROUNDS if self._has_random_product(factor) else 1):
+            is_product = self._has_random_product(factor) and factor.variable not in alternated
+            alternated += chains * is_product
+            for block in blocks * (PRODUCT_ROUNDS if is_product else 1):
                 self._update_with_whole_priors(block)
         rest = [each for each in order if self._is_open(each) and each not in self.randomised]
         for each in rest * SETTLING_ROUNDS if self.stored.parameters else filter(_is_conjugate_variable, rest):

@@ -93,6 +93,8 @@ def components(random, rows, columns=12, size=6):
         x, w = (theirs.GaussianARD(0, a, shape=(size,), plates=b) for a, b in ((1, (rows, 1)), (alpha, (1, columns))))
         mu = theirs.GaussianARD(0, 1e-3, plates=(1, columns))
         w.initialize_from_value(np.random.default_rng(0).normal(size=(1, columns, size)))
+        # From 0, the factors would take up the columns' means, and need hundreds of sweeps to give them back.
+        mu.initialize_from_value(np.nanmean(y, axis=0, keepdims=True))
         inference = VB(_observe(theirs.GaussianARD(theirs.Add(theirs.Dot(x, w), mu), tau), y), x, w, mu, alpha, tau)
         rotation = turns.RotationOptimizer(turns.RotateGaussianARD(x), turns.RotateGaussianARD(w, alpha), size)
         inference.set_callback(rotation.rotate)

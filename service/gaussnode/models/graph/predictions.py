@@ -8,21 +8,24 @@ from gaussnode.models.graph import costs, sums
 from gaussnode.models.graph.beliefs import Beliefs
 from gaussnode.models.graph.families import Gamma, Wishart
 from gaussnode.models.graph.gaussians import identity
-from gaussnode.models.graph.model import CategoricalFactor, GaussianFactor, Variable
+from gaussnode.models.graph.model import CategoricalFactor, GaussianFactor, Graph, Variable
 from gaussnode.models.graph.named import Axis, Named, twins
 
 # The noise of a vague log-precision is held finite while it is weighted. Past this, it has overflowed.
 VAST = 1e230
 
 
-def gaussian_moments(beliefs: Beliefs, variable: Variable, paired: Axis | None = None) -> tuple[Named, Named]:
-    """Its mean, and its variance or its covariance along the `paired` axis. A seen entry is its data, with none."""
-    algebra, problem = beliefs.algebra, beliefs.problem
+def gaussian_moments(beliefs: Beliefs, graph: Graph, variable: Variable, paired: Axis | None = None) -> tuple[Named, Named]:
+    """Its mean, and its variance or its covariance along the `paired` axis. A seen entry is its data, with none.
+
+    `graph` has all its rows, where that of the beliefs may have pooled them.
+    """
+    algebra = beliefs.algebra
     mean, spread = (
         beliefs.read(variable.whole),
         beliefs.variance(variable, paired) if variable.latent else algebra.number(0),
     )
-    factors = [each for each in problem.graph.gaussian_factors() if each.variable is variable and not variable.chain]
+    factors = [each for each in graph.gaussian_factors() if each.variable is variable and not variable.chain]
     if not (factors and factors[0].masks):
         return mean, spread
     predicted, seen = _predicted(beliefs, factors[0], paired), beliefs.read(factors[0].masks[0])

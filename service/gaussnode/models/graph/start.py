@@ -159,7 +159,8 @@ class Start:
     def _moments(self, variable: Variable) -> tuple[Array, Array]:
         """The mean and variance of its data along the rows. Each other plate, and `over`, may have its own units."""
         assert variable.data is not None
-        along = among(variable.plates, (self.graph.rows,) if self.graph.rows else ()) or variable.plates
+        rows = self.graph.rows  # Pooled rows have an axis of their own, with the same name.
+        along = [axis for axis in variable.plates if rows and axis.name == rows.name] or variable.plates
         dimensions, seen = tuple(map(variable.axes.index, along)), ~np.isnan(variable.data)
 
         def average(values: Array) -> Array:
@@ -203,7 +204,8 @@ class Start:
             half = sums.half_precision(self.beliefs, block, costs.pulls_on(self.beliefs, block, children, wary=True))
             if (own := half.get(Pair(variable, variable))) is None:
                 return None
-            each_has = sum(size_of(each.variable.axes) for each in children) / size_of(variable.axes)
+            seen = (algebra.contract([*map(self.beliefs.read, each.masks)], (), each.variable.axes) for each in children)
+            each_has = sum(float(each.values) for each in seen) / size_of(variable.axes)
             squares = algebra.apply(
                 lambda a: xp.where(a > 0, 0.5 * each_has / a, 0.0), self.problem.diagonal(own, variable)
             )

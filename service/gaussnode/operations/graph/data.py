@@ -35,7 +35,9 @@ def checked_data(variable: Variable, tensor: Tensor, is_index: bool) -> Array:
     if tensor.has_missing and (is_index or family not in ("gaussian", "categorical")):
         remedy = "give the node `probabilities`" if is_index else "make the node a Gaussian"
         require(variable, np.isnan(values), "not_finite", f"is null. Fill it in, or {remedy} so that it is inferred.")
-    require(variable, np.abs(values) > LARGEST, "out_of_range", f"is beyond ±{LARGEST:g}. Rescale it.")
+    # One quick pass clears most data.
+    if not np.vdot(values, values) < LARGEST**2:
+        require(variable, np.abs(values) > LARGEST, "out_of_range", f"is beyond ±{LARGEST:g}. Rescale it.")
     if family == "categorical":
         size = variable.axes[-1].size
         wrong = (values < 0) | (values >= size) | (values > np.floor(values))

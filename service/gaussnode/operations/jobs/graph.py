@@ -14,6 +14,7 @@ from gaussnode.models.graph.costs import node_costs
 from gaussnode.models.graph.gaussians import level_matrix, root_of, split
 from gaussnode.models.graph.model import Graph, Variable
 from gaussnode.models.graph.named import Axes, Axis, Named
+from gaussnode.models.graph.pooling import pooled
 from gaussnode.models.graph.start import Stored
 from gaussnode.models.loop import Schedule
 from gaussnode.operations.jobs.results import selected
@@ -44,7 +45,7 @@ class Plan(NamedTuple):
 
 
 def fit(plan: Plan, runner: Runner, schedule: Schedule) -> Results:
-    problem = Problem(runner, plan.graph, plan.blocks, plan.fixed)
+    problem = Problem(runner, *pooled(plan.graph, plan.blocks), plan.fixed)
     beliefs, outcome = fitting.fit(problem, plan.stored, plan.starts, plan.seed, schedule)
     results = _nodes(beliefs, plan) if "nodes" in plan.outputs else {}
     results |= _state(beliefs, plan) if "state" in plan.outputs else {}
@@ -69,16 +70,16 @@ def _parameters(beliefs: Beliefs, variable: Variable) -> Results:
     return {"mean" if variable.family == "gaussian" else "probabilities": _mean(beliefs, variable)}
 
 
-def _node(beliefs: Beliefs, variable: Variable, has_posterior: bool) -> Results:
+def _node(beliefs: Beliefs, graph: Graph, variable: Variable, has_posterior: bool) -> Results:
     if variable.family != "gaussian":
         own, posterior = {"mean": _mean(beliefs, variable)}, _parameters(beliefs, variable) if has_posterior else {}
     else:
         mean, variance = (
-            _whole(beliefs, each, variable.axes) for each in predictions.gaussian_moments(beliefs, variable)
+            _whole(beliefs, each, variable.axes) for each in predictions.gaussian_moments(beliefs, graph, variable)
         )
         posterior = own = {"mean": mean, "variance": variance}
         if has_posterior and (over := variable.over):
-            covariance = predictions.gaussian_moments(beliefs, variable, over)[1]
+            covariance = predictions.gaussian_moments(beliefs, graph, variable, over)[1]
             posterior = {
                 "mean": mean,
                 "covariance": symmetrised(_whole(beliefs, covariance, (*variable.axes, over.twin))),
@@ -90,7 +91,7 @@ def _nodes(beliefs: Beliefs, plan: Plan) -> Results:
     costs = {variable.name: cost for variable, cost in node_costs(beliefs).items()}
     results = {f"nodes/{name}/cost": beliefs.algebra.number(costs.get(name, 0.0)).values for name in plan.names}
     for variable in (each for each in plan.graph.variables if each.is_uncertain):
-        fields = _node(beliefs, variable, variable in plan.posteriors)
+        fields = _node(beliefs, plan.graph, variable, variable in plan.posteriors)
         results |= {f"nodes/{variable.name}/{name}": each for name, each in fields.items()}
     return results
 

@@ -13,7 +13,7 @@ import numpy as np
 from gaussnode.engines.protocol import Array, Device
 from gaussnode.models.graph.named import Axes, Axis, Named, among, longest_last, shape_of, size_of, union, without
 from gaussnode.models.graph.planning import steps_for
-from gaussnode.models.graph.tape import call
+from gaussnode.models.graph.tape import call, on_one_tape
 
 Layout = Callable[[Array], Array]
 _METHODS = {"reshape": "reshape", "permute_dims": "transpose"}
@@ -100,6 +100,7 @@ class Algebra:
         if plan.constants:
             kept = self._once([operands[index] for index in plan.constants], plan.constant_axes)
             values = [each for index, each in enumerate(values) if index not in plan.constants] + [kept]
+        values = on_one_tape(values)
         if (scale := scale * plan.repeats) != 1 and plan.smallest is not None:
             values[plan.smallest], scale = call(mul, values[plan.smallest], scale), 1
         for first, second, function in plan.steps:

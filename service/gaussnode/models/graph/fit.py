@@ -89,15 +89,15 @@ class Descent:
     def advance(self) -> float:
         """A sweep from a guess, or else from here, or else with no rotation. It gives the gain."""
         guess, before = self.accelerator.guess(self.beliefs), self.cost
-        if guess and not self._tries(guess, True):
+        if guess and not self.tries(guess, True):
             self.accelerator.reject()
             guess = None
-        if not (guess or (self.sweeper.symmetries and self._tries(self.beliefs, True))):
-            self._tries(self.beliefs, False)
+        if not (guess or (self.sweeper.symmetries and self.tries(self.beliefs, True))):
+            self.tries(self.beliefs, False)
         self.gains = [self.gains[-1], before - self.cost]
         return self.gains[-1]
 
-    def _tries(self, origin: Beliefs, rotates: bool) -> bool:
+    def tries(self, origin: Beliefs, rotates: bool) -> bool:
         beliefs = self.sweeper.swept(origin, rotates)
         if is_kept := (cost := _cost(beliefs)) <= self.cost + ROUNDING * abs(self.cost):
             self.accelerator.record(origin, beliefs)

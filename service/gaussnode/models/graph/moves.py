@@ -1,6 +1,7 @@
 """States that sweeps do not reach: two values of a selector as one, a product less a factor, or new choices."""
 
 from collections.abc import Iterator
+from operator import sub
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from gaussnode.models.graph.beliefs import Beliefs
 from gaussnode.models.graph.families import Categorical, from_log_odds
 from gaussnode.models.graph.gaussians import identity
 from gaussnode.models.graph.model import GaussianFactor, Graph, Variable, bound_axes
-from gaussnode.models.graph.named import Named, shape_of, twins
+from gaussnode.models.graph.named import Named, among, shape_of, size_of, twins, without
 from gaussnode.models.graph.symmetries import Turned
 from gaussnode.models.graph.updates import log_odds, update
 
@@ -81,6 +82,22 @@ def rechosen(beliefs: Beliefs, factor: GaussianFactor) -> Beliefs:
     trial.categoricals[selector] = from_log_odds(algebra, selector, Named(DECISIVE * total.values, total.axes))
     update(trial, block)
     return trial
+
+
+def centred(beliefs: Beliefs, members: list[Turned]) -> Iterator[Beliefs]:
+    """With the mean of one side of a product at 0, if something that is added to the product can take that up."""
+    algebra, problem, turned = beliefs.algebra, beliefs.problem, [each.variable for each in members]
+    for own in (each for each in turned if each.plates):
+        children = (each for each in problem.block_of[own].factors if each.variable is not own)
+        added = (each for factor in children for each in factor.residual.latents if each.free and each not in turned)
+        offsets = dict.fromkeys(problem.block_of[each] for each in added if not among(each.axes, own.plates))
+        if offsets:
+            trial, mean = beliefs.copy(), beliefs.means[own]
+            average = algebra.contract([mean], without(own.axes, own.plates), (), 1 / size_of(own.plates))
+            trial.means[own] = algebra.apply(sub, mean, average)
+            for block in offsets:
+                update(trial, block)
+            yield trial
 
 
 def thinned(beliefs: Beliefs, members: list[Turned]) -> Iterator[Beliefs]:

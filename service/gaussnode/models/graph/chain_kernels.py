@@ -1,17 +1,18 @@
-"""The time loops of the two kinds of chain, on the host. Each is compiled when a graph first needs it.
+"""The time loops of the two kinds of chain, on the host.
 
 A Gaussian chain's transitions are uncertain, so what its messages give is a block tridiagonal precision.
 """
 
 import numpy as np
+from numba import types
 
-from gaussnode.compiling import compiled_for
+from gaussnode.engines.kernels.compiled import kernel
 from gaussnode.engines.protocol import Array
 
-lazily_compiled = compiled_for(None, runs_in_python=True, nogil=True, error_model="numpy", fastmath={"contract"})
+_THREE, _FOUR = (types.Array(types.float64, rank, "C") for rank in (3, 4))
 
 
-@lazily_compiled
+@kernel(types.float64, _FOUR, _FOUR, runs_in_python=True)
 def factorise(diagonal: Array, lagged: Array) -> float:
     """From the blocks Λₜₜ and Λₜ,ₜ₋₁ (B, T, D, D), in place: Lₜ⁻¹, and Λₜ,ₜ₋₁Lₜ₋₁⁻ᵀ. It gives ln|Λ|/2."""
     count, steps, size, _ = diagonal.shape
@@ -42,7 +43,7 @@ def factorise(diagonal: Array, lagged: Array) -> float:
     return half_log_det
 
 
-@lazily_compiled
+@kernel(types.void, _FOUR, _FOUR, _THREE, runs_in_python=True)
 def solve(inverses: Array, links: Array, vectors: Array) -> None:
     """Λ⁻¹ times the `vectors` (B, T, D), in place, from the results of `factorise`."""
     count, steps, size = vectors.shape
@@ -67,7 +68,7 @@ def solve(inverses: Array, links: Array, vectors: Array) -> None:
                     x[t, i] += inverses[b, t, k, i] * rest[k]
 
 
-@lazily_compiled
+@kernel(types.void, *[_FOUR] * 4, runs_in_python=True)
 def invert(inverses: Array, links: Array, covariances: Array, lagged: Array) -> None:
     """The same blocks of Λ⁻¹, into arrays of zeros. Given the next step, xₜ moves by `gain` times it."""
     count, steps, size, _ = inverses.shape
@@ -100,7 +101,7 @@ def invert(inverses: Array, links: Array, covariances: Array, lagged: Array) -> 
                     own[i, j] = own[j, i] = total
 
 
-@lazily_compiled
+@kernel(types.float64, _THREE, _THREE, _FOUR, types.boolean[::1], _FOUR, runs_in_python=True)
 def forward_backward(logs: Array, shares: Array, transitions: Array, starts: Array, counts: Array) -> float:
     """From log-odds (K, B, T) and `shares`, their exps, to probabilities in `shares`. It gives the log of the normaliser.
 

@@ -48,9 +48,9 @@ class GaussianChain:
 def _factorised(algebra: Algebra, mask: Array | None, half: Array, lagged: Array) -> tuple[Array, Array, float]:
     """The results of `chain_kernels.factorise`, and the entropy."""
     own, links = _on_host(algebra, half), _on_host(algebra, lagged)
-    inverses, count = own + own.mT, float(own[..., 0].size)
+    inverses, count = np.add(own, own.mT, order="C"), float(own[..., 0].size)
     if mask is not None:
-        inverses, count = np.where(outer(mask, mask) > 0, inverses, np.eye(mask.shape[-1])), mask.sum()
+        inverses[...], count = np.where(outer(mask, mask) > 0, inverses, np.eye(mask.shape[-1])), mask.sum()
         links[:, 1:] *= outer(mask[:, 1:], mask[:, :-1])
     return inverses, links, float(0.5 * (LOG_2PI + 1) * count - chain_kernels.factorise(inverses, links))
 

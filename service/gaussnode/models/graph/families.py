@@ -10,7 +10,7 @@ from scipy.special import multigammaln
 from gaussnode.beliefs import precision
 from gaussnode.beliefs.covariance.dense import Dense
 from gaussnode.engines.linear import symmetrised
-from gaussnode.engines.protocol import Array, Namespace, fusable
+from gaussnode.engines.protocol import Array
 from gaussnode.models.graph.algebra import Algebra
 from gaussnode.models.graph.model import Variable
 from gaussnode.models.graph.named import Axes, Named
@@ -214,14 +214,9 @@ def from_log_odds(algebra: Algebra, variable: Variable, logs: Named) -> Categori
     xp, axes = algebra.xp, (variable.axes[-1], *variable.plates)
     values = algebra.grouped(logs, axes[:1], axes[1:])
     values = values - xp.max(values, axis=0)
-    shares = algebra.engine.fuse(_odds)(values)
+    # Products with a smaller share would reach the subnormal numbers, which are slow.
+    shares = xp.exp(xp.maximum(values, xp.asarray(-300.0))) * xp.astype(values > -300.0, xp.float64)
     totals = algebra.sum(shares, 0)
     shares /= totals
     entropy = algebra.sum(xp.log(totals)) - algebra.sum(algebra.engine.dot(shares, values))
     return Categorical(algebra.shaped(shares, axes), entropy)
-
-
-@fusable
-def _odds(xp: Namespace, logs: Array) -> Array:
-    """Products with smaller ones would reach the subnormal numbers, which are slow."""
-    return xp.where(logs < -300.0, 0.0, xp.exp(xp.maximum(logs, -300.0)))

@@ -107,57 +107,73 @@ class Descent:
 
 
 class GraphFit(Fit):
-    """The first start sets the mark. The others join at its first leap, and each drops out once it cannot catch up."""
+    """The first start sets the mark. The others join at its first leap, and each drops out once it cannot catch up.
+
+    Products alone tend to one optimum from any start. So they first get a quarter of the other starts, and the rest
+    only if one of those ends elsewhere.
+    """
 
     leap_period = 6
 
-    def __init__(self, sweeper: Sweeper, starts: Iterator[Start], least_gain: float) -> None:
+    def __init__(self, sweeper: Sweeper, starts: list[Start], least_gain: float) -> None:
         self.sweeper, self.starts, self.least_gain = sweeper, starts, least_gain
+        self.spare = 0 if sweeper.selectors else 3 * (len(starts) - 1) // 4
+        """How many of `starts` are held back."""
         self.racing: list[Descent] = []
         """The leader first."""
+        self.first_costs: list[float] = []
         self.pruned_at = math.inf
         """The cost at which no simpler state last won."""
-        self.first_costs: list[float] = []
+        self.centres = True
+        """Until that once fails."""
 
     def sweep(self, active: Array) -> Array:
         keep_going = self.sweeper.problem.runner.watch.keep_going
         for index, each in enumerate(self.racing):
             if not index or keep_going():
                 each.advance()
-        while not self.racing or self.racing[0].cost == math.inf:
-            if not self._enter():
-                break
-        return self._ranked()
-
-    def _enter(self) -> bool:
-        """The next start, if there is one. It stays out if its first sweep ends where another's did."""
-        if start := next(self.starts, None):
-            descent = Descent(self.sweeper, self.sweeper.swept(start.beliefs_for(self.sweeper.order), rotates=False))
-            if not any(abs(descent.cost - each) < SAME_START for each in self.first_costs):
-                self.first_costs.append(descent.cost)
-                self.racing = sorted([*self.racing, descent], key=lambda each: each.cost)
-        return start is not None
-
-    def _ranked(self) -> Array:
+        while self.starts and (not self.racing or self.racing[0].cost == math.inf):
+            self._enter()
         leader, *others = sorted(self.racing, key=lambda each: each.cost)
         _require_finite(leader)
-        others = [each for each in others if max(each.cost - leader.cost, SAME_OPTIMUM) < RACE_PATIENCE * each.pace]
-        self.racing = [leader, *others]
+        self.racing = [leader]
+        for each in others:
+            if (gap := each.cost - leader.cost) > SAME_STATE and max(gap, SAME_OPTIMUM) < RACE_PATIENCE * each.pace:
+                self.racing.append(each)
+            elif gap > SAME_OPTIMUM:
+                self.spare = 0
         return np.array([leader.cost])
 
+    def _enter(self) -> None:
+        """The next start. It stays out if its first sweep ends where another's did."""
+        first = self.starts.pop(0).beliefs_for(self.sweeper.order)
+        descent = Descent(self.sweeper, self.sweeper.swept(first, rotates=False))
+        if not any(abs(descent.cost - each) < SAME_START for each in self.first_costs):
+            self.first_costs.append(descent.cost)
+            self.racing = sorted([*self.racing, descent], key=lambda each: each.cost)
+
     def leap(self, active: Array, keep_going: Callable[[], bool]) -> Array:
+        self._centre()
         self._simplify(keep_going)
-        while keep_going() and self._enter():
-            pass
-        # A leader that has stalled waits for the others.
-        while len(self.racing) > 1 and self.racing[0].gains[-1] < self.least_gain and keep_going():
-            self.sweep(active)
+        while keep_going():
+            if len(self.starts) > self.spare:
+                self._enter()
+            elif len(self.racing) > 1 and self.racing[0].gains[-1] < self.least_gain:
+                # A leader that has stalled waits for the others.
+                self.sweep(active)
+            else:
+                break
         self._simplify(keep_going)
         leader = self.racing[0]
         for _ in range(CONFIRMING_SWEEPS if leader.gains[-1] < self.least_gain else 0):
             if not (keep_going() and leader.advance() > 1e-3 * self.least_gain):
                 break
         return np.array([leader.cost])
+
+    def _centre(self) -> None:
+        leader = self.racing[0]
+        for members in self.sweeper.symmetries if self.centres else ():
+            self.centres = any([leader.tries(each, True) for each in moves.centred(leader.beliefs, members)])
 
     def _simplify(self, keep_going: Callable[[], bool]) -> None:
         if self.racing[0].cost < self.pruned_at - SAME_STATE:
@@ -211,7 +227,7 @@ def fit(problem: Problem, stored: Stored, restarts: int, seed: int, schedule: Sc
     graph, sweeper = problem.graph, Sweeper(problem)
     rows = graph.rows.size if graph.rows else 1
     starts = (Start(problem, stored, attempt, np.random.default_rng([seed, attempt])) for attempt in range(restarts))
-    race = GraphFit(sweeper, starts, schedule.tolerance * rows)
+    race = GraphFit(sweeper, list(starts), schedule.tolerance * rows)
     outcome = converge([race], np.array([float(rows)]), schedule, problem.runner.watch)
     best = race.racing[0]
     return best.beliefs, outcome._replace(converged=outcome.converged & (not best.is_stuck))

@@ -9,8 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 from numba import types
+from numba.extending import register_jitable
 
-from gaussnode.engines.kernels.compiled import inlined, kernel, source
+from gaussnode.engines.kernels.compiled import kernel, source
 from gaussnode.engines.protocol import Array
 from gaussnode.models.graph.blocks import Block
 from gaussnode.models.graph.model import GaussianFactor, Graph, Index, Reading, Sum, Variable, axes_of
@@ -150,7 +151,7 @@ def _sigma_points(counts: Array, means: Array, scatters: Array, explained: int) 
     return points.reshape(-1, size)
 
 
-@inlined
+@register_jitable
 def _add_tile(tile: Array, sums: Array) -> None:
     products = np.dot(tile.T, tile)
     for i in range(len(sums)):
@@ -161,7 +162,7 @@ def _add_tile(tile: Array, sums: Array) -> None:
 _TABLE = types.Array(types.float64, 2, "C", readonly=True)
 
 
-@kernel(types.void, _TABLE, _TABLE, source(1), types.float64[:, ::1], types.float64[:, :, ::1])
+@kernel(types.void, _TABLE, _TABLE, source(1), types.float64[:, ::1], types.float64[:, :, ::1], runs_in_python=True)
 def _add_products(first: Array, second: Array, cells: Array, origins: Array, sums: Array) -> None:
     """Σvvᵀ in each cell. v is a row of both tables less the cell's first row, which goes in `origins`, and then 1."""
     count, size = origins.shape

@@ -6,8 +6,9 @@ the cost by E and the rough curvature of each entry.
 
 import numpy as np
 from numba import types
+from numba.extending import register_jitable
 
-from gaussnode.engines.kernels.compiled import inlined, kernel
+from gaussnode.engines.kernels.compiled import kernel
 from gaussnode.engines.protocol import Array
 
 # Where the cost is nearly flat, its curvature is taken to be this, in nats. No step is longer than LONGEST_STEP.
@@ -16,13 +17,13 @@ _NUMBER, _INDEX = types.float64, types.int64
 _TWO, _THREE, _FOUR = (types.Array(_NUMBER, rank, "C") for rank in (2, 3, 4))
 
 
-@inlined
+@register_jitable
 def _turned(left: Array, matrix: Array, right: Array) -> Array:
     result: Array = np.dot(np.dot(left, matrix), right.T)
     return result
 
 
-@inlined
+@register_jitable
 def _weighed(squares: Array, weights: Array, rate: float) -> tuple[float, Array]:
     """The cost of the squared errors, and twice its gradient by them, which is their precisions."""
     (rows, size), (height, width) = squares.shape, weights.shape
@@ -39,7 +40,7 @@ def _weighed(squares: Array, weights: Array, rate: float) -> tuple[float, Array]
     return cost, precisions
 
 
-@kernel(_NUMBER, _THREE, _FOUR, _INDEX, _FOUR, _TWO, _NUMBER)
+@kernel(_NUMBER, _THREE, _FOUR, _INDEX, _FOUR, _TWO, _NUMBER, runs_in_python=True)
 def add_prior(turns: Array, slopes: Array, side: int, spreads: Array, weights: Array, rate: float) -> float:
     """The cost of a `Prior` with no means, which adds to the `slopes`."""
     turn, size, count = turns[side], len(turns[0]), spreads.shape[1]
@@ -59,7 +60,7 @@ def add_prior(turns: Array, slopes: Array, side: int, spreads: Array, weights: A
     return cost
 
 
-@kernel(_NUMBER, _THREE, _FOUR, _INDEX, _FOUR, _TWO, _NUMBER, _INDEX, _THREE)
+@kernel(_NUMBER, _THREE, _FOUR, _INDEX, _FOUR, _TWO, _NUMBER, _INDEX, _THREE, runs_in_python=True)
 def add_matrix_prior(
     turns: Array, slopes: Array, side: int, spreads: Array, weights: Array, rate: float, plate_side: int, means: Array
 ) -> float:
@@ -105,7 +106,7 @@ def add_matrix_prior(
     return float(cost)
 
 
-@kernel(_NUMBER, _FOUR, _NUMBER, _TWO)
+@kernel(_NUMBER, _FOUR, _NUMBER, _TWO, runs_in_python=True)
 def newton_step(slopes: Array, entropy_rate: float, step: Array) -> float:
     """E for R, from a 2 × 2 system for each pair of entries (i, j) and (j, i). It gives the gain to first order."""
     size, gain, longest = len(step), 0.0, LONGEST_STEP

@@ -30,6 +30,8 @@ SAME_STATE = 0.5
 SAME_START = 0.25
 # So many more sweeps must stall too, since an accelerated one often gains much after one that gained little.
 CONFIRMING_SWEEPS = 3
+# After a gain of this share of the tolerance, none is needed.
+AT_REST = 1e-3
 # The share of a cost that may be rounding.
 ROUNDING = 1e-14
 # A plain sweep that raises the cost by this share of it has lost too many digits to show convergence.
@@ -130,7 +132,8 @@ class GraphFit(Fit):
     def sweep(self, active: Array) -> Array:
         keep_going = self.sweeper.problem.runner.watch.keep_going
         for index, each in enumerate(self.racing):
-            if not index or keep_going():
+            # A leader that has come to rest waits for the others.
+            if keep_going() if index else len(self.racing) == 1 or each.gains[-1] >= AT_REST * self.least_gain:
                 each.advance()
         while self.starts and (not self.racing or self.racing[0].cost == math.inf):
             self._enter()
@@ -159,14 +162,13 @@ class GraphFit(Fit):
             if len(self.starts) > self.spare:
                 self._enter()
             elif len(self.racing) > 1 and self.racing[0].gains[-1] < self.least_gain:
-                # A leader that has stalled waits for the others.
                 self.sweep(active)
             else:
                 break
         self._simplify(keep_going)
         leader = self.racing[0]
         for _ in range(CONFIRMING_SWEEPS if leader.gains[-1] < self.least_gain else 0):
-            if not (keep_going() and leader.advance() > 1e-3 * self.least_gain):
+            if not (keep_going() and leader.advance() > AT_REST * self.least_gain):
                 break
         return np.array([leader.cost])
 
@@ -182,8 +184,6 @@ class GraphFit(Fit):
             self.pruned_at = self.racing[0].cost
 
     def _simpler(self, descent: Descent, keep_going: Callable[[], bool]) -> Descent | None:
-        if descent.gains[-1] == math.inf and keep_going():
-            descent.advance()
         # It must also beat what going on would gain, or it wins only because this state has not settled.
         target = descent.cost - max(self.least_gain, PATIENCE * min(descent.gains[-2:]))
         for beliefs in self._candidates(descent.beliefs):
@@ -195,6 +195,8 @@ class GraphFit(Fit):
                 if trial.cost < target or not keep_going() or PATIENCE * trial.advance() < trial.cost - target:
                     break
             if trial.cost < target:
+                # One that won at once has no pace of its own yet.
+                trial.gains = descent.gains if trial.gains[-1] == math.inf else trial.gains
                 return trial
         return None
 

@@ -21,6 +21,7 @@ class Variable:
     over: Axis | None = None
     data: Array | None = None
     """On the host, with NaN for a null."""
+    has_nulls: bool = False
     latent: bool = False
     """Whether it has a belief. With `data` too, that is about its nulls."""
     fixed: bool = False
@@ -35,10 +36,6 @@ class Variable:
         if self.over is None:
             return self.plates
         return (*self.plates, self.over, self.over.twin) if self.family == "wishart" else (*self.plates, self.over)
-
-    @cached_property
-    def has_nulls(self) -> bool:
-        return self.data is not None and self.family != "input" and bool(np.isnan(self.data).any())
 
     @property
     def is_uncertain(self) -> bool:

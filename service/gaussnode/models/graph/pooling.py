@@ -6,12 +6,14 @@ sigma points of the unscented transform, two for each column, have the same thre
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numba import types
 from numba.extending import register_jitable
 
-from gaussnode.engines.kernels.compiled import kernel, source
+from gaussnode.engines.kernels.compiled import kernel, source, target
+from gaussnode.engines.linear import outer
 from gaussnode.engines.protocol import Array
 from gaussnode.models.graph.blocks import Block
 from gaussnode.models.graph.model import GaussianFactor, Graph, Index, Reading, Sum, Variable, axes_of
@@ -22,7 +24,10 @@ FEWEST_ROWS, MOST_COLUMNS, LEAST_RATIO = 2000, 128, 4
 # How much a sum of squared errors may magnify the rounding of the points.
 MOST_MAGNIFICATION = 1e6
 # So many rows of a cell are gathered, and then multiplied together.
-TILE = 128
+TILE = 64
+_TABLE = types.Array(types.float64, 2, "C", readonly=True)
+# The sums over a tile are vectorised only if they may be added in any order.
+_ANY_ORDER: dict[str, Any] = {"fastmath": {"contract", "reassoc"}}
 
 
 def pooled(graph: Graph, blocks: list[Block]) -> tuple[Graph, list[Block]]:
@@ -50,7 +55,7 @@ def _pooled(factor: GaussianFactor, rows: Axis) -> GaussianFactor | None:
     pool, standing = Axis(rows.name, cells * each_has), dict[Variable, Variable]()
     for own, part in zip(columns, np.split(points, np.cumsum(widths)[:-1], axis=1), strict=True):
         data = np.moveaxis(part.reshape(-1, *shape_of(without(own.axes, (rows,)))), 0, own.axes.index(rows))
-        standing[own] = replace(own, plates=tuple(pool if axis is rows else axis for axis in own.plates), data=data)
+        standing[own] = replace(own, plates=tuple(pool if axis is rows else axis for axis in own.plates), data=data, has_nulls=False)
     for own, values in zip(indices, np.indices(shape_of(sizes)), strict=True):
         standing[own] = replace(own, plates=(pool,), data=np.repeat(1.0 * values, each_has))
 
@@ -120,11 +125,11 @@ def _moments(tables: list[Array], cells: Array, count: int) -> tuple[Array, Arra
     """Each cell's count, its means, and its sums of products about them."""
     size = sum(each.shape[1] for each in tables)
     rest = tables[1] if len(tables) == 2 else np.hstack([np.empty((len(cells), 0)), *tables[1:]])
-    origins, sums = np.zeros((count, size)), np.zeros((count, size + 1, size + 1))
-    _add_products(np.ascontiguousarray(tables[0]), np.ascontiguousarray(rest), cells, origins, sums)
-    counts, totals = sums[:, -1, -1], sums[:, -1, :-1]
+    counts, origins, sums = np.zeros(count), np.zeros((count, size)), np.zeros((count, size + 1, size))
+    _add_rows(np.ascontiguousarray(tables[0]), np.ascontiguousarray(rest), cells, counts, origins, sums)
+    products, totals = sums[:, :-1] + np.tril(sums[:, :-1], -1).mT, sums[:, -1]
     shifts = totals / np.maximum(counts, 1)[:, None]
-    return counts, origins + shifts, sums[:, :-1, :-1] - shifts[:, :, None] * totals[:, None, :]
+    return counts, origins + shifts, products - outer(shifts, totals)
 
 
 def _sigma_points(counts: Array, means: Array, scatters: Array, explained: int) -> Array | None:
@@ -151,41 +156,46 @@ def _sigma_points(counts: Array, means: Array, scatters: Array, explained: int) 
     return points.reshape(-1, size)
 
 
-@register_jitable
-def _add_tile(tile: Array, sums: Array) -> None:
-    products = np.dot(tile.T, tile)
-    for i in range(len(sums)):
-        for j in range(len(sums)):
-            sums[i, j] += products[i, j]
+@register_jitable(**_ANY_ORDER)
+def _add_tile(tiles: Array, origins: Array, sums: Array, cell: int) -> None:
+    size = origins.shape[1]
+    for i in range(size):
+        origin, total = origins[cell, i], 0.0
+        for row in range(TILE):
+            tiles[cell, i, row] -= origin
+            total += tiles[cell, i, row]
+        sums[cell, size, i] += total
+        for j in range(i + 1):
+            total = 0.0
+            for row in range(TILE):
+                total += tiles[cell, i, row] * tiles[cell, j, row]
+            sums[cell, i, j] += total
 
 
-_TABLE = types.Array(types.float64, 2, "C", readonly=True)
-
-
-@kernel(types.void, _TABLE, _TABLE, source(1), types.float64[:, ::1], types.float64[:, :, ::1], runs_in_python=True)
-def _add_products(first: Array, second: Array, cells: Array, origins: Array, sums: Array) -> None:
-    """Σvvᵀ in each cell. v is a row of both tables less the cell's first row, which goes in `origins`, and then 1."""
+@kernel(types.void, _TABLE, _TABLE, source(1), target(1), target(2), target(3), runs_in_python=True, **_ANY_ORDER)
+def _add_rows(first: Array, second: Array, cells: Array, counts: Array, origins: Array, sums: Array) -> None:
+    """With v a row of both tables less its cell's first row, the origin: the lower triangle of Σvvᵀ, and Σv below it."""
     count, size = origins.shape
-    width, length = first.shape[1], min(TILE, len(cells) // count)
-    tiles, filled = np.ones((count, length, size + 1)), np.full(count, -1)
+    width, tiles, seen = first.shape[1], np.zeros((count, size, TILE)), np.zeros(count, np.int64)
     for row in range(len(cells)):
         if cells[row] < 0:
             continue
-        cell = np.uint64(cells[row])
-        if filled[cell] < 0:
-            filled[cell] = 0
-            for i in range(size):
-                origins[cell, i] = first[row, i] if i < width else second[row, i - width]
-        place = np.uint64(filled[cell])
+        # Unsigned indices spare Numba the test for negative ones.
+        cell = np.uint32(cells[row])
+        place = np.uint32(seen[cell] % TILE)
         for i in range(width):
-            tiles[cell, place, i] = first[row, i] - origins[cell, i]
+            tiles[cell, i, place] = first[row, i]
         for i in range(size - width):
-            at = np.uint64(width + i)
-            tiles[cell, place, at] = second[row, i] - origins[cell, at]
-        filled[cell] += 1
-        if filled[cell] == length:
-            _add_tile(tiles[cell], sums[cell])
-            filled[cell] = 0
+            tiles[cell, np.uint32(width + i), place] = second[row, i]
+        if seen[cell] == 0:
+            for i in range(size):
+                origins[cell, i] = tiles[cell, i, 0]
+        seen[cell] += 1
+        if place == TILE - 1:
+            _add_tile(tiles, origins, sums, np.int64(cell))
     for each in range(count):
-        if filled[each] > 0:
-            _add_tile(tiles[each, : filled[each]], sums[each])
+        counts[each] = seen[each]
+        for i in range(size):
+            for rest in range(seen[each] % TILE, TILE):
+                tiles[each, i, rest] = origins[each, i]
+        _add_tile(tiles, origins, sums, each)

@@ -18,7 +18,7 @@ from gaussnode.models.graph.products import Pair
 from gaussnode.models.graph.updates import update
 
 # A product starts by so many rounds of alternating least squares, which tends to the SVD of the data beneath it.
-PRODUCT_ROUNDS = 6
+PRODUCT_ROUNDS = 4
 # Meanwhile its noise is taken to be this share of that data's variance, or weak factors would be lost at once.
 PRODUCT_NOISE = 0.1
 # Damped steps that bring a log-precision to a scale of any size, and rounds that fit new rows to a sent state.

@@ -106,7 +106,7 @@ class Variables:
         if data is None and (is_index or node.type == "input"):
             raise fault((name,), f"This has no data. Send it in `data`{', or give it `probabilities`' * is_index}.")
         if data is not None:
-            variable.data = checked_data(variable, data, is_index)
+            variable.data, variable.has_nulls = checked_data(variable, data, is_index), data.has_missing
         return variable
 
     def _make_chain(self, name: str, delay: sent.DelayNode) -> None:

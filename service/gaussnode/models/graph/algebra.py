@@ -153,9 +153,11 @@ class Algebra:
             return lambda x, y: function(y, x), order
         lead, order = [batch] * bool(batch), batch + left + right
         a, b = (*lead, left, summed), (*lead, summed, right)
+        # The engine's own product is the faster for many small matrices.
+        product = self.engine.matmul if size_of(batch) > max(map(size_of, (left, summed, right))) * 4 else matmul
 
         def matrix_product(x: Array, y: Array) -> Array:
-            values: Array = call(matmul, arranged(x, first, a), arranged(y, second, b))
+            values: Array = call(product, arranged(x, first, a), arranged(y, second, b))
             return values if len(left) == len(right) == 1 >= len(batch) else self.shaped(values, order).values
 
         return matrix_product, order

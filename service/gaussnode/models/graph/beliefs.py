@@ -39,6 +39,11 @@ class Problem:
             axes = variable.plates if variable.family == "categorical" else variable.axes
             self.unknown[variable] = self.uploaded(1.0 * unknown_entries(graph, variable), axes)
 
+    def close(self) -> None:
+        """Its caches refer back to it, so the data would otherwise stay until the garbage collector came by."""
+        vars(self.algebra).clear()
+        vars(self).clear()
+
     def uploaded(self, values: Array, axes: Axes) -> Named:
         order = longest_last(axes)
         laid = np.asarray(np.transpose(values, [axes.index(axis) for axis in order]), order="C")

@@ -45,7 +45,7 @@ class Variable:
     def free(self) -> bool:
         return self.latent and not self.fixed
 
-    @cached_property
+    @property
     def whole(self) -> "Reading":
         return Reading(self, tuple(zip(self.axes, self.axes, strict=True)))
 

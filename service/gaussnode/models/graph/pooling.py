@@ -6,6 +6,7 @@ sigma points of the unscented transform, two for each column, have the same thre
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,13 +60,7 @@ def _pooled(factor: GaussianFactor, rows: Axis) -> GaussianFactor | None:
     for own, values in zip(indices, np.indices(shape_of(sizes)), strict=True):
         standing[own] = replace(own, plates=(pool,), data=np.repeat(1.0 * values, each_has))
 
-    def moved(reading: Reading) -> Reading:
-        def to(index: Index) -> Index:
-            return moved(index) if isinstance(index, Reading) else index
-
-        binding = tuple((pool, pool) if index is rows else (axis, to(index)) for axis, index in reading.binding)
-        return Reading(standing[reading.variable] if _is_along(reading, rows) else reading.variable, binding)
-
+    moved = partial(_moved, rows, pool, standing)
     weights = Variable(factor.variable.name, "input", (pool,), data=np.repeat(counts / each_has, each_has))
     return replace(
         factor,
@@ -75,6 +70,18 @@ def _pooled(factor: GaussianFactor, rows: Axis) -> GaussianFactor | None:
         known=[*map(moved, factor.known)],
         precision=factor.precision and moved(factor.precision),
     )
+
+
+def _moved(rows: Axis, pool: Axis, standing: dict[Variable, Variable], reading: Reading) -> Reading:
+    """Along the pool in place of the rows, where it reads what stands in for its variable."""
+
+    def bound(axis: Axis, index: Index) -> tuple[Axis, Index]:
+        if isinstance(index, Reading):
+            return axis, _moved(rows, pool, standing, index)
+        return (pool, pool) if index is rows else (axis, index)
+
+    variable = standing[reading.variable] if _is_along(reading, rows) else reading.variable
+    return Reading(variable, tuple(bound(*each) for each in reading.binding))
 
 
 def _is_along(reading: Reading, rows: Axis) -> bool:

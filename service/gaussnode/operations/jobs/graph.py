@@ -1,6 +1,7 @@
 """Fitting a graph, and naming what it says of each node."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 from gaussnode.batching.blocks import Results, Runner
@@ -45,10 +46,10 @@ class Plan(NamedTuple):
 
 
 def fit(plan: Plan, runner: Runner, schedule: Schedule) -> Results:
-    problem = Problem(runner, *pooled(plan.graph, plan.blocks), plan.fixed)
-    beliefs, outcome = fitting.fit(problem, plan.stored, plan.starts, plan.seed, schedule)
-    results = _nodes(beliefs, plan) if "nodes" in plan.outputs else {}
-    results |= _state(beliefs, plan) if "state" in plan.outputs else {}
+    with closing(Problem(runner, *pooled(plan.graph, plan.blocks), plan.fixed)) as problem:
+        beliefs, outcome = fitting.fit(problem, plan.stored, plan.starts, plan.seed, schedule)
+        results = _nodes(beliefs, plan) if "nodes" in plan.outputs else {}
+        results |= _state(beliefs, plan) if "state" in plan.outputs else {}
     return selected(results | outcome.single(runner.device), plan.outputs)
 
 

@@ -11,15 +11,16 @@ from benchmarks.servers import JSON, PACKED, body_of, poster
 from benchmarks.timing import heading, milliseconds, repeated, row, verdict
 from gaussnode.client import Client
 
-# The target holds where BayesPy takes over so many milliseconds.
-TARGET, SLOW = 20, 500
+# The target holds where BayesPy takes over so many milliseconds, and needs a cost no higher but for these nats.
+TARGET, SLOW, ROUNDING = 20, 500, 1e-4
+# At the smaller size BayesPy takes a second or a few, and our fixed costs weigh most.
 ROWS = {
-    models.regression: (500, 400_000),
-    models.components: (100, 1000),
-    models.mixture: (300, 20_000),
-    models.random_effects: (1000, 600_000),
-    models.state_space: (150, 1500),
-    models.hidden_markov: (300, 10_000),
+    models.regression: (400_000, 800_000),
+    models.components: (1000, 5000),
+    models.mixture: (3000, 20_000),
+    models.random_effects: (800_000, 2_000_000),
+    models.state_space: (100, 1000),
+    models.hidden_markov: (3000, 20_000),
 }
 
 
@@ -32,9 +33,9 @@ def table(seed, server):
             call = partial(client.post, "graph/fit", **own.request)
             for media_type in (JSON, PACKED):
                 with poster(server, "/v1/graph/fit?engine=cpu", body_of(own.request, media_type), media_type) as post:
-                    times.append(statistics.median(each[0] for each in repeated(post, 0.2, 3)))
+                    times.append(statistics.median(each[0] for each in repeated(post, 0.3, 3)))
             started = time.perf_counter()
             cost, peer = own.peer_fit()[1], 1e3 * (time.perf_counter() - started)
-            ratio = verdict(peer / times[1], TARGET if peer > SLOW else None)
-            name, lead = model.__name__.replace("_", " "), f"{call()['cost'] - cost:+.3f}"
-            row(name, f"{rows:,}", *times, milliseconds(call), peer, ratio, lead)
+            ratio, lead = verdict(peer / times[1], TARGET if peer > SLOW else None), call()["cost"] - cost
+            shown = f"{lead:+.4f}" if lead < ROUNDING else f"**{lead:+.4f}** (higher)"
+            row(model.__name__.replace("_", " "), f"{rows:,}", *times, milliseconds(call), peer, ratio, shown)

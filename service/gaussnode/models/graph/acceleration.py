@@ -50,7 +50,9 @@ class Accelerator:
         algebra, runner, count = beliefs.algebra, beliefs.problem.runner, len(self.history)
         others = [part for each in self.conjugates for part in beliefs.conjugates[each].sharpness()]
         sharpness = _flat(algebra, beliefs.planned(_sharpness, self.gaussians) + others)
-        ends, changes = (algebra.reshape(algebra.xp.concat(each), (count, -1)) for each in zip(*self.history, strict=True))
+        ends, changes = (
+            algebra.reshape(algebra.xp.concat(each), (count, -1)) for each in zip(*self.history, strict=True)
+        )
         changes, jumps = changes * sharpness, ends[:-1, :] - ends[-1, :]
         last, differences = changes[-1, :], changes[:-1, :] - changes[-1, :]
         gram, pulls = runner.device.download([differences @ differences.mT, differences @ last])
@@ -71,7 +73,9 @@ class Accelerator:
 
     def _at(self, beliefs: Beliefs, point: Array) -> Beliefs:
         moved, end = beliefs.copy(), 0
-        parts = iter([moved.algebra.reshape(point[end : (end := end + math.prod(each))], each) for each in self._shapes])
+        parts = iter(
+            [moved.algebra.reshape(point[end : (end := end + math.prod(each))], each) for each in self._shapes]
+        )
         for variable in self.gaussians:
             moved.means[variable] = Named(next(parts), beliefs.means[variable].axes)
         for variable in self.conjugates:
@@ -88,7 +92,9 @@ def _sharpness(beliefs: Beliefs, gaussians: tuple[Variable, ...]) -> list[Array]
     def of_variance(variance: Array) -> Array:
         return xp.where(variance > 0, 1 / xp.sqrt(variance), 0.0)
 
-    return [algebra.whole(algebra.apply(of_variance, beliefs.variance(each)), beliefs.mean(each).axes) for each in gaussians]
+    return [
+        algebra.whole(algebra.apply(of_variance, beliefs.variance(each)), beliefs.mean(each).axes) for each in gaussians
+    ]
 
 
 def _flat(algebra: Algebra, arrays: list[Array]) -> Array:

@@ -103,7 +103,7 @@ def invert(inverses: Array, links: Array, covariances: Array, lagged: Array) -> 
 
 @kernel(types.float64, _THREE, _THREE, _FOUR, types.boolean[::1], _FOUR, runs_in_python=True)
 def forward_backward(logs: Array, shares: Array, transitions: Array, starts: Array, counts: Array) -> float:
-    """From log-odds (K, B, T) and `shares`, their exps, to probabilities in `shares`. It gives the log of the normaliser.
+    """From log-odds (K, B, T) and `shares`, their exps, to probabilities in `shares`. It gives the log normaliser.
 
     `transitions` is (B or 1, T or 1, K before, K), and `counts` adds up the expected ones in the same shape.
     """
@@ -148,4 +148,4 @@ def forward_backward(logs: Array, shares: Array, transitions: Array, starts: Arr
                     counts[series, step, i, j] += both
                     total += both
                 shares[i, b, t - 1] = total
-    return normaliser + np.log(product)
+    return float(normaliser + np.log(product))

@@ -34,7 +34,9 @@ class GaussianChain:
         pairs = [Pair(variable, variable, each) for each in (False, True)]
         matrices = (*self.groups, tuple(twins(entries).values()))
         self.mask = _on_host(algebra, algebra.grouped(unknown[variable], *self.groups)) if variable in unknown else None
-        self.factors = call(_factorised, algebra, self.mask, *(algebra.grouped(half[each], *matrices) for each in pairs))
+        self.factors = call(
+            _factorised, algebra, self.mask, *(algebra.grouped(half[each], *matrices) for each in pairs)
+        )
         found = call(_inverted, self.mask, self.factors[0], self.factors[1])
         covariances = {pair: _on_device(algebra, found[at], *matrices) for at, pair in enumerate(pairs)}
         self.spread = Spread((), self.factors[2], half, covariances)

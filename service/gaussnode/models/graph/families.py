@@ -110,7 +110,10 @@ class Wishart(Conjugate):
         self._dof, self._scale = algebra.reshape(dof, (-1,)), algebra.reshape(scale, (-1, size, size))
         self._lower = engine.cholesky(self._scale)
         self._shapes = 0.5 * (self._dof[:, None] - algebra.once(_offsets, size))
-        self._digammas, self._log_pivots = engine.special.digamma(self._shapes), self.xp.log(engine.diagonal(self._lower))
+        self._digammas, self._log_pivots = (
+            engine.special.digamma(self._shapes),
+            self.xp.log(engine.diagonal(self._lower)),
+        )
         logs = algebra.sum(self._digammas - 2 * self._log_pivots, -1) / size + math.log(2)
         mean = self._dof[:, None, None] * engine.gram(engine.invert_lower(self._lower).mT, "upper")
         return algebra.shaped(mean, variable.axes), algebra.shaped(logs, variable.plates)
@@ -131,9 +134,14 @@ class Wishart(Conjugate):
         if dof > 2 * SHARP_PRIOR:
             own = precision.Wishart(self._dof, Dense(self.engine, self._scale, self._lower))
             return self.xp.sum(own.divergence_from(algebra.once(_wishart_prior, self.variable)))
-        halves, means = 0.5 * self._dof[:, None], self.engine.diagonal(algebra.reshape(self.mean.values, self._scale.shape))
+        halves, means = (
+            0.5 * self._dof[:, None],
+            self.engine.diagonal(algebra.reshape(self.mean.values, self._scale.shape)),
+        )
         of_shape = (halves - dof / 2) * self._digammas - self.engine.special.gammaln(self._shapes) - halves
-        before = sum(math.lgamma((dof - index) / 2) for index in range(size)) - 0.5 * dof * size * math.log(scale)
+        before: float = sum(math.lgamma((dof - index) / 2) for index in range(size)) - 0.5 * dof * size * math.log(
+            scale
+        )
         return algebra.sum(of_shape + (dof * self._log_pivots + scale / 2 * means)) + self._dof.size * before
 
     def coordinates(self) -> list[Array]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 
 import numpy as np
 
@@ -26,8 +27,8 @@ TRIAL_SWEEPS, PATIENCE = 12, 8
 RACE_PATIENCE, SAME_OPTIMUM = 5, 10.0
 # Simpler states are not tried again until the cost has fallen by this, in nats.
 SAME_STATE = 0.5
-# Starts whose first costs differ by less, in nats, are the same one.
-SAME_START = 0.25
+# Starts are on one path if their costs at the same age differ by less than these nats and this share of a gain.
+SAME_PATH, SAME_PATH_SHARE = 0.25, 0.005
 # So many more sweeps must stall too, since an accelerated one often gains much after one that gained little.
 CONFIRMING_SWEEPS = 3
 # After a gain of this share of the tolerance, none is needed.
@@ -36,6 +37,8 @@ AT_REST = 1e-3
 ROUNDING = 1e-14
 # A plain sweep that raises the cost by this share of it has lost too many digits to show convergence.
 LOST = 1e-6
+# A cost past this has overflowed, or has met a probability of 0.
+FAILED = -0.1 * IMPOSSIBLE
 
 
 class Sweeper:
@@ -82,6 +85,8 @@ class Descent:
         self.sweeper, self.accelerator = sweeper, Accelerator(sweeper.extrapolated)
         self.beliefs, self.cost = beliefs, _cost(beliefs)
         self.gains = [math.inf if self.cost < math.inf else 0.0]
+        self.path = [self.cost]
+        """The cost after each sweep."""
         self.is_stuck = False
 
     @property
@@ -97,6 +102,7 @@ class Descent:
         if not (guess or (self.sweeper.symmetries and self.tries(self.beliefs, True))):
             self.tries(self.beliefs, False)
         self.gains = [self.gains[-1], before - self.cost]
+        self.path.append(self.cost)
         return self.gains[-1]
 
     def tries(self, origin: Beliefs, rotates: bool) -> bool:
@@ -123,11 +129,12 @@ class GraphFit(Fit):
         """How many of `starts` are held back."""
         self.racing: list[Descent] = []
         """The leader first."""
-        self.first_costs: list[float] = []
+        self.paths: list[list[float]] = []
+        """Of each start that has entered."""
         self.pruned_at = math.inf
         """The cost at which no simpler state last won."""
         self.centres = True
-        """Until that once fails."""
+        """Until that once gains nothing."""
 
     def sweep(self, active: Array) -> Array:
         keep_going = self.sweeper.problem.runner.watch.keep_going
@@ -135,12 +142,12 @@ class GraphFit(Fit):
             # A leader that has come to rest waits for the others.
             if keep_going() if index else len(self.racing) == 1 or each.gains[-1] >= AT_REST * self.least_gain:
                 each.advance()
-        while self.starts and (not self.racing or self.racing[0].cost == math.inf):
+        while self.starts and (not self.racing or (self.racing[0].cost > FAILED and keep_going())):
             self._enter()
         leader, *others = sorted(self.racing, key=lambda each: each.cost)
         _require_finite(leader)
         self.racing = [leader]
-        for each in others:
+        for each in filter(self._is_new, others):
             if (gap := each.cost - leader.cost) > SAME_STATE and max(gap, SAME_OPTIMUM) < RACE_PATIENCE * each.pace:
                 self.racing.append(each)
             elif gap > SAME_OPTIMUM:
@@ -148,12 +155,17 @@ class GraphFit(Fit):
         return np.array([leader.cost])
 
     def _enter(self) -> None:
-        """The next start. It stays out if its first sweep ends where another's did."""
         first = self.starts.pop(0).beliefs_for(self.sweeper.order)
         descent = Descent(self.sweeper, self.sweeper.swept(first, rotates=False))
-        if not any(abs(descent.cost - each) < SAME_START for each in self.first_costs):
-            self.first_costs.append(descent.cost)
+        if self._is_new(descent):
+            self.paths.append(descent.path)
             self.racing = sorted([*self.racing, descent], key=lambda each: each.cost)
+
+    def _is_new(self, descent: Descent) -> bool:
+        """Whether it is not where an earlier start was after as many sweeps."""
+        age, earlier = len(descent.path) - 1, takewhile(lambda path: path is not descent.path, self.paths)
+        near = SAME_PATH + SAME_PATH_SHARE * (descent.gains[-1] if age else 0.0)
+        return not any(abs(path[age] - descent.cost) < near for path in earlier if age < len(path))
 
     def leap(self, active: Array, keep_going: Callable[[], bool]) -> Array:
         self._centre()
@@ -173,9 +185,11 @@ class GraphFit(Fit):
         return np.array([leader.cost])
 
     def _centre(self) -> None:
-        leader = self.racing[0]
+        leader, before = self.racing[0], self.racing[0].cost
         for members in self.sweeper.symmetries if self.centres else ():
-            self.centres = any([leader.tries(each, True) for each in moves.centred(leader.beliefs, members)])
+            for origin in moves.centred(leader.beliefs, members):
+                leader.tries(origin, True)
+        self.centres = before - leader.cost > self.least_gain
 
     def _simplify(self, keep_going: Callable[[], bool]) -> None:
         if self.racing[0].cost < self.pruned_at - SAME_STATE:
@@ -212,10 +226,10 @@ class GraphFit(Fit):
 
 
 def _require_finite(descent: Descent) -> None:
-    if descent.cost < -0.1 * IMPOSSIBLE:
+    if descent.cost < FAILED:
         return
     costs = node_costs(descent.beliefs)
-    variable = next(each for each in reversed(costs) if not abs(costs[each]) < -0.1 * IMPOSSIBLE / len(costs))
+    variable = next(each for each in reversed(costs) if not abs(costs[each]) < FAILED / len(costs))
     name, pointer = quoted(variable.name), f"/nodes/{variable.name}"
     if variable.family == "categorical" and math.isfinite(costs[variable]):
         raise refusal("out_of_range", f"{name} has a value whose probability is 0. Give it one above 0.", pointer)

@@ -19,6 +19,8 @@ MERGES_TRIED = 3
 DECISIVE = 100.0
 # A value with fewer entries than this is gone already, as is a factor whose means are this small beside their sds.
 EMPTY, FAINT = 0.5, 1e-3
+# A factor whose squared means are so many times their variances is needed.
+STRONG = 20.0
 
 
 def merged(beliefs: Beliefs, selector: Variable) -> Iterator[Beliefs]:
@@ -109,7 +111,7 @@ def thinned(beliefs: Beliefs, members: list[Turned]) -> Iterator[Beliefs]:
         parts = (algebra.contract(each, (own.axis,), axes) for each in ([mean, mean], [beliefs.variance(own.variable)]))
         signal, doubt = (runner.to_host(algebra.whole(each, (own.axis,))) for each in parts)
         strengths = np.minimum(strengths, signal / doubt)
-    if (live := strengths > FAINT).any():
+    if (live := (strengths > FAINT) & (strengths < STRONG)).any():
         trial, kept = (
             beliefs.copy(),
             runner.to_device(1.0 * (np.arange(size) != np.where(live, strengths, np.inf).argmin())),

@@ -56,7 +56,9 @@ def _pooled(factor: GaussianFactor, rows: Axis) -> GaussianFactor | None:
     pool, standing = Axis(rows.name, cells * each_has), dict[Variable, Variable]()
     for own, part in zip(columns, np.split(points, np.cumsum(widths)[:-1], axis=1), strict=True):
         data = np.moveaxis(part.reshape(-1, *shape_of(without(own.axes, (rows,)))), 0, own.axes.index(rows))
-        standing[own] = replace(own, plates=tuple(pool if axis is rows else axis for axis in own.plates), data=data, has_nulls=False)
+        standing[own] = replace(
+            own, plates=tuple(pool if axis is rows else axis for axis in own.plates), data=data, has_nulls=False
+        )
     for own, values in zip(indices, np.indices(shape_of(sizes)), strict=True):
         standing[own] = replace(own, plates=(pool,), data=np.repeat(1.0 * values, each_has))
 
@@ -163,7 +165,7 @@ def _sigma_points(counts: Array, means: Array, scatters: Array, explained: int) 
     return points.reshape(-1, size)
 
 
-@register_jitable(**_ANY_ORDER)
+@register_jitable(**_ANY_ORDER)  # type: ignore[untyped-decorator]
 def _add_tile(tiles: Array, origins: Array, sums: Array, cell: int) -> None:
     size = origins.shape[1]
     for i in range(size):
@@ -181,7 +183,7 @@ def _add_tile(tiles: Array, origins: Array, sums: Array, cell: int) -> None:
 
 @kernel(types.void, _TABLE, _TABLE, source(1), target(1), target(2), target(3), runs_in_python=True, **_ANY_ORDER)
 def _add_rows(first: Array, second: Array, cells: Array, counts: Array, origins: Array, sums: Array) -> None:
-    """With v a row of both tables less its cell's first row, the origin: the lower triangle of Σvvᵀ, and Σv below it."""
+    """The lower triangle of Σvvᵀ, with Σv below it. v is a row of both tables less its origin: its cell's first row."""
     count, size = origins.shape
     width, tiles, seen = first.shape[1], np.zeros((count, size, TILE)), np.zeros(count, np.int64)
     for row in range(len(cells)):

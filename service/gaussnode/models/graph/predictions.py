@@ -15,7 +15,9 @@ from gaussnode.models.graph.named import Axis, Named, twins
 VAST = 1e230
 
 
-def gaussian_moments(beliefs: Beliefs, graph: Graph, variable: Variable, paired: Axis | None = None) -> tuple[Named, Named]:
+def gaussian_moments(
+    beliefs: Beliefs, graph: Graph, variable: Variable, paired: Axis | None = None
+) -> tuple[Named, Named]:
     """Its mean, and its variance or its covariance along the `paired` axis. A seen entry is its data, with none.
 
     `graph` has all its rows, where that of the beliefs may have pooled them.

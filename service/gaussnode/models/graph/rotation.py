@@ -46,8 +46,8 @@ class Prior(NamedTuple):
         """The cost, which adds to the `slopes`."""
         given = turns, slopes, _side(self.turned.sign), self.spreads, self.weights, self.rate
         if self.means is None:
-            return rotation_kernels.add_prior(*given)
-        return rotation_kernels.add_matrix_prior(*given, _side(self.turned.plate_sign), self.means)
+            return float(rotation_kernels.add_prior(*given))
+        return float(rotation_kernels.add_matrix_prior(*given, _side(self.turned.plate_sign), self.means))
 
 
 def _side(sign: int) -> int:
@@ -149,7 +149,9 @@ def rotate(beliefs: Beliefs, members: list[Turned]) -> bool:
             if not own.plate
         ]
         covariances = {
-            pair: turn(each, (own.axis,) * (pair.first is own.variable) + (own.axis.twin,) * (pair.second is own.variable), 2)
+            pair: turn(
+                each, (own.axis,) * (pair.first is own.variable) + (own.axis.twin,) * (pair.second is own.variable), 2
+            )
             for pair, each in before.covariances.items()
         }
         beliefs.spreads[block] = Spread(sources, before.entropy + own.sign * entries * log_det, None, covariances)

@@ -17,13 +17,13 @@ _NUMBER, _INDEX = types.float64, types.int64
 _TWO, _THREE, _FOUR = (types.Array(_NUMBER, rank, "C") for rank in (2, 3, 4))
 
 
-@register_jitable
+@register_jitable  # type: ignore[untyped-decorator]
 def _turned(left: Array, matrix: Array, right: Array) -> Array:
     result: Array = np.dot(np.dot(left, matrix), right.T)
     return result
 
 
-@register_jitable
+@register_jitable  # type: ignore[untyped-decorator]
 def _weighed(squares: Array, weights: Array, rate: float) -> tuple[float, Array]:
     """The cost of the squared errors, and twice its gradient by them, which is their precisions."""
     (rows, size), (height, width) = squares.shape, weights.shape
@@ -57,7 +57,7 @@ def add_prior(turns: Array, slopes: Array, side: int, spreads: Array, weights: A
         for j in range(size):
             slopes[side, 0, k, j] += precisions[0, k] * rows[k, j]
             slopes[side, 1, k, j] += precisions[0, k] * diagonals[k, j]
-    return cost
+    return float(cost)
 
 
 @kernel(_NUMBER, _THREE, _FOUR, _INDEX, _FOUR, _TWO, _NUMBER, _INDEX, _THREE, runs_in_python=True)

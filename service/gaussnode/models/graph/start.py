@@ -204,7 +204,9 @@ class Start:
             half = sums.half_precision(self.beliefs, block, costs.pulls_on(self.beliefs, block, children, wary=True))
             if (own := half.get(Pair(variable, variable))) is None:
                 return None
-            seen = (algebra.contract([*map(self.beliefs.read, each.masks)], (), each.variable.axes) for each in children)
+            seen = (
+                algebra.contract([*map(self.beliefs.read, each.masks)], (), each.variable.axes) for each in children
+            )
             each_has = sum(float(each.values) for each in seen) / size_of(variable.axes)
             squares = algebra.apply(
                 lambda a: xp.where(a > 0, 0.5 * each_has / a, 0.0), self.problem.diagonal(own, variable)

@@ -56,6 +56,16 @@ def test_pooled_rows_give_the_fit_of_the_rows_themselves(post, random, monkeypat
             close(got["nodes"][name][field], own[field], 1e-4, 1e-5)
 
 
+def test_many_new_rows_are_predicted_as_a_few_are(random):
+    request = models.regression(random, ROWS).request
+    new = request | {"fixed": fit(**request)["state"], "data": request["data"] | {"y": np.full(ROWS, np.nan)}}
+    few = new | {"plates": new["plates"] | {"row": 3}, "data": {name: each[:3] for name, each in new["data"].items()}}
+    got, expected = fit(**new), fit(**few)
+    close(got["cost"], 0, 0, 1e-12)
+    for field in ("mean", "variance"):
+        close(got["nodes"]["y"][field][:3], expected["nodes"]["y"][field])
+
+
 def line(x, y, noise):
     nodes = {"x": node("input", "row"), "w": gaussian(precision=1e-2), "b": gaussian(precision=1e-20)}
     nodes["y"] = gaussian("row", None, [term("x", "w"), term("b")], noise**-2)

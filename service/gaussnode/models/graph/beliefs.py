@@ -30,7 +30,7 @@ class Problem:
         self.block_of = {variable: block for block in blocks for variable in block.variables}
         self.fixed = [self.uploaded_source(source) for source in fixed]
         self.products = cache(lambda terms, paired: list(variance_products(terms, paired, self.block_of)))
-        self.data, self.view = cache(self._data), cache(self._view)
+        self.data, self.moments, self.view = cache(self._data), cache(self._moments), cache(self._view)
         self.known, self.known_log = cache(self._known), cache(self._known_log)
         self.known_costs = {each: cost_of_data(each) for each in graph.variables}
         self.recordings = defaultdict[object, list[_Recording]](list)
@@ -63,6 +63,21 @@ class Problem:
         if variable.family == "categorical":
             return self.uploaded(values.astype(np.int64), variable.plates)
         return self.uploaded(values, variable.axes)
+
+    def _moments(self, variable: Variable) -> tuple[Array, Array]:
+        """The mean and variance of its data along the rows. Each other plate, and `over`, may have its own units."""
+        assert variable.data is not None
+        rows = self.graph.rows  # Pooled rows have an axis of their own, with the same name.
+        along = [axis for axis in variable.plates if rows and axis.name == rows.name] or variable.plates
+        dimensions, seen = tuple(map(variable.axes.index, along)), ~np.isnan(variable.data)
+
+        def average(values: Array) -> Array:
+            count = np.maximum(seen.sum(dimensions, keepdims=True), 1)
+            result: Array = np.sum(values, dimensions, where=seen, keepdims=True) / count
+            return result
+
+        mean = average(variable.data)
+        return mean, average((variable.data - mean) ** 2)
 
     def index(self, index: Index) -> Named:
         return self.algebra.positions(index) if isinstance(index, Axis) else self.known(index)

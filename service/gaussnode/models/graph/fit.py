@@ -31,7 +31,7 @@ SAME_STATE = 0.5
 SAME_PATH, SAME_PATH_SHARE = 0.25, 0.005
 # So many more sweeps must stall too, since an accelerated one often gains much after one that gained little.
 CONFIRMING_SWEEPS = 3
-# After a gain of this share of the tolerance, none is needed.
+# After a gain of this share of the tolerance, none is needed, and a leader only waits for the other starts.
 AT_REST = 1e-3
 # The share of a cost that may be rounding.
 ROUNDING = 1e-14
@@ -106,11 +106,11 @@ class Descent:
         return self.gains[-1]
 
     def tries(self, origin: Beliefs, rotates: bool) -> bool:
-        beliefs = self.sweeper.swept(origin, rotates)
+        beliefs, is_plain = self.sweeper.swept(origin, rotates), origin is self.beliefs
         if is_kept := (cost := _cost(beliefs)) <= self.cost + ROUNDING * abs(self.cost):
             self.accelerator.record(origin, beliefs)
             self.beliefs, self.cost = beliefs, min(cost, self.cost)
-        self.is_stuck = not cost < self.cost + LOST * (1 + abs(self.cost))
+        self.is_stuck = is_plain and not cost < self.cost + LOST * (1 + abs(self.cost))
         return is_kept
 
 
@@ -139,8 +139,8 @@ class GraphFit(Fit):
     def sweep(self, active: Array) -> Array:
         keep_going = self.sweeper.problem.runner.watch.keep_going
         for index, each in enumerate(self.racing):
-            # A leader that has come to rest waits for the others.
-            if keep_going() if index else len(self.racing) == 1 or each.gains[-1] >= AT_REST * self.least_gain:
+            is_waiting = len(self.racing) > 1 and each.gains[-1] < AT_REST * self.least_gain
+            if keep_going() if index else not is_waiting:
                 each.advance()
         while self.starts and (not self.racing or (self.racing[0].cost > FAILED and keep_going())):
             self._enter()
@@ -192,7 +192,8 @@ class GraphFit(Fit):
         self.centres = before - leader.cost > self.least_gain
 
     def _simplify(self, keep_going: Callable[[], bool]) -> None:
-        if self.racing[0].cost < self.pruned_at - SAME_STATE:
+        # A start that has only just entered has no pace to judge a simpler state by.
+        if self.racing[0].cost < self.pruned_at - SAME_STATE and self.racing[0].gains[-1] < math.inf:
             while simpler := self._simpler(self.racing[0], keep_going):
                 self.racing[0] = simpler
             self.pruned_at = self.racing[0].cost
@@ -200,12 +201,15 @@ class GraphFit(Fit):
     def _simpler(self, descent: Descent, keep_going: Callable[[], bool]) -> Descent | None:
         # It must also beat what going on would gain, or it wins only because this state has not settled.
         target = descent.cost - max(self.least_gain, PATIENCE * min(descent.gains[-2:]))
+        # Being simpler can save only what the lasting nodes cost, so a state that is further behind is hopeless.
+        costs = node_costs(descent.beliefs)
+        hopeless = descent.cost + SAME_OPTIMUM + sum(costs[each] for each in self.sweeper.problem.graph.lasting)
         for beliefs in self._candidates(descent.beliefs):
             if not keep_going():
                 break
             adjusted = self.sweeper.swept(beliefs, rotates=False, selects=False)
             trial = Descent(self.sweeper, self.sweeper.swept(adjusted, rotates=True))
-            for _ in range(TRIAL_SWEEPS if trial.cost < math.inf else 0):
+            for _ in range(TRIAL_SWEEPS if trial.cost < hopeless else 0):
                 if trial.cost < target or not keep_going() or PATIENCE * trial.advance() < trial.cost - target:
                     break
             if trial.cost < target:

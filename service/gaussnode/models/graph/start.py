@@ -141,7 +141,7 @@ class Start:
 
     def _first_mean(self, variable: Variable) -> Named:
         if variable.data is not None:
-            filled = np.where(np.isnan(variable.data), self._moments(variable)[0], variable.data)
+            filled = np.where(np.isnan(variable.data), self.problem.moments(variable)[0], variable.data)
             return self._uploaded(variable, filled)
         factor = next(each for each in self.graph.gaussian_factors() if each.variable is variable)
         mean = self.beliefs.means[variable] = self._uploaded(variable, 0.0)
@@ -156,21 +156,6 @@ class Start:
             mean = self.algebra.apply(lambda a, b: a + b, mean, self._uploaded(variable, draws))
         return mean
 
-    def _moments(self, variable: Variable) -> tuple[Array, Array]:
-        """The mean and variance of its data along the rows. Each other plate, and `over`, may have its own units."""
-        assert variable.data is not None
-        rows = self.graph.rows  # Pooled rows have an axis of their own, with the same name.
-        along = [axis for axis in variable.plates if rows and axis.name == rows.name] or variable.plates
-        dimensions, seen = tuple(map(variable.axes.index, along)), ~np.isnan(variable.data)
-
-        def average(values: Array) -> Array:
-            count = np.maximum(seen.sum(dimensions, keepdims=True), 1)
-            result: Array = np.sum(values, dimensions, where=seen, keepdims=True) / count
-            return result
-
-        mean = average(variable.data)
-        return mean, average((variable.data - mean) ** 2)
-
     def _scale_precision(self, factor: GaussianFactor) -> None:
         """Update a learned precision as if the factor's errors were as large as its variable could be."""
         learned: list[Block | Variable] = [factor.precision.variable] if factor.precision else []
@@ -183,12 +168,16 @@ class Start:
             return
         share = PRODUCT_NOISE if self._has_random_product(factor) else 1.0
         self.beliefs.assumed[factor] = Named(share * squares.values, squares.axes)
-        for _ in range(SCALING_STEPS if factor.log_precision else 1):
-            before = float(costs.cost_of(self.beliefs, factor).values)
+        before = np.inf
+        for _ in range(SCALING_STEPS):
             for each in learned:
                 update(self.beliefs, each)
-            if abs(float(costs.cost_of(self.beliefs, factor).values) - before) < 0.05 * size_of(factor.variable.axes):
+            if not factor.log_precision:
                 break
+            cost = float(costs.cost_of(self.beliefs, factor).values)
+            if abs(cost - before) < 0.05 * size_of(factor.variable.axes):
+                break
+            before = cost
 
     def _squared_scale(self, factor: GaussianFactor) -> Named | None:
         """Of its data. For a latent variable, a prior of this variance is worth about one observation of it."""
@@ -196,7 +185,7 @@ class Start:
         if variable in self.randomised:
             return algebra.number(1)
         if variable.data is not None:
-            squares = self._uploaded(variable, self._moments(variable)[1])
+            squares = self._uploaded(variable, self.problem.moments(variable)[1])
         else:
             block = self.problem.block_of[variable]
             readers = (each for each in self.graph.gaussian_factors() if variable in each.latents)

@@ -49,7 +49,7 @@ class GraphFitRequest(FitRequest):
     coupling: Literal["joint", "factorised"] = "joint"
     """"joint" keeps one Gaussian over the latent Gaussians that are added together. "factorised" keeps each apart."""
     restarts: Annotated[int, Field(ge=0, le=1000), WHOLE] = 4
-    """The starts that race, if a product or a latent selector needs a random one."""
+    """The most starts to try, if a product or a latent selector needs a random one."""
     seed: Seed = 0
     """One seed gives one answer."""
     posteriors: Annotated[list[Name], Field(max_length=MOST_NODES)] | None = None

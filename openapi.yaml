@@ -4099,7 +4099,7 @@ components:
           type: string
           description: '"joint" keeps one Gaussian over the latent Gaussians that are added together. "factorised" keeps each
             apart. Default: `"joint"`.'
-        restarts: {type: integer, maximum: 1000, minimum: 0, description: 'The starts that race, if a product or a latent
+        restarts: {type: integer, maximum: 1000, minimum: 0, description: 'The most starts to try, if a product or a latent
             selector needs a random one. Default: `4`.'}
         seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
             `0`.'}
@@ -8510,7 +8510,7 @@ components:
           type: string
           description: '"joint" keeps one Gaussian over the latent Gaussians that are added together. "factorised" keeps each
             apart. Default: `"joint"`.'
-        restarts: {type: integer, maximum: 1000, minimum: 0, description: 'The starts that race, if a product or a latent
+        restarts: {type: integer, maximum: 1000, minimum: 0, description: 'The most starts to try, if a product or a latent
             selector needs a random one. Default: `4`.'}
         seed: {type: integer, minimum: 0, exclusiveMaximum: 9007199254740992, description: 'One seed gives one answer. Default:
             `0`.'}

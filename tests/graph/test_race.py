@@ -1,5 +1,7 @@
-"""The starts and moves of a fit, and how it ends early."""
+"""The starts and moves of a fit, and how it ends."""
 
+import gc
+import weakref
 from functools import partial
 from itertools import count
 
@@ -103,3 +105,16 @@ def test_a_cancelled_fit_stops_at_once(random, updates):
     with pytest.raises(InterruptedError):
         watched(models.state_space(random, 40).request, Watch(checkpoint))
     assert next(calls) == updates + 1
+
+
+@pytest.mark.parametrize("model", [models.random_effects, models.components, models.hidden_markov])
+def test_a_fit_lets_go_of_its_data_with_no_garbage_collection(random, model):
+    request = model(random, 3000).request | {"max_iterations": 2}
+    data = weakref.ref(request["data"]["y"])
+    gc.disable()
+    try:
+        fit(**request)
+        del request
+        assert data() is None
+    finally:
+        gc.enable()

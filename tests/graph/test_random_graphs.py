@@ -7,6 +7,7 @@ from scipy import stats
 
 from gaussnode.engines.cpu import NumpyEngine
 from gaussnode.models.graph import costs, fit, sums
+from gaussnode.models.graph.beliefs import Problem
 from gaussnode.models.graph.families import Categorical
 from gaussnode.models.graph.gaussians import Spread
 from gaussnode.models.graph.named import Named
@@ -110,6 +111,7 @@ def test_the_cost_is_the_monte_carlo_estimate(seed, random):
 def beliefs(request, monkeypatch):
     """After two sweeps of a graph with chains and nulls, so that no message is 0 yet."""
     found, whole, seed = [], fit.fit, request.param
+    monkeypatch.setattr(Problem, "close", lambda _: None)
     monkeypatch.setattr(fit, "fit", lambda *arguments: found.append(whole(*arguments)) or found[0])
     on_cpu(
         graphs.RandomGraph(200 + seed, chains=True, nulls=seed % 2), coupling=COUPLINGS[seed % 3 == 0], max_iterations=2

@@ -44,7 +44,7 @@ class Algebra:
         self.positions = cache(lambda axis: Named(engine.xp.arange(axis.size), (axis,), True))
 
     def number(self, value: float) -> Named:
-        return Named(self.xp.asarray(float(value)), ())
+        return Named(self.xp.full((), float(value)), ())
 
     def reshape(self, values: Array, shape: tuple[int, ...]) -> Array:
         return self._bound("reshape", shape)(values)

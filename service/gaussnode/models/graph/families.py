@@ -223,7 +223,7 @@ def from_log_odds(algebra: Algebra, variable: Variable, logs: Named) -> Categori
     values = algebra.grouped(logs, axes[:1], axes[1:])
     values = values - xp.max(values, axis=0)
     # Products with a smaller share would reach the subnormal numbers, which are slow.
-    shares = xp.exp(xp.maximum(values, xp.asarray(-300.0))) * xp.astype(values > -300.0, xp.float64)
+    shares = xp.exp(xp.maximum(values, xp.full((), -300.0))) * xp.astype(values > -300.0, xp.float64)
     totals = algebra.sum(shares, 0)
     shares /= totals
     entropy = algebra.sum(xp.log(totals)) - algebra.sum(algebra.engine.dot(shares, values))

@@ -49,11 +49,9 @@ class Kernel:
         with self._lock:
             if self._compiled is None:
                 compiled = self._dispatcher()
-                if self._signature is not None:
-                    entry = compiled.compile(self._signature)
-                    compiled.disable_compile()
-                    compiled = compiled if self._checks_types else entry
-                self._compiled = compiled
+                entry = compiled.compile(self._signature)
+                compiled.disable_compile()
+                self._compiled = compiled if self._checks_types else entry
             return self._compiled
 
     def load_if_cached(self) -> bool:

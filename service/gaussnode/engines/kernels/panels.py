@@ -15,6 +15,7 @@ from numba.extending import overload
 from gaussnode.engines.kernels.compiled import inlined
 from gaussnode.engines.kernels.vectors import (
     BYTES,
+    HAS_AVX512,
     LANES,
     Address,
     Vector,
@@ -31,11 +32,12 @@ from gaussnode.engines.kernels.vectors import (
 from gaussnode.engines.protocol import Array
 
 FULL, LOWER, UPPER = 0, 1, 2
-# A tile of TILE × TILE sums fills half of the registers, and takes one load for every two multiply-adds.
+# A tile of TILE × TILE sums takes one load for every two multiply-adds.
 TILE = 4
 # How many bytes early a stream from main memory is asked for. Masked loads do not start the processor's own prefetch.
 AHEAD = 4096
 Four = tuple[Vector, Vector, Vector, Vector]
+Tile = tuple[Four, Four, Four, Four]
 Rows = tuple[int, int, int, int]
 
 
@@ -175,14 +177,33 @@ def add_times(sums: Four, factor: Vector, values: Four) -> Four:
 
 
 @inlined
-def tile_products(left: Panel, i: Rows, right: Panel, j: Rows, start: int, stop: int) -> tuple[Four, Four, Four, Four]:
-    """Σₖ left[i, k]·right[j, k], for four rows of each."""
+def _whole_tile(left: Panel, i: Rows, right: Panel, j: Rows, start: int, stop: int) -> Tile:
     a = b = c = d = zeros()
     for k in range(start, stop):
         column = right[j[0], k], right[j[1], k], right[j[2], k], right[j[3], k]
         a, b = add_times(a, left[i[0], k], column), add_times(b, left[i[1], k], column)
         c, d = add_times(c, left[i[2], k], column), add_times(d, left[i[3], k], column)
     return a, b, c, d
+
+
+@inlined
+def _quarter(left: Panel, i: tuple[int, int], right: Panel, j: tuple[int, int], start: int, stop: int) -> Four:
+    a, b, c, d = zeros()
+    for k in range(start, stop):
+        upper, lower, first, second = left[i[0], k], left[i[1], k], right[j[0], k], right[j[1], k]
+        a, b, c, d = a + upper * first, b + upper * second, c + lower * first, d + lower * second
+    return a, b, c, d
+
+
+@inlined
+def _tile_by_quarters(left: Panel, i: Rows, right: Panel, j: Rows, start: int, stop: int) -> Tile:
+    a, b = _quarter(left, i[:2], right, j[:2], start, stop), _quarter(left, i[2:], right, j[:2], start, stop)
+    c, d = _quarter(left, i[:2], right, j[2:], start, stop), _quarter(left, i[2:], right, j[2:], start, stop)
+    return a[:2] + c[:2], a[2:] + c[2:], b[:2] + d[:2], b[2:] + d[2:]
+
+
+# Σₖ left[i, k]·right[j, k], for four rows of each. Either way, the sums in hand fill half of the registers.
+tile_products = _whole_tile if HAS_AVX512 else _tile_by_quarters
 
 
 @inlined

@@ -11,12 +11,15 @@ from types import FunctionType
 from typing import Any, TypeAlias, cast
 
 from llvmlite import ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 8
 BYTES = 8 * LANES
+# With AVX-512 the registers hold 32 vectors. With AVX2 or on ARM they hold 8, since each vector takes several.
+HAS_AVX512 = "+avx512f" in (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES)
 
 # Eight doubles, integers or truth values. A plain number beside one stands for itself in every lane.
 Vector: TypeAlias = Any

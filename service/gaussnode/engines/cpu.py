@@ -20,6 +20,8 @@ SHARE_ROWS = 1024
 SHORT_VECTOR = 48
 # Past this many columns, BLAS sums their products faster than the kernel.
 WIDEST_SUMMED = 176
+# Every few points meet all the matrices that the kernel is given, so it gets no more than stay in the cache.
+CACHED_NUMBERS = 2**20
 _NO_WEIGHTS = np.empty((1, 0))
 
 
@@ -54,7 +56,10 @@ class NumpyEngine(PlainEngine):
 
         def of_rows(centres: Array, rows: Array) -> Array:
             norms = np.empty((common_batch(matrices, centres), len(rows)))
-            points.squared_norms(in_row_order, TRIANGLES[kind], centres, _along_memory(rows), norms)
+            laid, step = _along_memory(rows), max(CACHED_NUMBERS // rows.shape[1] ** 2, 1)
+            for items in (slice(start, start + step) for start in range(0, len(norms), step)):
+                maps, own = (each if len(each) == 1 else each[items] for each in (in_row_order, centres))
+                points.squared_norms(maps, TRIANGLES[kind], own, laid, norms[items])
             return norms.T
 
         return of_rows

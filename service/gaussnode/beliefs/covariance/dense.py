@@ -1,6 +1,9 @@
 """Covariances that are held as full matrices or Cholesky factors. Each other view is computed on first use."""
 
+from collections.abc import Callable
 from typing import NamedTuple
+
+import numpy as np
 
 from gaussnode.batching.items import redone, take_items
 from gaussnode.beliefs.covariance.base import FAR_FROM_SINGULAR, Definite, row_norms, triangularised
@@ -13,6 +16,10 @@ from gaussnode.engines.protocol import Array, Engine, Norms
 LARGEST_INVERTED = 400
 # More points than this repay inverting a factor for them.
 FEW_POINTS = 64
+# From this dimension, a few random vectors (probes) bound the inverse's diagonal far faster than it can be computed.
+PROBING_PAYS = 200
+# The chance that the mean of so many squared normal draws is under 1/PROBE_MARGIN is below 10⁻²¹.
+PROBES, PROBE_MARGIN = 16, 1e3
 
 
 class _Full(Definite):
@@ -66,6 +73,23 @@ class Factored(_Full):
         return self.engine.dot(self.inverse_root().mT, self.inverse_root().mT)
 
     @once
+    def inverse_diagonal_bound(self) -> Array:
+        """For standard normal z, entry i of L⁻ᵀz has the variance A⁻¹ᵢᵢ."""
+        probes = self.engine.xp.asarray(np.random.default_rng(0).standard_normal((1, self.dimension, PROBES)))
+        solved = self.engine.solve_lower(self.root(), probes, transposed=True)
+        return PROBE_MARGIN / PROBES * self.engine.dot(solved, solved)
+
+    def inverse_diagonal_passes(self, is_small: Callable[[Array], Array]) -> Array:
+        """`is_small(inverse_diagonal())`, with no inverse if even a bound on it is small enough."""
+        if self.dimension >= PROBING_PAYS and all_true(self.engine, passed := is_small(self.inverse_diagonal_bound())):
+            return passed
+        return is_small(self.inverse_diagonal())
+
+    def has_inflations_below(self, limit: float) -> Array:
+        """For each item (B)."""
+        return self.inverse_diagonal_passes(lambda each: self.engine.xp.max(self.diagonal() * each, axis=-1) < limit)
+
+    @once
     def inverse_cholesky(self) -> Array:
         return triangularised(self.engine, self.inverse_root().mT)
 
@@ -105,7 +129,7 @@ class Factored(_Full):
     def is_far_from_singular(self) -> Array:
         # The determinant of the correlations needs no inverse, and no variance inflation is over its reciprocal.
         proved = self.engine.xp.prod(self.unexplained(), axis=-1) > 1 / FAR_FROM_SINGULAR
-        return proved if all_true(self.engine, proved) else proved | super().is_far_from_singular()
+        return proved if all_true(self.engine, proved) else proved | self.has_inflations_below(FAR_FROM_SINGULAR)
 
     def take(self, items: Array) -> "Factored":
         return Factored(self.engine, take_items(self.engine, self.root(), items))
@@ -187,8 +211,10 @@ class Spanned(Factored):
 
     def is_far_from_singular(self) -> Array:
         # The inverse is no larger than the noise's, which bounds the inflations with no need to factorise.
-        engine = self.engine
-        if self.noise and all_true(engine, self.diagonal() * self.noise.dense.inverse_diagonal() < FAR_FROM_SINGULAR):
+        engine, variances = self.engine, self.diagonal()
+        if self.noise and all_true(
+            engine, self.noise.dense.inverse_diagonal_passes(lambda each: variances * each < FAR_FROM_SINGULAR)
+        ):
             return engine.xp.ones(1, dtype=engine.xp.bool)
         return Dense(engine, self.matrix()).is_far_from_singular()
 

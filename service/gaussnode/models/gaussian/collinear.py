@@ -6,7 +6,7 @@ from gaussnode.batching.blocks import Runner
 from gaussnode.beliefs.covariance import checks
 from gaussnode.beliefs.covariance.dense import Dense
 from gaussnode.beliefs.summary import Summary, merge
-from gaussnode.engines.arrays import any_true
+from gaussnode.engines.arrays import all_true
 from gaussnode.engines.linear import diagonal_matrix
 from gaussnode.engines.protocol import Array, Namespace
 
@@ -63,12 +63,13 @@ def _rows_of(runner: Runner, x: Array, weights: Array | None, item: int) -> Arra
 def lost_in_rounding(runner: Runner, x: Array, weights: Array | None, mean: Array, covariance: Dense) -> Array | None:
     """Marks (B, D) the columns that earlier ones determine, to within the float32 rounding that the rows show."""
     engine, xp = runner.device, runner.device.xp
-    variances, precisions = covariance.diagonal(), covariance.inverse_diagonal()
+    variances, most = covariance.diagonal(), 1 / (ARITHMETIC * FLOAT32_VARIANCE)
+    squares = mean * mean + variances
     # A direction with less variance than its rounding brings these sums to 1. The first is a quick bound.
-    if not any_true(engine, engine.dot(mean * mean + variances, precisions) >= 1 / (ARITHMETIC * FLOAT32_VARIANCE)):
+    if all_true(engine, covariance.inverse_diagonal_passes(lambda each: engine.dot(squares, each) < most)):
         return None
     slack = _rounding_variances(xp, mean, variances)
-    suspect = engine.dot(slack, precisions) >= 1
+    suspect = engine.dot(slack, covariance.inverse_diagonal()) >= 1
     rounded = np.zeros(slack.shape, bool)
     for item in np.flatnonzero(runner.to_host(suspect)).tolist():
         runner.watch.checkpoint()

@@ -41,7 +41,7 @@ def estimate(
         count = float(with_batch(engine, summary.total, covariance.batch)[item])
         return _diagnosis(runner.to_host(matrix[item, ...]), column, count)
 
-    singular = ~(SUMMING_MARGIN * checks.pivot_tolerance(covariance.dimension) * covariance.largest_inflation() < 1)
+    singular = ~covariance.has_inflations_below(1 / (SUMMING_MARGIN * checks.pivot_tolerance(covariance.dimension)))
     if any_true(engine, singular):
         weakest = checks.weakest_pivots(covariance) & singular[:, None]
         status += overflowing(engine, summary.scatter) + failing(engine, weakest, "degenerate_data", diagnosis)

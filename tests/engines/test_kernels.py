@@ -78,13 +78,37 @@ def test_one_entry_out_of_place_is_seen(seed):
 @pytest.mark.parametrize("seed", range(60))
 def test_sums_of_points(seed):
     random = np.random.default_rng(seed)
-    count, rows, size = random.choice([1, 3]), random.choice([1, 7, 8, 129, 1000]), random.choice([*SIZES, 180])
+    count, rows, size = random.choice([1, 3]), random.choice([1, 7, 8, 129, 1000]), random.choice(SIZES)
     x, centres = random.normal(size=(random.choice([1, count]), rows, size)), random.normal(size=(count, size))
     weights = np.maximum(random.normal(size=(count, rows)), 0) if seed % 3 else None
     for full in (False, True):
         got = ENGINE.centred_sums(in_any_layout(random, x), centres, weights, full)
         for one, other in zip(got, plain.centred_sums(x, centres, weights, full), strict=True):
             close(one, other)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("size", [177, 191, 192, 205])
+@pytest.mark.parametrize("rows", [1, 96, 200])
+def test_sums_of_wide_points(before_a_closed_page, random, rows, size):
+    x, centres = random.normal(size=(1, rows, size)), before_a_closed_page(random.normal(size=(2, size)))
+    counts, overflowing = random.integers(4, size=(2, rows)).astype(float), x.copy()
+    counts[:, 0], overflowing[:, 0] = 0, np.inf
+    for given, weights in ((before_a_closed_page(x), None), (in_any_layout(random, overflowing), counts)):
+        got, expected = (
+            ENGINE.centred_sums(given, centres, weights, True),
+            plain.centred_sums(x, centres, weights, True),
+        )
+        assert (got.total == expected[0]).all()
+        assert (got.second == got.second.mT).all()
+        close(got.first, expected[1])
+        close(got.second, expected[2])
+
+
+def test_norms_under_more_matrices_than_the_cache_holds(random):
+    lower, centres, x = np.tril(random.normal(size=(5, 700, 700))), *random.normal(size=(2, 5, 700))
+    for maps, own in ((lower, centres), (lower[:1], centres), (lower, centres[:1])):
+        close(ENGINE.squared_norms(maps, "lower")(own, x), plain.squared_norms(maps, "lower", own, x))
 
 
 @pytest.fixture

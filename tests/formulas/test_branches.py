@@ -13,7 +13,7 @@ from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.models.mixture import assignment
 from gaussnode.nodes import grid
 from gaussnode.operations.jobs import divergences, scores
-from tests.support.gaussians import draw, exact, exact_kl, exact_log_density, refused, rounded
+from tests.support.gaussians import close, draw, exact, exact_kl, exact_log_density, refused, rounded
 
 
 @pytest.fixture
@@ -150,6 +150,45 @@ def test_results_that_are_far_from_singular_are_not_checked(post, forbid, random
     forbid(dense.Dense, "is_far_from_singular")
     got, linear = post("gaussian/affine", gaussian=given, matrix=matrix, noise_covariance=noise), exact(matrix)
     assert error_in_sds(got["gaussian"], linear * mean, linear * covariance * linear.T + exact(noise)) < 1e-14
+
+
+def test_probes_alone_clear_large_matrices_that_are_far_from_singular(post, forbid, random):
+    size = 2 * dense.PROBING_PAYS
+    first, second, x = one(random, size), one(random, size), random.normal(size=(2 * size, size))
+    (a, b), kept = (each["covariance"] for each in (first, second)), list(range(0, size, 2))
+    forbid(dense.Factored, "inverse_root")
+    for route, request, expected in (
+        ("marginal", {"gaussian": first, "indices": kept}, a[::2, ::2]),
+        ("affine", {"gaussian": first, "matrix": np.eye(size), "noise_covariance": b}, a + b),
+        ("product", {"factors": [first, second]}, a @ np.linalg.solve(a + b, b)),
+        ("fit", {"x": x}, np.cov(x.T, ddof=0)),
+    ):
+        close(post(f"gaussian/{route}", **request)["gaussian"]["covariance"], expected)
+
+
+def test_probes_need_their_margin_to_find_each_inflation_that_is_just_over_a_limit(run, monkeypatch, random):
+    size = dense.PROBING_PAYS
+    lower = np.tile(np.eye(size), (12, 1, 1))
+    lower[np.arange(12), np.arange(12) + 100, np.arange(12)] = 1e3
+    lower *= 10.0 ** random.uniform(-100, 100, (12, size, 1))
+
+    def passing(limit):
+        def job(runner, factor):
+            return {"": dense.Factored(runner.device, factor).has_inflations_below(limit)}
+
+        return sum(run(job, each[None])[""].item() for each in lower)
+
+    assert (passing(0.99e6), passing(1.01e6)) == (0, 12)
+    monkeypatch.setattr(dense, "PROBE_MARGIN", 1.0)
+    assert passing(0.99e6) > 0
+
+
+def test_a_wide_fit_refuses_a_column_that_the_others_determine(post, random):
+    x = random.normal(size=(500, dense.PROBING_PAYS))
+    x[:, 7] = x[:, 150] - x[:, 3]
+    for rows in (x, x.astype(np.float32).astype(float)):
+        with refused("degenerate_data", says="Column 150 is a linear combination of columns"):
+            post("gaussian/fit", x=rows)
 
 
 def test_a_reordered_marginal_needs_its_bound(post, needs):

@@ -36,6 +36,9 @@ def centred_sums(runner: Runner, x: Array, weights: Array | None, full: bool = T
     total, first, _ = engine.centred_sums(*sample, False)
     centre = share_of(engine, first, total[:, None])
     width = engine.points_width(centre.shape[0], x.shape[2])
+    # Each block's matrix of sums is written out and added up, which only a block of many rows repays.
+    while full and width > 1 and engine.rows_per_block(width) < 2 * x.shape[2]:
+        width //= 2
 
     def about_centre(rows: Array, shares: Array | None) -> Results:
         return engine.centred_sums(rows, centre, shares, full)._asdict()

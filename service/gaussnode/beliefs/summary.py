@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gaussnode.engines.arrays import share_of
+from gaussnode.engines.arrays import any_true, share_of
 from gaussnode.engines.linear import outer
 from gaussnode.engines.protocol import Array, Engine
 
@@ -31,7 +31,9 @@ def recentred(engine: Engine, total: Array, centre: Array, first: Array, second:
     """From Σw d and Σw ddᵀ, with d = x − `centre`."""
     xp = engine.xp
     shift = share_of(engine, first, total[:, None])
-    scatter = second - total[:, None, None] * outer(shift, shift)
+    between = shift * xp.sqrt(total)[:, None]
+    scatter = second - outer(between, between)
     # All that is left of a constant column is the rounding of this subtraction.
-    constant = engine.diagonal(scatter) < 1e-12 * engine.diagonal(second)
-    return Summary(total, centre + shift, xp.where(constant[:, :, None] | constant[:, None, :], 0.0, scatter))
+    if any_true(engine, constant := engine.diagonal(scatter) < 1e-12 * engine.diagonal(second)):
+        scatter = xp.where(constant[:, :, None] | constant[:, None, :], 0.0, scatter)
+    return Summary(total, centre + shift, scatter)

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from gaussnode.engines import composed
 from gaussnode.engines import matrices as on_matrices
 from gaussnode.engines.arrays import common_batch
 from gaussnode.engines.batch_last import empty_batch, turn
 from gaussnode.engines.kernels import layouts, points
 from gaussnode.engines.kernels.fusion import fused
+from gaussnode.engines.kernels.panels import TILE
+from gaussnode.engines.kernels.vectors import LANES
 from gaussnode.engines.matrices import LARGEST_IN_LANES, TRIANGLES
 from gaussnode.engines.plain import BLOCK_NUMBERS, WIDE_BLOCK_NUMBERS, PlainEngine
 from gaussnode.engines.protocol import Array, LinearMap, Norms, Sums
@@ -18,7 +19,7 @@ from gaussnode.engines.protocol import Array, LinearMap, Norms, Sums
 SHARE_ROWS = 1024
 # Vectors with up to this many numbers are turned batch-last, so that NumPy's inner loops run along the batch.
 SHORT_VECTOR = 48
-# Past this many columns, BLAS sums their products faster than the kernel.
+# Past this many columns, their products are summed faster with a coordinate to each lane.
 WIDEST_SUMMED = 176
 # Every few points meet all the matrices that the kernel is given, so it gets no more than stay in the cache.
 CACHED_NUMBERS = 2**20
@@ -71,7 +72,7 @@ class NumpyEngine(PlainEngine):
     def centred_sums(self, rows: Array, centres: Array, weights: Array | None, full: bool) -> Sums:
         count, size = common_batch(rows, centres, *([] if weights is None else [weights])), rows.shape[2]
         if full and count and size > WIDEST_SUMMED:
-            return _wide_sums(self, rows, centres, weights, count)
+            return _wide_sums(rows, centres, weights, count)
         sums = empty_batch(count, size + 1 if full else 2, size + 1)
         shares = _NO_WEIGHTS if weights is None else np.ascontiguousarray(weights)
         points.centred_sums(_along_memory(rows), centres, shares, full, sums)
@@ -88,12 +89,14 @@ def _along_memory(rows: Array) -> Array:
     return rows if 8 in rows.strides[-2:] else rows.copy()
 
 
-def _wide_sums(engine: NumpyEngine, rows: Array, centres: Array, weights: Array | None, count: int) -> Sums:
-    """An item at a time, so that only one item's deviations are held."""
-
-    def of_item(item: int) -> Sums:
-        shares = None if weights is None else weights[item % len(weights)][None]
-        x, centre = rows[item % len(rows)][None], centres[item % len(centres)][None]
-        return composed.centred_sums(engine, x, centre, shares, True)
-
-    return of_item(0) if count == 1 else Sums(*map(np.concatenate, zip(*map(of_item, range(count)), strict=True)))
+def _wide_sums(rows: Array, centres: Array, weights: Array | None, count: int) -> Sums:
+    size, tile = rows.shape[2], TILE * LANES
+    padded, shares = (size // tile + 1) * tile, _NO_WEIGHTS if weights is None else weights
+    # A longer row keeps the rows out of each other's cache sets.
+    sums, inputs = np.zeros((count, padded, padded + LANES)), (*map(np.ascontiguousarray, (rows, centres)), shares)
+    for item, own in enumerate(sums):
+        points.wide_sums(*(each[item % len(each)] for each in inputs), own)
+        layouts.mirror_upper(own[:size, :size])
+    # The kernel takes the root of each weight, which would leave a count of rows inexact.
+    total = sums[:, size, size] if weights is None else np.broadcast_to(weights.sum(axis=1), count)
+    return Sums(total, sums[:, :size, size], sums[:, :size, :size])

@@ -16,7 +16,8 @@ def diagonal_matrix(engine: Engine, diagonal: Array) -> Array:
 
 def symmetrised(matrices: Array) -> Array:
     # Halving first keeps the sum from overflowing.
-    return 0.5 * matrices + 0.5 * matrices.mT
+    halves = 0.5 * matrices
+    return halves + halves.mT
 
 
 def weighted_gram(engine: Engine, columns: Array, weights: Array) -> Array:

@@ -111,6 +111,18 @@ def shared(matrices: Array, item: int) -> Panel:
 
 
 @inlined
+def along_rows(matrix: Array) -> Panel:
+    """A matrix whose rows lie along memory, with each eight columns as a vector."""
+    return _Owned(address_of(matrix), matrix.strides[0])
+
+
+@inlined
+def by_lane(panel: Panel, row: int) -> Panel:
+    """One row of a panel, as a shared matrix with a row for each lane."""
+    return _Shared(panel.address + row * panel.row_bytes, 8, BYTES)
+
+
+@inlined
 def new_panel(rows: int, columns: int) -> tuple[Panel, Array]:
     """A panel, and the memory that holds it: hand that to `release` after the panel's last use."""
     # It starts on a cache line, and an odd length keeps the rows out of each other's cache sets.

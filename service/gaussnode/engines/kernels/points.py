@@ -15,7 +15,9 @@ from gaussnode.engines.kernels.panels import (
     UPPER,
     Four,
     Panel,
+    along_rows,
     below,
+    by_lane,
     four_from,
     get_four,
     load_lanes,
@@ -45,6 +47,8 @@ from gaussnode.engines.protocol import Array
 
 # The vectors of points that `centred_sums` adds up in registers before it goes back to its totals.
 RUN = 16
+# The same for `wide_sums`, in points.
+WIDE_RUN = 96
 # As a triangle: W is the inverse of the lower one that is given.
 SOLVE = -1
 _GROUPS = (0, 1, 2, 3)
@@ -202,6 +206,37 @@ def centred_sums(points: Array, centres: Array, weights: Array, full: bool, sums
                     sums[item, j, i] = total
     release(memory)
     release(more_memory)
+
+
+@kernel(types.void, source(2), source(1), source(1), target(2))
+def wide_sums(points: Array, centre: Array, weights: Array, sums: Array) -> None:
+    """Add Σ w·uuᵀ, with u = (x − c, 1), to the upper triangle of `sums`. No `weights` are all ones.
+
+    With so many sums, a lane takes a coordinate and not a point. Rows lie along memory, and those of `sums` are
+    padded to whole tiles.
+    """
+    (count, size), groups, totals = points.shape, len(sums) // LANES, along_rows(sums)
+    run, memory = new_panel(groups, WIDE_RUN)
+    for start in range(0, count, WIDE_RUN):
+        length = min(WIDE_RUN, count - start)
+        for k in range(length):
+            root = math.sqrt(weights[start + k]) if len(weights) else 1.0
+            x = address_of(points) + (start + k) * points.strides[0]
+            for group in range(groups):
+                at, left = group * BYTES, size - group * LANES
+                prefetch(x + 2 * points.strides[0] + at)
+                deviation = load_lanes(x + at, left) - load_lanes(address_of(centre) + at, left)
+                run[group, k] = root * deviation if root > 0 else repeated(0.0)
+            below(run, size // LANES).address[k * LANES + size % LANES] = root
+        for group in range(0, groups, TILE):
+            j = four_from(group, groups)
+            for row in range(0, min(size + 1, (group + TILE) * LANES), TILE):
+                for each in range(TILE * TILE):
+                    prefetch(below(totals, row + each // TILE).address + (group + each % TILE) * BYTES)
+                tile = tile_products(by_lane(run, row // LANES), four_from(row % LANES, LANES), run, j, 0, length)
+                for each in range(TILE):
+                    put_four(totals, row + each, j, _plus(get_four(totals, row + each, j), tile[each]))
+    release(memory)
 
 
 @kernel(types.void, types.Array(types.float64, 2, "C", readonly=True), types.Array(types.float64, 2, "C"))

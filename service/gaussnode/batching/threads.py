@@ -12,21 +12,41 @@ T = TypeVar("T")
 
 
 @cache
-def _pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, "gaussnode-block", partial(np.seterr, all="ignore"))
+def _pool(helpers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(helpers, "gaussnode-block", partial(np.seterr, all="ignore"))
+
+
+def _run_here(task: Callable[[], T]) -> Future[T]:
+    """A failure is kept until the task's turn, so that the first in order is the one that is reported."""
+    done: Future[T] = Future()
+    try:
+        done.set_result(task())
+    except Exception as error:
+        done.set_exception(error)
+    try:
+        return done
+    finally:
+        # An error holds this frame. A cycle would keep the request's arrays alive until the collector ran.
+        del done
 
 
 def in_order(tasks: Sequence[Callable[[], T]], threads: int) -> Iterator[T]:
-    """The results of independent tasks. Only a few are queued at a time, so that results do not pile up."""
+    """The results of independent tasks. Only a few are queued at a time, so that results do not pile up.
+
+    The caller is one of the `threads`. If it only waited, each result would wake it to compete for a core and the GIL.
+    """
     if threads == 1 or len(tasks) == 1:
         yield from (task() for task in tasks)
         return
     queued: deque[Future[T]] = deque()
     try:
-        for index, task in enumerate(tasks):
-            queued.extend(map(_pool(threads).submit, tasks[index + len(queued) : index + 2 * threads]))
+        for index in range(len(tasks)):
+            queued.extend(map(_pool(threads - 1).submit, tasks[index + len(queued) : index + 3 * threads]))
             # A task that no thread has begun runs here. So nothing waits for a pool that is busy, even in the pool.
-            yield task() if (future := queued.popleft()).cancel() else future.result()
+            for ahead in range(len(queued)):
+                if not queued[0].done() and queued[ahead].cancel():
+                    queued[ahead] = _run_here(tasks[index + ahead])
+            yield queued.popleft().result()
     finally:
-        for future in queued:
-            future.cancel()
+        while queued:
+            queued.pop().cancel()

@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 # --inexact keeps what another target installed, such as CuPy.
 RUN := $(UV) run --locked --inexact $(if $(EXTRA),--extra $(EXTRA))
 
-.PHONY: install serve example test lint format openapi test-kernels test-processors test-oldest test-gpu test-load test-page test-clients test-deploy benchmark survey
+.PHONY: install serve example test lint format openapi test-kernels test-processors test-arm test-oldest test-gpu test-load test-page test-clients test-deploy benchmark survey
 
 $(UV):
 	$(PYTHON) -m venv .tools
@@ -45,6 +45,17 @@ test-processors: $(UV)
 	for name in x86-64 haswell; do \
 	  NUMBA_CPU_NAME=$$name NUMBA_CPU_FEATURES= $(RUN) pytest -q -n 2 tests/engines tests/formulas || exit; \
 	done
+
+# Tests that between them run every CPU kernel, on an emulated ARM server. Needs x86-64 Debian and micromamba.
+test-arm: $(UV)
+	.ci/arm -k "not strict and not blocks" $(ARGS) tests/engines/test_kernels.py tests/formulas \
+	  tests/graph/test_models.py::test_a_chain_with_known_parameters_is_exact_and_forecasts \
+	  tests/graph/test_models.py::test_a_hidden_markov_chain_with_known_parameters_is_the_sum_over_its_paths \
+	  tests/operations/test_probability.py::test_many_gaussians_agree_with_scipy \
+	  tests/operations/test_series.py::test_the_smoother_gives_the_covariance_of_neighbours \
+	  tests/operations/test_series_fit.py::test_the_nile_has_durbin_and_koopmans_variances_from_any_start \
+	  tests/operations/test_volatility.py::test_the_path_and_cost_against_an_exact_grid_smoother \
+	  tests/wire/test_readers.py::test_every_number_is_rounded_as_python_rounds_it
 
 # The tests again, on the oldest version of each dependency that pyproject.toml allows.
 test-oldest: $(UV)

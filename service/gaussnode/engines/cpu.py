@@ -92,8 +92,9 @@ def _along_memory(rows: Array) -> Array:
 def _wide_sums(rows: Array, centres: Array, weights: Array | None, count: int) -> Sums:
     size, tile = rows.shape[2], TILE * LANES
     padded, shares = (size // tile + 1) * tile, _NO_WEIGHTS if weights is None else weights
+    inputs = [each if each.strides[-1] == 8 else each.copy() for each in (rows, centres)] + [shares]
     # A longer row keeps the rows out of each other's cache sets.
-    sums, inputs = np.zeros((count, padded, padded + LANES)), (*map(np.ascontiguousarray, (rows, centres)), shares)
+    sums = np.zeros((count, padded, padded + LANES))
     for item, own in enumerate(sums):
         points.wide_sums(*(each[item % len(each)] for each in inputs), own)
         layouts.mirror_upper(own[:size, :size])

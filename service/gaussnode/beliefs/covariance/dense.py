@@ -74,7 +74,7 @@ class Factored(_Full):
 
     @once
     def inverse_diagonal_bound(self) -> Array:
-        """For standard normal z, entry i of L⁻ᵀz has the variance A⁻¹ᵢᵢ."""
+        """For standard normal z, entry i of L⁻ᵀz has the variance A⁻¹ᵢᵢ. The draws are fixed, so answers repeat."""
         probes = self.engine.xp.asarray(np.random.default_rng(0).standard_normal((1, self.dimension, PROBES)))
         solved = self.engine.solve_lower(self.root(), probes, transposed=True)
         return PROBE_MARGIN / PROBES * self.engine.dot(solved, solved)

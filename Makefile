@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 # --inexact keeps what another target installed, such as CuPy.
 RUN := $(UV) run --locked --inexact $(if $(EXTRA),--extra $(EXTRA))
 
-.PHONY: install serve example test lint format openapi test-kernels test-processors test-arm test-oldest test-gpu test-load test-page test-clients test-deploy benchmark survey
+.PHONY: install serve example test lint format openapi test-kernels test-processors test-plain test-arm test-oldest test-gpu test-load test-page test-clients test-deploy benchmark survey
 
 $(UV):
 	$(PYTHON) -m venv .tools
@@ -20,7 +20,9 @@ serve: $(UV)
 example: $(UV)
 	$(RUN) python examples/$(NAME).py $(ARGS)
 
+# The kernels are compiled first, or each worker and server of the tests would compile its own.
 test: lint
+	$(RUN) python -m gaussnode.api.warm_up > /dev/null
 	$(RUN) pytest -q -n 2 $(ARGS)
 
 lint: $(UV)
@@ -46,6 +48,11 @@ test-processors: $(UV)
 	  NUMBA_CPU_NAME=$$name NUMBA_CPU_FEATURES= $(RUN) pytest -q -n 2 tests/engines tests/formulas || exit; \
 	done
 
+# The maths as a worker does it before its kernels are loaded. The series' fits take minutes that way, and are left out.
+test-plain: $(UV)
+	$(RUN) pytest -q -n 2 --plain tests/formulas tests/operations tests/graph --ignore tests/operations/test_series_fit.py \
+	  -k "plain or test_series or test_probability"
+
 # Tests that between them run every CPU kernel, on an emulated ARM server. Needs x86-64 Debian and micromamba.
 test-arm: $(UV)
 	.ci/arm -k "not strict and not blocks" $(ARGS) tests/engines/test_kernels.py tests/formulas \
@@ -62,7 +69,8 @@ test-oldest: $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-oldest
 	$(UV) pip compile --quiet --resolution lowest-direct --no-deps -p .venv-oldest pyproject.toml > .venv-oldest/pins.txt
 	$(UV) pip install --quiet -p .venv-oldest -r .venv-oldest/pins.txt -e . --group dev
-	NUMBA_CACHE_DIR=$(CURDIR)/.venv-oldest/numba .venv-oldest/bin/pytest -q -n 2 $(ARGS)
+	export NUMBA_CACHE_DIR=$(CURDIR)/.venv-oldest/numba; \
+	  .venv-oldest/bin/python -m gaussnode.api.warm_up > /dev/null && .venv-oldest/bin/pytest -q -n 2 $(ARGS)
 
 test-gpu: $(UV)
 	$(UV) run --locked --inexact --extra $(or $(EXTRA),cuda13) python -m benchmarks.gpu

@@ -9,7 +9,20 @@ from pathlib import Path
 
 from benchmarks import servers
 
-SECTIONS = ("start", "http", "overhead", "whole", "bulk", "small", "series", "graphs", "threads", "memory", "kernels")
+SECTIONS = (
+    "start",
+    "http",
+    "overhead",
+    "whole",
+    "bulk",
+    "small",
+    "series",
+    "graphs",
+    "threads",
+    "processors",
+    "memory",
+    "kernels",
+)
 parser = argparse.ArgumentParser(prog="make benchmark ARGS=", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=(*SECTIONS, "gpu-stand-in"), default=SECTIONS)
 parser.add_argument("--route", default="", help="a pattern for the routes to time")
@@ -18,7 +31,7 @@ options = parser.parse_args()
 
 # Before the peers are imported, so that each sizes its thread pools for one core.
 os.sched_setaffinity(0, {servers.CLIENT_CORE})
-from benchmarks import gpu_table, graphs, kernels, over_http, routes, series, start  # noqa: E402
+from benchmarks import gpu_table, graphs, kernels, over_http, processors, routes, series, start  # noqa: E402
 from benchmarks.cases import Cases  # noqa: E402
 from benchmarks.low_rank import LowRankCases  # noqa: E402
 from gaussnode.allocator import keep_freed_memory  # noqa: E402
@@ -57,6 +70,8 @@ for section, module in (("series", series), ("graphs", graphs)):
     if section in options.only:
         with servers.gaussnode() as ours:
             module.table(options.seed, ours)
+if "processors" in options.only:
+    processors.table(cases)
 if "kernels" in options.only:
     kernels.table(cases, engine)
 if "gpu-stand-in" in options.only:

@@ -10,7 +10,20 @@ from sklearn.mixture import BayesianGaussianMixture
 
 from benchmarks.survey import mixture as survey
 from benchmarks.survey.common import post as on_numpy
-from gaussnode.models.mixture import assignment
+from gaussnode.batching.blocks import Runner
+from gaussnode.beliefs.covariance.dense import Dense
+from gaussnode.beliefs.covariance.diagonal import Diagonal
+from gaussnode.beliefs.divergence import divergence as gaussian_divergence
+from gaussnode.beliefs.gaussian import Gaussian
+from gaussnode.beliefs.precision import Wishart
+from gaussnode.beliefs.summary import Summary
+from gaussnode.engines.plain import PlainEngine
+from gaussnode.models.mixture import assignment, few_rows
+from gaussnode.models.mixture import fit as fitting
+from gaussnode.models.mixture.components import Components
+from gaussnode.models.mixture.prior import Prior
+from gaussnode.nodes import vector
+from gaussnode.nodes.grid import Grid
 from tests.support.gaussians import close, refused
 
 pytestmark = pytest.mark.whole_blocks
@@ -135,6 +148,43 @@ def test_the_expanded_form_matches_centred_differences(fit, random, monkeypatch)
     monkeypatch.setattr(assignment, "FARTHEST_EXPANDED", 0)
     close(fast["cost_trace"], fit(x, 3, tolerance=0, max_iterations=6)["cost_trace"], 1e-11)
     assert (fast["iterations"], fast["converged"]) == (6, False)
+
+
+def test_the_step_for_few_rows_matches_the_engines_pass(random, monkeypatch):
+    x, weights = clusters(random, 90, 3, 3, 0.5, "axis")[0] / [3, 1, 1], random.uniform(0, 2, 90)
+    x[0] = 15, -15, 15
+    request = {"x": x, "weights": weights, "components": 4, "tolerance": 0, "max_iterations": 6}
+    with monkeypatch.context() as patched:
+        patched.delattr(fitting, "assign_all")
+        few = on_numpy("mixture/fit", **request)
+    monkeypatch.setattr(few_rows, "MOST_WORK", 0)
+    many = on_numpy("mixture/fit", **request)
+    close(few["cost_trace"], many["cost_trace"], 1e-11)
+    close(few["model"]["gaussians"]["covariance"], many["model"]["gaussians"]["covariance"], 1e-8)
+    assert few["outlier"].tolist() == many["outlier"].tolist()
+
+
+@pytest.mark.parametrize("dof", [2.01, 9.0, 70.0, 1e12])
+def test_the_components_costs_are_those_of_the_vector_node_and_the_wishart(random, dof):
+    engine, counts, spans = PlainEngine(), np.array([1e-5, 4.0, 900.0]), random.normal(size=(4, 3, 5))
+    shared, *own = spans @ spans.mT
+    prior = Prior(0.02, random.normal(size=3), 0.1, dof, dof * shared, np.linalg.cholesky(shared))
+    summary, blur = Summary(counts, random.normal(size=(3, 3)), counts[:, None, None] * own), random.uniform(size=3)
+    components = Components(engine, prior, summary, blur)
+    _, log_odds, divergence = components.costs(5 * 0.02)
+
+    posterior = Wishart(dof + counts, Dense(engine, components.covariance * (dof + counts)[:, None, None]))
+    noise, mean_weights, concentrations = posterior.covariance(), 0.1 + counts, np.append(0.02 + counts, [0.02] * 2)
+    log_weights = special.digamma(concentrations) - special.digamma(concentrations.sum())
+    row = Gaussian(components.mean, Diagonal(engine, blur[None]))
+    mean = Gaussian(components.mean, Dense(engine, noise.matrix() / mean_weights[:, None, None]))
+    close(log_odds, log_weights[:3] - vector.cost_p(Grid(Runner(engine)), row, mean, posterior.moments())[:, 0], 1e-12)
+
+    of_precisions = posterior.divergence_from(Wishart(np.array([dof]), Dense(engine, dof * shared[None])))
+    of_means = gaussian_divergence(mean, Gaussian(prior.mean[None], Dense(engine, noise.matrix() / 0.1)))
+    log_prior = special.gammaln(0.1) - 5 * special.gammaln(0.02) + (0.02 - 1) * log_weights.sum()
+    of_weights = -stats.dirichlet(concentrations).entropy() - log_prior
+    close(divergence, of_precisions.sum() + of_means.sum() + of_weights, 1e-10)
 
 
 def test_tight_clusters_far_apart_or_beside_a_wild_row_keep_their_width(fit, random):

@@ -1,7 +1,9 @@
 """What one column shows by itself: its quantiles, its rounding step, and which of its values stand for "missing"."""
 
+from itertools import product
 from typing import NamedTuple
 
+from gaussnode.engines.arrays import all_true
 from gaussnode.engines.protocol import Array, Engine
 
 # Values closer than this share of their size are one reading, computed in two ways.
@@ -12,6 +14,8 @@ MOST_FILL_VALUES = 3
 LEAST_FILL_GAPS = 10
 # The median gap is that of about this many, evenly spread.
 SAMPLED_GAPS = 2048
+# The numbers of values that might be cut from the low end and from the high end, the most first.
+_CUTS = sorted(product(range(MOST_FILL_VALUES + 1), repeat=2), key=sum, reverse=True)[:-1]
 
 
 class Tally(NamedTuple):
@@ -37,10 +41,13 @@ class Tally(NamedTuple):
         low, high = float(self.values[0]), float(self.values[-1])
         return low - 1e3 * SAME_READING * abs(low), high
 
+    def position(self, share: float) -> int:
+        """Of the least value with at least this share of the rows at or below it."""
+        found = self.engine.xp.searchsorted(self.cumulative, share * self.cumulative[-1:])
+        return min(int(found[0]), self.values.shape[0] - 1)
+
     def quantile(self, share: float) -> float:
-        """The least value with at least this share of the rows at or below it."""
-        position = int(self.engine.xp.count_nonzero(self.cumulative < share * self.total))
-        return float(self.values[min(position, self.values.shape[0] - 1)])
+        return float(self.values[self.position(share)])
 
     def median_gap(self) -> float:
         """Between neighbouring distinct values; 0 if there are fewer than two."""
@@ -71,14 +78,16 @@ class Tally(NamedTuple):
         They are the few distinct values at either end that lie further from all the rest than the rest's whole
         span, in at most `most_share` of the rows. A lone extreme of a very long tail looks the same.
         """
-        size, xp = self.values.shape[0], self.engine.xp
-        if size < 3:
+        if (size := self.values.shape[0]) < 3:
             return self
-        ends = sorted({*range(min(MOST_FILL_VALUES + 1, size)), *range(max(size - MOST_FILL_VALUES - 2, 0), size)})
-        picked = xp.asarray(ends)
-        value, upto = ({end: float(x) for end, x in zip(ends, xp.take(a, picked), strict=True)} for a in self[1:])
-        cuts = [(low, high) for low in range(MOST_FILL_VALUES + 1) for high in range(MOST_FILL_VALUES + 1)]
-        for low, high in sorted(cuts, key=sum, reverse=True)[:-1]:
+        ends = min(MOST_FILL_VALUES + 2, size)
+        value = {at: float(self.values[at]) for at in (*range(ends), *range(size - ends, size))}
+        # A fill value's gap is wider than the span that is left, and so than the narrowest that could be.
+        narrowest = value[size - ends + 1] - value[ends - 2]
+        if all(value[at + 1] - value[at] <= narrowest for at in value if at + 1 in value):
+            return self
+        upto = {at: float(self.cumulative[at]) for at in value}
+        for low, high in _CUTS:
             if (last := size - 1 - high) <= low:
                 continue
             least_gap = (value[last] - value[low]) * max(1, LEAST_FILL_GAPS / (last - low))
@@ -94,7 +103,7 @@ def tally(engine: Engine, column: Array, weights: Array | None = None) -> Tally:
     """Of a column (N) in which NaN is missing. A row of weight 2 counts as two, and one of weight 0 as none."""
     xp = engine.xp
     if weights is None:
-        ordered = xp.sort(column)[: int(xp.count_nonzero(~xp.isnan(column)))]
+        ordered = xp.sort(column)[: column.shape[0] - int(xp.count_nonzero(xp.isnan(column)))]
         cumulative = xp.arange(1.0, ordered.shape[0] + 1.0)
     else:
         kept = ~xp.isnan(column) & (weights > 0)
@@ -103,5 +112,7 @@ def tally(engine: Engine, column: Array, weights: Array | None = None) -> Tally:
     if not ordered.shape[0]:
         return Tally(engine, ordered, cumulative)
     differs = ordered[1:] - ordered[:-1] > SAME_READING * xp.abs(ordered[1:])
+    if all_true(engine, differs):
+        return Tally(engine, ordered, cumulative)
     last_of_value = xp.concat([differs, xp.ones(1, dtype=xp.bool)])
     return Tally(engine, ordered[last_of_value], cumulative[last_of_value])

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gaussnode.engines.protocol import Array
+from gaussnode.models.host import INDICES, MATRIX, VECTOR, WHOLE, host_step
 
 SAMPLE_ROWS = 5000
 LLOYD_STEPS = 5
@@ -41,16 +42,7 @@ def cluster(
     keep_going: Callable[[], bool],
 ) -> Array:
     """A label from 0 up for each column of (D, N). There are fewer labels if there are too few distinct points."""
-    centres = _seeds(points, weights, seeds, random, keep_going)
-    for step in range(LLOYD_STEPS + 1):
-        labels = (points.T @ centres - 0.5 * (centres * centres).sum(axis=0)).argmax(axis=1)
-        totals = np.bincount(labels, weights)
-        used = totals > 0
-        centres = np.stack([np.bincount(labels, weights * row)[used] for row in points]) / totals[used]
-        if step == 1:
-            centres = _merge_down(centres, totals[used], clusters)
-    result: Array = (np.cumsum(used) - 1)[labels]
-    return result
+    return _clustered(np.ascontiguousarray(points), weights, clusters, seeds, random, keep_going)[0]
 
 
 def nearest_centres(
@@ -58,42 +50,99 @@ def nearest_centres(
 ) -> Array:
     """For each of the `points` (N, D), the nearest of up to `size` centres, from the best of `runs` on a sample."""
     rows, weights = sample_rows(len(points), None, random)
-    sample, found = on_a_grid(points[rows].T), []
-    for _ in range(runs):
-        labels = cluster(sample, weights, size, overseeded(size), random, keep_going)
-        centres = np.stack([points[rows[labels == label]].mean(axis=0) for label in range(labels.max() + 1)])
-        found.append((float(((sample.T - centres[labels]) ** 2).sum()), centres))
-    centres = min(found, key=lambda each: round(each[0], 6))[1]
-    nearest: Array = (points @ centres.T - 0.5 * (centres * centres).sum(axis=1)).argmax(axis=1)
-    return nearest
+    sample = on_a_grid(np.ascontiguousarray(points[rows].T))
+    found = [_clustered(sample, weights, size, overseeded(size), random, keep_going) for _ in range(runs)]
+    # The sum of squares within the clusters is the total less that of their centres.
+    centres = max(found, key=lambda each: round(float(np.bincount(each[0]) @ np.vecdot(each[1], each[1])), 6))[1]
+    return _nearest(points.T, centres)
+
+
+def _clustered(
+    points: Array,
+    weights: Array,
+    clusters: int,
+    seeds: int,
+    random: np.random.Generator,
+    keep_going: Callable[[], bool],
+) -> tuple[Array, Array]:
+    """The labels, and their centres (K, D)."""
+    centres = points.T[_seeds(points, weights, seeds, random, keep_going)]
+    for step in range(LLOYD_STEPS + 1):
+        last, (labels, centres, totals) = centres, _centres(points, weights, _nearest(points, centres))
+        if step == 1:
+            centres = _merged_down(centres, totals, clusters)
+        elif step and centres.tobytes() == last.tobytes():
+            break
+    return labels, centres
 
 
 def _seeds(
     points: Array, weights: Array, count: int, random: np.random.Generator, keep_going: Callable[[], bool]
-) -> Array:
+) -> list[int]:
     """Greedy k-means++: draw a few candidates by squared distance, and keep the best."""
-    norms = np.einsum("dn,dn->n", points, points)
     chosen: list[int] = []
-    nearest, mass = np.full(len(weights), np.inf), weights
-    while len(chosen) < count and (not chosen or (mass.sum() > 0 and keep_going())):
-        cumulative = mass.cumsum()
-        candidates = cumulative.searchsorted(cumulative[-1] * random.random(2 + int(math.log(count))), "right")
-        candidates = candidates.clip(max=len(weights) - 1)
-        distances = np.minimum(norms[candidates, None] - 2 * points[:, candidates].T @ points + norms, nearest)
-        chosen.append(candidates[(distances @ weights).argmin()])
-        deviations = points - points[:, chosen[-1], None]
-        nearest = np.minimum(nearest, np.einsum("dn,dn->n", deviations, deviations))
-        mass = weights * nearest
-    return points[:, chosen]
+    norms, nearest, mass = np.einsum("dn,dn->n", points, points), np.full(len(weights), np.inf), weights.cumsum()
+    while len(chosen) < count and (not chosen or (mass[-1] > 0 and keep_going())):
+        seed, nearest, mass = _next_seed(points, norms, weights, random.random(2 + int(math.log(count))), nearest, mass)
+        chosen.append(seed)
+    return chosen
 
 
-def _merge_down(centres: Array, totals: Array, count: int) -> Array:
+@host_step(MATRIX, *[VECTOR] * 5)
+def _next_seed(
+    points: Array, norms: Array, weights: Array, draws: Array, nearest: Array, mass: Array
+) -> tuple[int, Array, Array]:
+    """With each point's squared distance to the `nearest` seed, and the cumulative `mass` of those, once it is one."""
+    best, least = 0, np.inf
+    for draw in draws:
+        candidate = min(int(np.searchsorted(mass, draw * mass[-1], "right")), len(mass) - 1)
+        products = points[:, candidate].copy() @ points
+        total = np.minimum(norms[candidate] + norms - 2 * products, nearest) @ weights
+        if total < least:
+            best, least = candidate, total
+    # By differences, so that a copy of the seed is at exactly 0.
+    distances = np.zeros(len(weights))
+    for row in points:
+        distances = distances + (row - row[best]) ** 2
+    nearest = np.minimum(nearest, distances)
+    return best, nearest, np.cumsum(weights * nearest)
+
+
+def _nearest(points: Array, centres: Array) -> Array:
+    """The first of the nearest `centres` (K, D) to each of the `points` (D, N). `argmax` is three times as slow."""
+    closeness, from_last = centres @ points, np.arange(len(centres) - 1, -1, -1, dtype=np.int16)
+    closeness -= 0.5 * np.vecdot(centres, centres)[:, None]
+    places: Array = ((closeness == closeness.max(axis=0)) * from_last[:, None]).max(axis=0)
+    return len(centres) - 1 - places.astype(np.int64)
+
+
+@host_step(MATRIX, VECTOR, INDICES)
+def _centres(points: Array, weights: Array, labels: Array) -> tuple[Array, Array, Array]:
+    """The labels numbered again without those that have no weight, and the mean and the weight of each."""
+    totals = np.bincount(labels, weights)
+    used = np.nonzero(totals > 0)[0]
+    centres = np.empty((len(used), len(points)))
+    for column in range(len(points)):
+        sums = np.bincount(labels, weights * points[column])
+        for k, label in enumerate(used):
+            centres[k, column] = sums[label] / totals[label]
+    return labels if len(used) == len(totals) else np.searchsorted(used, labels), centres, totals[used]
+
+
+@host_step(MATRIX, VECTOR, WHOLE)
+def _merged_down(centres: Array, totals: Array, count: int) -> Array:
     """Ward's rule: join the pair that adds least to the sum of squares."""
-    while len(totals) > count:
-        gaps = ((centres[:, :, None] - centres[:, None]) ** 2).sum(axis=0)
-        added = gaps / (1 / totals[:, None] + 1 / totals) + np.diag(np.full(len(totals), np.inf))
-        first, second = np.unravel_index(added.argmin(), added.shape)
+    centres, totals = centres.copy(), totals.copy()
+    left, ones = list(range(len(totals))), np.ones(centres.shape[1])
+    while len(left) > count:
+        least, first, second = np.inf, left[0], left[1]
+        for at, a in enumerate(left):
+            added = (centres - centres[a]) ** 2 @ ones / (1 / totals[a] + 1 / totals)
+            for b in left[at + 1 :]:
+                if added[b] < least:
+                    least, first, second = added[b], a, b
         totals[first] += totals[second]
-        centres[:, first] += (centres[:, second] - centres[:, first]) * (totals[second] / totals[first])
-        centres, totals = np.delete(centres, second, axis=1), np.delete(totals, second)
-    return centres
+        np.add(centres[first], (centres[second] - centres[first]) * (totals[second] / totals[first]), centres[first])
+        left.remove(second)
+    kept: Array = centres[np.array(left)]
+    return kept

@@ -43,7 +43,7 @@ class CostRose(RuntimeWarning):
 
 def keeps_exact_step(before: Array | float, after: Array | float, observations: Array | float) -> Array:
     """Where to keep an update that minimises the cost exactly. At the optimum, rounding alone can raise the cost."""
-    if np.any(after - before > MOST_RISE * (np.abs(before) + observations)):
+    if np.count_nonzero(after - before > MOST_RISE * (np.abs(before) + observations)):
         warnings.warn("An exact update raised the cost, and was dropped.", CostRose, stacklevel=2)
     return np.asarray(after <= before)
 
@@ -82,29 +82,29 @@ def converge(
     There is always one sweep, so there is always a state to return. `progress` is what the tolerance is held to,
     from the costs before and after a sweep.
     """
-    threshold = schedule.tolerance * observations
+    threshold = schedule.tolerance * observations if schedule.tolerance > 0 else -np.inf
     costs = np.full((len(candidates), len(observations)), np.inf)
-    active = np.ones(costs.shape, bool)
-    iterations = np.zeros(len(observations), np.int64)
+    active, sweeps = np.ones(costs.shape, bool), np.zeros(costs.shape, np.int64)
+    rivals = list(zip(candidates, costs, active, strict=True))
     trace: list[Array] = []
     while True:
-        iterations += active.any(axis=0)
-        for fit, cost, moving in zip(candidates, costs, active, strict=True):
-            if not moving.any() or (np.isfinite(costs).any() and not watch.keep_going()):
+        sweeps += active
+        for fit, cost, moving in rivals:
+            if not np.count_nonzero(moving) or (not watch.keep_going() and np.isfinite(costs).any()):
                 continue
             after = fit.sweep(moving)
+            stalled = moving & (progress(cost, after) < threshold)
             due = bool(fit.leap_period) and (len(trace) + 1) % fit.leap_period == 0
-            stalled = (progress(cost, after) < threshold) & (schedule.tolerance > 0)
-            leaping = moving & (stalled | due)
-            if fit.leap_period and leaping.any() and watch.keep_going():
-                after = fit.leap(leaping, watch.keep_going)
+            if fit.leap_period and (due or np.count_nonzero(stalled)) and watch.keep_going():
+                after = fit.leap(moving.copy() if due else stalled, watch.keep_going)
             # A leap that was cut short has not shown that there is nothing left to gain.
-            moving &= ~(stalled & (progress(cost, after) < threshold) & watch.keep_going())
+            if np.count_nonzero(stalled) and watch.keep_going():
+                moving &= ~(stalled & (progress(cost, after) < threshold))
             cost[...] = after
-        trace.append(costs.min(axis=0))
+        trace.append(np.minimum.reduce(costs))
         if watch.report:
             watch.report(len(trace), float(trace[-1].sum()))
-        if not active.any() or len(trace) == schedule.max_iterations or not watch.keep_going():
+        if not np.count_nonzero(active) or len(trace) == schedule.max_iterations or not watch.keep_going():
             break
     winner = costs.argmin(axis=0)
-    return Outcome(winner, np.stack(trace, axis=1), iterations, ~active[winner, np.arange(len(winner))])
+    return Outcome(winner, np.array(trace).T.copy(), sweeps.max(axis=0), ~active[winner, np.arange(len(winner))])

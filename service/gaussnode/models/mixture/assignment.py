@@ -18,7 +18,7 @@ from gaussnode.engines.protocol import Array, Device, Namespace, fusable
 # The expanded form loses about 2⁻⁵² of this, so it keeps nine digits of a squared distance.
 FARTHEST_EXPANDED = 1e6
 # Features are worth it up to this many times the width of a block of centred differences.
-FEATURES_PAY = 5
+FEATURES_PAY = 3
 SUMMED = ("evidence", "features", "total", "first", "second")
 
 

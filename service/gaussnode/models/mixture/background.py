@@ -1,8 +1,10 @@
 """The background: a wide multivariate Cauchy that takes the rows of no cluster. Only its share of them is learned."""
 
+import math
 from typing import NamedTuple
 
-from scipy.special import betaln, digamma
+import numpy as np
+from scipy.special import digamma
 
 from gaussnode.beliefs.scalar import LOG_2PI
 from gaussnode.engines.arrays import count_true
@@ -38,6 +40,14 @@ def log_cauchy(engine: Engine, seen: Array, distances: Array, log_scales: Array 
     return Student(one, one).log_density(engine, seen, distances[:, None], log_volumes[:, None])[:, 0]
 
 
+def log_standard_density(dimension: int, squared_norms: Array) -> Array:
+    """On the host, of complete standardised rows."""
+    half = 0.5 * (dimension + 1)
+    constant = math.lgamma(half) - half * math.log(math.pi) - dimension * math.log(WIDTH)
+    result: Array = constant - half * np.log1p(squared_norms / WIDTH**2)
+    return result
+
+
 class Share(NamedTuple):
     """The Beta belief about the background's share, given the weight of its rows and of the others."""
 
@@ -50,14 +60,16 @@ class Share(NamedTuple):
     def mean(self) -> float:
         return self._shapes()[0] / sum(self._shapes())
 
-    def logs(self) -> tuple[float, float]:
-        """⟨ln share⟩ and ⟨ln(1 − share)⟩."""
-        a, b = self._shapes()
-        return digamma(a) - digamma(a + b), digamma(b) - digamma(a + b)
-
     def log_evidence(self) -> float:
-        return float(betaln(*self._shapes()) - betaln(PRIOR_STRAYS, PRIOR_OTHERS))
+        return _log_beta(*self._shapes()) - _log_beta(PRIOR_STRAYS, PRIOR_OTHERS)
 
-    def divergence(self) -> float:
-        of_strays, of_others = self.logs()
-        return self.strays * of_strays + self.others * of_others - self.log_evidence()
+    def costs(self) -> tuple[float, float, float]:
+        """⟨ln share⟩, ⟨ln(1 − share)⟩, and the KL from the prior."""
+        a, b = self._shapes()
+        of_strays, of_others, of_both = digamma((a, b, a + b)).tolist()
+        of_strays, of_others = of_strays - of_both, of_others - of_both
+        return of_strays, of_others, self.strays * of_strays + self.others * of_others - self.log_evidence()
+
+
+def _log_beta(a: float, b: float) -> float:
+    return math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)

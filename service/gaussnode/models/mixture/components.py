@@ -1,83 +1,180 @@
-"""The components of a mixture: Normal-Wishart beliefs and Dirichlet weights (Bishop, PRML, 10.2)."""
+"""The components of a mixture: Normal-Wishart beliefs and Dirichlet weights (Bishop, PRML, 10.2), on the host.
+
+A fit updates them up to hundreds of times, and with few rows that is most of its work. So they are host steps, which
+the tests hold to the vector node's cost and the Wishart's divergence.
+"""
 
 import math
 
-from gaussnode.batching.blocks import Runner
-from gaussnode.beliefs.covariance.dense import Dense
-from gaussnode.beliefs.covariance.diagonal import Diagonal
-from gaussnode.beliefs.gaussian import Gaussian
-from gaussnode.beliefs.lazy import once
-from gaussnode.beliefs.precision import PrecisionMoments, Wishart
-from gaussnode.beliefs.scalar import ratio_excess
-from gaussnode.beliefs.summary import Summary, merge
-from gaussnode.engines.linear import diagonal_matrix
+import numpy as np
+
+from gaussnode.beliefs.precision import LARGE_SHAPE
+from gaussnode.beliefs.scalar import LOG_2PI
+from gaussnode.beliefs.summary import Summary
 from gaussnode.engines.protocol import Array, Engine
+from gaussnode.models.host import INDICES, MATRICES, MATRIX, NUMBER, VECTOR, host_step, part_of_step
 from gaussnode.models.mixture.prior import Prior
-from gaussnode.nodes import vector
-from gaussnode.nodes.grid import Grid
 
 
 class Components:
     """The posteriors of K components, given a `summary` of each one's share of the rows.
 
     Each row is a belief with the variance `point_variance` (D), which stops a component closing on one value.
+    `covariance` is ⟨Λ⟩⁻¹, and `root` is its Cholesky factor, with NaN if there is none.
     """
 
-    def __init__(self, engine: Engine, prior: Prior, summary: Summary, point_variance: Array) -> None:
-        self.engine, self.prior, self.counts, self.point_variance = engine, prior, summary.total, point_variance
-        of_points = diagonal_matrix(engine, summary.total[:, None] * point_variance)
-        before = Summary(prior.mean_weight, prior.mean, prior.wishart.inverse_scale.matrix())
-        of_rows = summary._replace(scatter=summary.scatter + of_points)
-        self.mean_weight, self.mean, matrix = merge(engine, before, of_rows)
-        self.wishart = Wishart(prior.wishart.dof + summary.total, Dense(engine, matrix))
-        self.concentration = prior.concentration + summary.total
+    def __init__(self, host: Engine, prior: Prior, summary: Summary, point_variance: Array) -> None:
+        self.host, self.prior, self.counts, self.point_variance = host, prior, summary.total, point_variance
+        before = (prior.mean_weight, prior.mean, prior.inverse_scale, prior.dof)
+        self.mean, self.covariance = _updated(summary.total, summary.mean, summary.scatter, point_variance, *before)
+        self.root = host.cholesky(self.covariance)
 
-    @once
-    def moments(self) -> PrecisionMoments:
-        return self.wishart.moments()
+    def costs(self, all_concentration: float) -> tuple[Array, Array, float]:
+        """The inverse of `root`, the log-odds (K) of a row at each component's mean, and the KL from the prior.
 
-    @property
-    def gaussians(self) -> Gaussian:
-        return Gaussian(self.mean, self.moments().noise)
-
-    def log_weights(self, total_concentration: float) -> Array:
-        """⟨ln π⟩."""
-        digamma = self.engine.special.digamma
-        return digamma(self.concentration) - digamma(self.engine.xp.full(1, total_concentration))
-
-    def cost_at_mean(self, runner: Runner) -> Array:
-        """cost_p of a row at its component's mean. That mean's covariance is (βΛ)⁻¹, which adds D/2β."""
-        row = Gaussian(self.mean, Diagonal(self.engine, self.point_variance[None, :]))
-        cost_p = vector.cost_p(Grid(runner), row, self.mean, self.moments())[:, 0]
-        result: Array = cost_p + 0.5 * self.mean.shape[1] / self.mean_weight
-        return result
-
-    def divergence(self, size: int, total_concentration: float) -> Array:
-        """KL from the prior, for a Dirichlet over `size` components. Those that are not here are at the prior."""
-        engine, prior = self.engine, self.prior
-        spread = self.mean.shape[1] * engine.fuse(ratio_excess)(prior.mean_weight, self.mean_weight)
-        means = 0.5 * (spread + prior.mean_weight * self.moments().noise.distance_squared(self.mean - prior.mean))
-        weights = self.counts * self.log_weights(total_concentration) - self._log_weight_evidence()
-        total: Array = engine.xp.sum(self.wishart.divergence_from(prior.wishart) + means + weights)
-        return total + (math.lgamma(total_concentration) - math.lgamma(size * prior.concentration))
-
-    def _log_weight_evidence(self) -> Array:
-        return self.engine.special.gammaln(self.concentration) - math.lgamma(self.prior.concentration)
+        `all_concentration` is the prior's, summed over all components. Those that are not here are at the prior.
+        """
+        prior, whitening = self.prior, np.ascontiguousarray(self.host.invert_lower(self.root))
+        before = (prior.mean_weight, prior.mean, prior.root, prior.dof, prior.concentration, all_concentration)
+        return whitening, *_costs(self.counts, self.mean, whitening, self.point_variance, *before)
 
     def log_evidence(self) -> Array:
         """Of each component's rows, but for the normaliser of the Dirichlet, which they all share."""
-        engine, xp, dimension = self.engine, self.engine.xp, self.mean.shape[1]
+        prior, pivots = self.prior, self.root.diagonal(0, 1, 2).copy()
+        return _log_evidences(self.counts, pivots, prior.mean_weight, prior.root, prior.dof, prior.concentration)
 
-        def log_normaliser(wishart: Wishart, mean_weight: Array) -> Array:
-            shapes = 0.5 * (wishart.dof[:, None] - xp.arange(dimension, dtype=xp.float64))
-            gammas = xp.sum(engine.special.gammaln(shapes), axis=-1)
-            scale = wishart.dof * wishart.inverse_scale.half_log_det()
-            result: Array = gammas - scale - 0.5 * dimension * xp.log(mean_weight)
-            return result
 
-        before = log_normaliser(self.prior.wishart, self.prior.mean_weight)
-        rows = (
-            log_normaliser(self.wishart, self.mean_weight) - before - 0.5 * dimension * math.log(math.pi) * self.counts
-        )
-        result: Array = rows + self._log_weight_evidence()
-        return result
+def only(summary: Summary, kept: Array) -> Summary:
+    """The components that are marked."""
+    return summary if np.count_nonzero(kept) == len(kept) else Summary(*(each[kept] for each in summary))
+
+
+def merged(summary: Summary, first: Array, second: Array) -> Summary:
+    """Of the rows of each pair of components."""
+    return Summary(*_merged(*summary, first, second))
+
+
+@part_of_step
+def _joined(count: float, mean: Array, other_count: float, other_mean: Array) -> tuple[Array, Array]:
+    """The mean of two groups, from the heavier one's, and what the gap between them adds to their scatters."""
+    if other_count > count:
+        count, mean, other_count, other_mean = other_count, other_mean, count, mean
+    gap, share = other_mean - mean, other_count / (count + other_count)
+    between = gap * math.sqrt(share * count)
+    return mean + share * gap, np.outer(between, between)
+
+
+@host_step(VECTOR, MATRIX, MATRICES, INDICES, INDICES)
+def _merged(counts: Array, means: Array, scatters: Array, first: Array, second: Array) -> tuple[Array, Array, Array]:
+    size, dimension = len(first), means.shape[1]
+    totals, both, scatter = np.empty(size), np.empty((size, dimension)), np.empty((size, dimension, dimension))
+    for pair in range(size):
+        a, b = first[pair], second[pair]
+        mean, between = _joined(counts[a], means[a], counts[b], means[b])
+        totals[pair] = counts[a] + counts[b]
+        np.add(mean, 0.0, both[pair])
+        np.add(scatters[a] + scatters[b], between, scatter[pair])
+    return totals, both, scatter
+
+
+@host_step(VECTOR, MATRIX, MATRICES, VECTOR, NUMBER, VECTOR, MATRIX, NUMBER)
+def _updated(
+    counts: Array,
+    means: Array,
+    scatters: Array,
+    point_variance: Array,
+    mean_weight: float,
+    prior_mean: Array,
+    inverse_scale: Array,
+    dof: float,
+) -> tuple[Array, Array]:
+    """The means and the covariances. The prior is so many more rows (10.60 to 10.63)."""
+    believed, covariances, blur = np.empty(means.shape), np.empty(scatters.shape), np.diag(point_variance)
+    for k, count in enumerate(counts):
+        mean, between = _joined(count, means[k], mean_weight, prior_mean)
+        np.add(mean, 0.0, believed[k])
+        np.divide(scatters[k] + count * blur + inverse_scale + between, dof + count, covariances[k])
+    return believed, covariances
+
+
+@part_of_step
+def _log_gap(shape: float, offset: float) -> float:
+    """ψ(shape − offset) − ln(shape), by the asymptotic series, after ψ(a) = ψ(a + 1) − 1/a has made it exact."""
+    a, steps, reciprocals = shape - offset, 0.0, 0.0
+    while a < LARGE_SHAPE:
+        a, steps, reciprocals = a + 1, steps + 1, reciprocals + 1 / a
+    r = 1 / (a * a)
+    series = -0.5 / a - r * (1 / 12 - r * (1 / 120 - r * (1 / 252 - r / 240)))
+    return float(series - reciprocals + np.log1p((steps - offset) / shape))
+
+
+@part_of_step
+def _digamma(shape: float) -> float:
+    return float(_log_gap(shape + 1, 0.0) + np.log(shape + 1) - 1 / shape)
+
+
+@part_of_step
+def _log_gamma_rest(shape: float, offset: float) -> float:
+    """ln Γ(shape − offset) − shape·(ln(shape) − 1), which cancels as it stands once the shape is large."""
+    a = shape - offset
+    if a < LARGE_SHAPE:
+        return float(math.lgamma(a) - shape * (np.log(shape) - 1))
+    r = 1 / (a * a)
+    stirling = 0.5 * LOG_2PI + (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r / 1680))) / a
+    return float(stirling - (offset + 0.5) * np.log(a) + shape * np.log1p(-offset / shape) + offset)
+
+
+@host_step(VECTOR, MATRIX, MATRICES, VECTOR, NUMBER, VECTOR, MATRIX, NUMBER, NUMBER, NUMBER)
+def _costs(
+    counts: Array,
+    means: Array,
+    whitening: Array,
+    point_variance: Array,
+    prior_weight: float,
+    prior_mean: Array,
+    prior_root: Array,
+    prior_dof: float,
+    concentration: float,
+    all_concentration: float,
+) -> tuple[Array, float]:
+    """The KL is summed from terms that do not cancel, as in `Wishart.divergence_from`."""
+    (size, dimension), total = means.shape, all_concentration + counts.sum()
+    log_odds, identity = np.empty(size), np.eye(dimension)
+    divergence, prior_rest = math.lgamma(total) - math.lgamma(all_concentration), 0.0
+    for i in range(dimension):
+        prior_rest += _log_gamma_rest(0.5 * prior_dof, 0.5 * i)
+    for k, count in enumerate(counts):
+        shape, weight, inverse = 0.5 * (prior_dof + count), prior_weight + count, whitening[k]
+        change, shift = inverse @ prior_root - identity, inverse @ (means[k] - prior_mean)
+        gap, rest, half_log_det, spread = 0.0, 0.0, 0.0, np.sum(change * change)
+        for i in range(dimension):
+            gap, rest = gap + _log_gap(shape, 0.5 * i), rest + _log_gamma_rest(shape, 0.5 * i)
+            half_log_det, ratio = half_log_det + np.log(inverse[i, i]), inverse[i, i] * prior_root[i, i]
+            spread += 2 * (ratio - 1 - np.log(ratio))
+        # The vector node's cost_p. The mean's covariance is (βΛ)⁻¹, which adds D/β to the trace.
+        trace = np.sum((inverse * inverse) @ point_variance) + dimension / weight
+        log_weight = _digamma(concentration + count) - _digamma(total)
+        log_odds[k] = log_weight + half_log_det - 0.5 * (trace + dimension * LOG_2PI - gap)
+        of_precision = max(0.5 * count * gap + prior_rest - rest, 0.0) + 0.5 * prior_dof * spread
+        of_mean = dimension * (np.log(weight) - np.log(prior_weight) - count / weight) + prior_weight * (shift @ shift)
+        of_weight = count * log_weight - math.lgamma(concentration + count) + math.lgamma(concentration)
+        divergence += of_precision + 0.5 * of_mean + of_weight
+    return log_odds, divergence
+
+
+@part_of_step
+def _log_normaliser(pivots: Array, mean_weight: float, dof: float, concentration: float) -> float:
+    total = math.lgamma(concentration) - 0.5 * len(pivots) * (np.log(mean_weight) + dof * np.log(math.pi * dof))
+    for i, pivot in enumerate(pivots):
+        total += math.lgamma(0.5 * (dof - i)) - dof * np.log(pivot)
+    return float(total)
+
+
+@host_step(VECTOR, MATRIX, NUMBER, MATRIX, NUMBER, NUMBER)
+def _log_evidences(
+    counts: Array, pivots: Array, mean_weight: float, prior_root: Array, dof: float, concentration: float
+) -> Array:
+    before, found = _log_normaliser(np.diag(prior_root), mean_weight, dof, concentration), np.empty(len(counts))
+    for k, count in enumerate(counts):
+        found[k] = _log_normaliser(pivots[k], mean_weight + count, dof + count, concentration + count) - before
+    return found

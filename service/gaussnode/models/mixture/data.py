@@ -43,9 +43,9 @@ class Data(NamedTuple):
     """The rows by their count of NaN. There are no groups if every row is complete."""
     total: float
     centre: Array
+    """On the host, like the next three."""
     scale: Array
     steps: Array
-    """On the host."""
     point_variance: Array
     jacobian: float
     """What standardising took off the cost."""
@@ -94,7 +94,7 @@ def standardised(runner: Runner, x: Array, weights: Array | None, has_prior: boo
         shares = xp.ones(1) if weights is None else weights
         seen = runner.to_host(xp.sum(xp.where(xp.isnan(columns), 0.0, shares), axis=1))
     jacobian = float(seen @ np.log(scale))
-    centre, scale, variance = engine.upload([centre, scale, variance * (not has_prior)])
+    variance *= not has_prior
     return Data(columns, weights, groups, total, centre, scale, steps, variance, jacobian, kept, filled)
 
 

@@ -8,20 +8,21 @@ from typing import NamedTuple
 import numpy as np
 
 from gaussnode.batching.blocks import Results, Runner
-from gaussnode.batching.items import map_leaves, take_items
 from gaussnode.batching.status import require
 from gaussnode.beliefs.covariance import checks
 from gaussnode.beliefs.covariance.dense import Dense
-from gaussnode.beliefs.precision import Wishart
+from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.beliefs.summary import Summary
-from gaussnode.engines.arrays import any_true
-from gaussnode.engines.linear import outer
+from gaussnode.engines.linear import symmetrised
 from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
+from gaussnode.models.host import host_of
 from gaussnode.models.loop import Fit, Schedule, converge, keeps_exact_step
+from gaussnode.models.mixture.assignment import Assignment
 from gaussnode.models.mixture.background import WIDTH, Background, Share
-from gaussnode.models.mixture.components import Components
+from gaussnode.models.mixture.components import Components, only
 from gaussnode.models.mixture.data import Data, X, standardised
+from gaussnode.models.mixture.few_rows import are_few, assign_few
 from gaussnode.models.mixture.incomplete import assign_all
 from gaussnode.models.mixture.moves import Moves
 from gaussnode.models.mixture.prior import Prior, learned
@@ -63,38 +64,45 @@ class Mixture(Fit):
 
     def __init__(self, runner: Runner, problem: Problem, random: np.random.Generator) -> None:
         self.runner, self.engine, self.problem, self.random = runner, runner.device, problem, random
-        self.data = problem.data
+        self.data, self.host = problem.data, host_of(runner.device)
         self.state: State | None = None
 
-    def share(self, claimed: float) -> Share | None:
-        """The background has whatever weight the components have not `claimed`."""
+    def share(self, summary: Summary) -> Share | None:
+        """The background has whatever weight the components have not claimed."""
+        claimed = sum(summary.total.tolist())
         return None if self.problem.prior else Share(max(self.data.total - claimed, 0.0), claimed)
 
     def evaluate(self, prior: Prior, summary: Summary) -> State:
-        engine, data, problem = self.engine, self.data, self.problem
-        components = Components(engine, prior, summary, data.point_variance)
-        share = self.share(claimed := float(engine.xp.sum(summary.total)))
-        of_strays, of_others = share.logs() if share else (-math.inf, 0.0)
-        size = max(problem.size, summary.total.shape[0])
-        concentration = size * prior.concentration + claimed
-        offsets = components.log_weights(concentration) - components.cost_at_mean(self.runner) + float(of_others)
-        background = problem.background + float(of_strays)
-        summary, evidence, outlier = assign_all(self.runner, data, components.gaussians, offsets, background)
-        cost = float(components.divergence(size, concentration) - evidence) + data.jacobian
-        cost += share.divergence() if share else 0.0
-        if any_true(engine, dead := ~(summary.total > DEAD * min(1.0, data.total))):
-            summary = map_leaves(lambda values: values[~dead], summary)
-        return State(components, share, summary, outlier, cost if summary.total.shape[0] else math.nan)
+        data, problem = self.data, self.problem
+        components = Components(self.host, prior, summary, data.point_variance)
+        whitening, offsets, divergence = components.costs(max(problem.size, len(summary.total)) * prior.concentration)
+        share = self.share(summary)
+        of_strays, of_others, of_share = share.costs() if share else (-math.inf, 0.0, 0.0)
+        background = problem.background + (of_strays - of_others)
+        summary, evidence, outlier = self.assigned(components, whitening, offsets, background)
+        cost = divergence + of_share - float(evidence) - data.total * of_others + data.jacobian
+        summary = only(summary, summary.total > DEAD * min(1.0, data.total))
+        return State(components, share, summary, outlier, cost if len(summary.total) else math.nan)
+
+    def assigned(self, components: Components, whitening: Array, offsets: Array, background: Array) -> Assignment:
+        """The pass over the rows, with its summary on the host."""
+        engine, data = self.engine, self.data
+        if engine is self.host and not data.groups and are_few(data.columns, len(offsets)):
+            return assign_few(data.columns, data.weights, components.mean, whitening, offsets, background)
+        mean, covariance, root, offsets = engine.upload(
+            [components.mean, components.covariance, components.root, offsets]
+        )
+        found = assign_all(self.runner, data, Gaussian(mean, Dense(engine, covariance, root)), offsets, background)
+        return found._replace(summary=Summary(*map(np.ascontiguousarray, engine.download(found.summary))))
 
     def step(self, state: State) -> State:
         return self.evaluate(state.components.prior, state.summary)
 
     def relearned(self, summary: Summary, last: Prior | None) -> Prior:
-        return self.problem.prior or learned(self.engine, summary, self.data.point_variance, last)
+        return self.problem.prior or learned(summary, self.data.point_variance, last)
 
     def moves(self, prior: Prior, summary: Summary) -> Moves:
-        share = self.share(float(self.engine.xp.sum(summary.total)))
-        return Moves(self.runner, prior, summary, self.data.point_variance, share)
+        return Moves(self.runner, prior, summary, self.data.point_variance, self.share(summary))
 
     def first_state(self) -> State:
         """If it may merge, it starts with spare components, so that strays and a poor start cost no cluster its own."""
@@ -102,14 +110,14 @@ class Mixture(Fit):
         summary = first_summary(self.runner, self.data, problem.size, problem.merges, not problem.prior, self.random)
         if not problem.prior:
             most = min(MOST_STRAYS, STRAY_SHARE * self.data.total / summary.total.shape[0])
-            kept = summary.total > most
-            summary = map_leaves(lambda values: values[kept], summary)
+            summary = only(summary, summary.total > most)
         prior = self.relearned(summary, None)
         if not problem.prior:
             # A group of wild rows along one line has no covariance.
-            scale = Components(self.engine, prior, summary, self.data.point_variance).wishart.inverse_scale
-            if any_true(self.engine, sound := scale.largest_inflation() < 1e13):
-                summary = map_leaves(lambda values: values[sound], summary)
+            components = Components(self.host, prior, summary, self.data.point_variance)
+            precisions = np.square(self.host.invert_lower(components.root)).sum(axis=1)
+            sound = (components.covariance.diagonal(0, 1, 2) * precisions).max(axis=1) < 1e13
+            summary = only(summary, sound) if sound.any() else summary
         state = self.evaluate(prior, summary)
         if math.isfinite(state.cost) and summary.total.shape[0] > problem.size:
             state = self.without_spares(state)
@@ -195,32 +203,34 @@ def fit(
 
 
 def _standardised_prior(prior: Prior, data: Data) -> Prior:
-    dof, scale = prior.wishart
-    lower, matrix = scale.cholesky() / data.scale[:, None], scale.matrix() / outer(data.scale, data.scale)
-    wishart = Wishart(dof, Dense(scale.engine, matrix, lower))
-    return prior._replace(mean=(prior.mean - data.centre) / data.scale, wishart=wishart)
+    mean, inverse_scale = (
+        (prior.mean - data.centre) / data.scale,
+        prior.inverse_scale / data.scale / data.scale[:, None],
+    )
+    return prior._replace(mean=mean, inverse_scale=inverse_scale, root=prior.root / data.scale[:, None])
 
 
 def _model(runner: Runner, state: State, data: Data) -> Results:
-    engine, xp, components = runner.device, runner.device.xp, state.components
-    counts = runner.to_host(components.counts)
-    order = np.argsort(-counts, kind="stable")
-    kept = runner.to_device(order[counts[order] >= min(EMPTY, counts.max())])
-    mean, covariance = take_items(engine, components.gaussians, kept)
-    concentration = xp.take(components.concentration, kept)
-    matrix = covariance.matrix() * outer(data.scale, data.scale)
-    reason = "A component is singular to rounding in column {coordinate}. Drop a column that the others determine."
-    require(engine, checks.factorised(engine, matrix, "degenerate_data", reason, checks.RESULT_MARGIN)[1], X)
+    engine, components, prior = runner.device, state.components, state.components.prior
+    order = np.argsort(-components.counts, kind="stable")
+    kept = order[components.counts[order] >= min(EMPTY, components.counts[order[0]])]
+    counts = components.counts[kept]
+    concentration = prior.concentration + counts
+    covariance = components.covariance[kept] * (data.scale[:, None] * data.scale)
     model = {
-        "model/weights": concentration / xp.sum(concentration),
-        "model/gaussians/mean": data.centre + data.scale * mean,
-        "model/gaussians/covariance": matrix,
+        "model/weights": concentration / concentration.sum(),
+        "model/gaussians/mean": data.centre + data.scale * components.mean[kept],
+        "model/gaussians/covariance": symmetrised(covariance),
         "model/posterior/concentration": concentration,
-        "model/posterior/mean_weight": xp.take(components.mean_weight, kept),
-        "model/posterior/dof": xp.minimum(xp.take(components.wishart.dof, kept), components.prior.most_dof),
+        "model/posterior/mean_weight": prior.mean_weight + counts,
+        "model/posterior/dof": np.minimum(prior.dof + counts, prior.most_dof),
         "model/point_variance": data.point_variance * data.scale**2,
     }
     if state.share:
-        background = Background(xp.full((), state.share.mean()), data.centre, WIDTH * data.scale)
+        background = Background(np.array(state.share.mean()), data.centre, WIDTH * data.scale)
         model |= {f"model/background/{name}": value for name, value in background._asdict().items()}
+    model = dict(zip(model, engine.upload([*model.values()]), strict=True))
+    reason = "A component is singular to rounding in column {coordinate}. Drop a column that the others determine."
+    matrix = model["model/gaussians/covariance"]
+    require(engine, checks.factorised(engine, matrix, "degenerate_data", reason, checks.RESULT_MARGIN)[1], X)
     return model

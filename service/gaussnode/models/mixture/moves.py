@@ -1,17 +1,17 @@
 """The ways to do with one component fewer: merge two, or give up one. They are ranked from the summaries alone."""
 
-import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from scipy.special import gammaln
 
-from gaussnode.batching.blocks import Results, Runner
-from gaussnode.batching.items import take_items
-from gaussnode.beliefs.summary import Summary, merge
+from gaussnode.batching.blocks import Runner
+from gaussnode.beliefs.summary import Summary
 from gaussnode.engines.protocol import Array
-from gaussnode.models.mixture.background import WIDTH, Share, log_cauchy
-from gaussnode.models.mixture.components import Components
+from gaussnode.models.host import host_of
+from gaussnode.models.mixture.background import Share, log_standard_density
+from gaussnode.models.mixture.components import Components, merged
 from gaussnode.models.mixture.prior import Prior
 
 # Among many components, each is ranked against only so many of its nearest.
@@ -22,6 +22,8 @@ SEPARATED = 6.0
 FEWEST_ROWS = 7.5
 # A component with more than this share of the rows is no group of strays.
 MOST_GIVEN_UP = 0.25
+# Pairs are ranked in blocks whose covariances have about this many numbers.
+BLOCK_NUMBERS = 2**17
 
 
 class Moves:
@@ -30,15 +32,12 @@ class Moves:
     def __init__(
         self, runner: Runner, prior: Prior, summary: Summary, point_variance: Array, share: Share | None
     ) -> None:
-        self.runner, self.engine, self.summary, self.share = runner, runner.device, summary, share
-        self.components = Components(self.engine, prior, summary, point_variance)
-        dof, inverse_scale = self.components.wishart
-        self.counts, self.means, self.scatters, dof, scales = self.engine.download(
-            [*summary, dof, inverse_scale.matrix()]
-        )
+        self.runner, self.summary, self.share = runner, summary, share
+        self.counts, self.means, self.scatters = summary
+        self.components = Components(host_of(runner.device), prior, summary, point_variance)
         # As each component would predict a new row, which allows for how little of a wide covariance is known.
-        predictive = 1 - (self.means.shape[1] - 1) / np.minimum(dof, prior.most_dof)
-        self.covariances = scales / (dof * predictive)[:, None, None]
+        predictive = 1 - (self.means.shape[1] - 1) / np.minimum(prior.dof + self.counts, prior.most_dof)
+        self.covariances = self.components.covariance / predictive[:, None, None]
 
     def ranked(self, untried: bool = False) -> Array:
         """All moves (M, 2), by the evidence that they gain.
@@ -46,22 +45,22 @@ class Moves:
         That favours large components that overlap, even where both are needed. So for a move that will be made
         `untried`, the gain from no longer having to tell the two apart is left out.
         """
-        engine, summary, components, pairs = self.engine, self.summary, self.components, _neighbours(self.means)
+        components, (first, second) = self.components, _neighbours(self.means)
+        pairs, step = np.array([first, second]).T, max(BLOCK_NUMBERS // self.scatters[0].size, 1)
         if not len(pairs):
             return pairs
 
-        def of_pairs(first: Array, second: Array) -> Results:
-            both = merge(engine, take_items(engine, summary, first), take_items(engine, summary, second))
-            return {"evidence": Components(engine, components.prior, both, components.point_variance).log_evidence()}
+        def together(start: int) -> Array:
+            both = merged(self.summary, first[start : start + step], second[start : start + step])
+            return Components(components.host, components.prior, both, components.point_variance).log_evidence()
 
-        together = self.runner.map(of_pairs, engine.upload(list(pairs.T.copy())), self.means.shape[1] ** 2)["evidence"]
-        apart = self.runner.to_host(components.log_evidence())
-        gains = self.runner.to_host(together) - apart[pairs].sum(axis=1)
+        blocks = self.runner.in_threads([partial(together, start) for start in range(0, len(pairs), step)])
+        apart = components.log_evidence()
+        gains = np.concatenate([*blocks]) - apart[first] - apart[second]
         if untried:
             counts = self.counts[pairs]
             gains += (counts * np.log(counts / counts.sum(axis=1, keepdims=True))).sum(axis=1)
-        if self.share:
-            small = np.flatnonzero(self.counts < MOST_GIVEN_UP * self.counts.sum())
+        if self.share and len(small := np.flatnonzero(self.counts < MOST_GIVEN_UP * self.counts.sum())):
             gains = np.concatenate([gains, (self._as_background(self.share) - apart)[small]])
             pairs = np.concatenate([pairs, small.repeat(2).reshape(-1, 2)])
         return pairs[np.argsort(-gains, kind="stable")]
@@ -78,36 +77,42 @@ class Moves:
                 yield move
 
     def after(self, move: Array) -> Summary:
-        engine, others = self.engine, np.delete(np.arange(len(self.counts)), move)
-        first, second, rest = (
-            take_items(engine, self.summary, each) for each in engine.upload([move[:1], move[1:], others])
-        )
-        if move[0] == move[1]:
-            return rest
-        return Summary(*map(engine.xp.concat, zip(merge(engine, first, second), rest, strict=True)))
+        first, second = move.tolist()
+        others = [each for each in range(len(self.counts)) if each not in (first, second)]
+        rest = [each.take(others, axis=0) for each in self.summary]
+        if first == second:
+            return Summary(*rest)
+        both = merged(self.summary, np.array([first]), np.array([second]))
+        return Summary(*map(np.concatenate, zip(both, rest, strict=True)))
 
     def _as_background(self, share: Share) -> Array:
         """A lower bound on the evidence of each component's rows in the background, by Jensen's inequality."""
         counts, dimension, total = self.counts, self.means.shape[1], self.counts.sum()
-        distances = ((self.means**2).sum(axis=1) + self.scatters.trace(0, 1, 2) / counts) / WIDTH**2
-        seen, distances = self.engine.upload([np.array([float(dimension)]), distances])
-        densities = self.runner.to_host(log_cauchy(self.engine, seen, distances, dimension * math.log(WIDTH)))
-        shares = [Share(share.strays + count, total - count).log_evidence() - share.log_evidence() for count in counts]
-        result: Array = counts * densities + shares + gammaln(total) - gammaln(total - counts + 1e-9)
+        densities = log_standard_density(dimension, (self.means**2).sum(axis=1) + self.scatters.trace(0, 1, 2) / counts)
+        shares = [Share(share.strays + count, total - count).log_evidence() for count in counts.tolist()]
+        result: Array = counts * densities + shares - share.log_evidence()
+        result += gammaln(total) - gammaln(total - counts + 1e-9)
         return result
 
     def _are_separated(self, first: int, second: int) -> bool:
         """Along Fisher's discriminant, less the distance that chance puts between the means of so few rows."""
-        pair, dimension = [first, second], self.means.shape[1]
-        counts, gap = self.counts[pair], self.means[first] - self.means[second]
-        direction = np.linalg.solve(self.covariances[pair].sum(axis=0), gap)
-        believed, observed = (each[pair] @ direction @ direction for each in (self.covariances, self.scatters))
-        distance = gap @ direction / np.sqrt(np.maximum(believed, observed / counts)).mean()
-        return bool(distance**2 - 2 * dimension * (1 / counts).sum() > SEPARATED**2)
+        (n, m), own, other = self.counts[[first, second]], self.covariances[first], self.covariances[second]
+        gap = self.means[first] - self.means[second]
+        direction = np.linalg.solve(own + other, gap)
+        sds = sum(
+            np.sqrt(max(direction @ believed @ direction, direction @ scatter @ direction / count))
+            for believed, scatter, count in ((own, self.scatters[first], n), (other, self.scatters[second], m))
+        )
+        return bool((2 * (gap @ direction) / sds) ** 2 - 2 * len(gap) * (1 / n + 1 / m) > SEPARATED**2)
 
 
-def _neighbours(means: Array) -> Array:
-    distances = (means * means).sum(axis=1) - 2 * means @ means.T
-    nearest = np.argsort(distances, axis=1)[:, : NEIGHBOURS + 1]
-    pairs = np.sort([np.arange(len(means)).repeat(nearest.shape[1]), nearest.reshape(-1)], axis=0).T
-    return np.unique(pairs[pairs[:, 0] != pairs[:, 1]], axis=0)
+def _neighbours(means: Array) -> tuple[Array, ...]:
+    """The first and the second of each pair."""
+    order = np.arange(len(means))
+    near = order[:, None] < order
+    if len(means) > NEIGHBOURS + 1:
+        distances = (means * means).sum(axis=1) - 2 * means @ means.T
+        nearest = np.zeros(near.shape, bool)
+        nearest[order[:, None], np.argsort(distances, axis=1)[:, : NEIGHBOURS + 1]] = True
+        near &= nearest | nearest.T
+    return np.divmod(np.flatnonzero(near), len(means))

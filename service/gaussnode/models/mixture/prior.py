@@ -4,15 +4,14 @@ Each precision is Wishart about one shared covariance S. Its degrees of freedom 
 many they all have S, which is what lets thin data in many columns be clustered at all.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import gammaln
 
-from gaussnode.beliefs.covariance.dense import Dense
-from gaussnode.beliefs.precision import Wishart
 from gaussnode.beliefs.summary import Summary
-from gaussnode.engines.protocol import Array, Device
+from gaussnode.engines.protocol import Array
+from gaussnode.models.host import MATRICES, MATRIX, NUMBER, VECTOR, WHOLE, host_step, part_of_step
 
 # Of the Dirichlet. Each component costs about −ln of this, which keeps a mere skew from counting as a cluster.
 CONCENTRATION = 0.02
@@ -30,40 +29,32 @@ SCALE_STEPS = 4
 
 
 class Prior(NamedTuple):
-    """Λ ~ Wishart and μ ~ N(`mean`, (`mean_weight`·Λ)⁻¹), each with a batch of one."""
+    """Λ ~ Wishart(`dof`, `inverse_scale`) and μ ~ N(`mean`, (`mean_weight`·Λ)⁻¹), on the host."""
 
     concentration: float
     mean: Array
-    mean_weight: Array
-    wishart: Wishart
+    mean_weight: float
+    dof: float
+    inverse_scale: Array
+    root: Array
+    """The Cholesky factor of S = ⟨Λ⟩⁻¹."""
     most_dof: float = np.inf
     """What the rows support. A learned prior has seen them already, so a posterior's own `dof` can overstate it."""
 
 
-def learned(engine: Device, summary: Summary, point_variance: Array, last: Prior | None) -> Prior:
+def learned(summary: Summary, point_variance: Array, last: Prior | None) -> Prior:
     """A prior under which the summaries have nearly the most evidence."""
-    counts, means, scatters, floor = engine.download([*summary, point_variance])
+    counts, means, scatters = summary
     size, dimension, thinning = *means.shape, min(1.0, MOST_ROWS / counts.sum())
-    counts, scatters = thinning * counts, thinning * (scatters + counts[:, None, None] * np.diag(floor))
+    counts, scatters = thinning * counts, thinning * (scatters + counts[:, None, None] * np.diag(point_variance))
     if last is None:
-        dof, root = dimension + 2.0, np.diag(np.sqrt(_typical_variances(counts, scatters)))
+        start = np.diag(np.sqrt(_typical_variances(counts, scatters))), dimension + 2.0, FIRST_TURNS
     else:
-        dof = float(last.wishart.dof[0])
-        root = engine.download([last.wishart.inverse_scale.cholesky()])[0][0] / dof**0.5
-    eigenvalues, vectors = _whitened(root, scatters)
-    for _ in range(FIRST_TURNS if last is None else 1):
-        root, support = _shrunk(_shared_root(root, dof, counts, eigenvalues, vectors), counts.sum(), size)
-        eigenvalues, vectors = _whitened(root, scatters)
-        dof, factor = _best_dof(counts, eigenvalues, support)
-        root, eigenvalues = root * factor**0.5, eigenvalues / factor
-    whitened_means = (np.linalg.solve(root, means.T).T[:, None, :] @ vectors)[:, 0]
-    distances = (whitened_means**2 * (dof + counts[:, None]) / (dof + eigenvalues)).sum()
+        start = last.root, last.dof, 1
+    root, dof, support, distances = _turned(counts, means, scatters, *start)
     mean_weight = size * dimension / max(distances, size * dimension / MOST_MEAN_WEIGHT)
-    mean, weight, dofs, lower = engine.upload(
-        [np.zeros((1, dimension)), np.array([mean_weight]), np.array([dof]), dof**0.5 * root[None]]
-    )
-    wishart = Wishart(dofs, Dense(engine, engine.gram(lower), lower))
-    return Prior(CONCENTRATION, mean, weight, wishart, dimension + 1 + support / thinning)
+    most_dof = dimension + 1 + support / thinning
+    return Prior(CONCENTRATION, np.zeros(dimension), mean_weight, dof, dof * (root @ root.T), root, most_dof)
 
 
 def _typical_variances(counts: Array, scatters: Array) -> Array:
@@ -75,55 +66,96 @@ def _typical_variances(counts: Array, scatters: Array) -> Array:
     return medians
 
 
-def _whitened(root: Array, scatters: Array) -> tuple[Array, Array]:
-    """The eigenvalues and vectors of the scatters, in the coordinates where S is the identity."""
-    inverse = np.linalg.inv(root)
-    eigenvalues, vectors = np.linalg.eigh(inverse @ scatters @ inverse.T)
-    return np.maximum(eigenvalues, 0.0), vectors
+@part_of_step
+def _whitened(root: Array, means: Array, scatters: Array) -> tuple[Array, Array, Array]:
+    """In the coordinates where S is the identity: the scatters' eigenvalues and vectors, and the means along those."""
+    inverse = np.ascontiguousarray(np.linalg.inv(root))
+    eigenvalues, vectors, along = np.empty(means.shape), np.empty(scatters.shape), np.empty(means.shape)
+    for k in range(len(means)):
+        values, axes = np.linalg.eigh(inverse @ scatters[k] @ inverse.T)
+        np.maximum(values, 0.0, eigenvalues[k])
+        np.add(axes, 0.0, vectors[k])
+        np.dot(inverse @ means[k], vectors[k], along[k])
+    return eigenvalues, vectors, along
 
 
-def _shared_root(root: Array, dof: float, counts: Array, eigenvalues: Array, vectors: Array) -> Array:
-    """A root of the next S. EM would take the inverse of the mean ⟨Λ⟩, which is mostly the last S if ν is large.
+@part_of_step
+def _shared_covariance(root: Array, dof: float, counts: Array, eigenvalues: Array, vectors: Array) -> Array:
+    """The next S. EM would take the inverse of the mean ⟨Λ⟩, which is mostly the last S if ν is large.
 
     Taking that part out has the same fixed point, and gets there in one step if the components are alike.
     """
-    precisions = (dof + counts[:, None]) / (dof + eigenvalues)
-    summed, axes = np.linalg.eigh(((vectors * precisions[:, None, :]) @ vectors.mT).sum(axis=0))
-    variances = ((dof + counts).sum() / np.maximum(summed, 1e-16 * summed[-1]) - dof) / counts.mean()
-    result: Array = root @ (axes * np.sqrt(np.maximum(variances, 1e-12)))
-    return result
+    precision, size, rows = np.zeros(root.shape), len(counts), counts.sum()
+    for k in range(size):
+        precision = precision + (vectors[k] * ((dof + counts[k]) / (dof + eigenvalues[k]))) @ vectors[k].T
+    summed, axes = np.linalg.eigh(precision)
+    variances = ((size * dof + rows) / np.maximum(summed, 1e-16 * summed[-1]) - dof) * (size / rows)
+    span = (root @ axes) * np.sqrt(np.maximum(variances, 1e-12))
+    covariance: Array = span @ span.T
+    return covariance
 
 
-def _log_evidences(dofs: Array, scales: Array, counts: Array, eigenvalues: Array) -> Array:
-    """Of scatters with these eigenvalues (K, D), under each Wishart whose inverse scale is a multiple of I."""
-    halves, dofs = 0.5 * (dofs[:, None, None] - np.arange(eigenvalues.shape[1])), dofs[:, None, None]
-    counts, scales = counts[:, None], scales[:, None, None]
-    volumes = (dofs + counts) * np.log1p(eigenvalues / scales) + counts * np.log(scales)
-    result: Array = (gammaln(halves + 0.5 * counts) - gammaln(halves) - 0.5 * volumes).sum(axis=(1, 2))
-    return result
+@part_of_step
+def _log_evidence(dof: float, scale: float, counts: Array, eigenvalues: Array) -> float:
+    """Of scatters with these eigenvalues (K, D), under the Wishart whose inverse scale is `scale`·I."""
+    size, dimension = eigenvalues.shape
+    total = -0.5 * dimension * counts.sum() * np.log(scale)
+    for i in range(dimension):
+        total -= size * math.lgamma(0.5 * (dof - i))
+        for k in range(size):
+            total += math.lgamma(0.5 * (dof - i + counts[k]))
+            total -= 0.5 * (dof + counts[k]) * math.log1p(eigenvalues[k, i] / scale)
+    return float(total)
 
 
-def _shrunk(span: Array, rows: float, components: int) -> tuple[Array, float]:
-    """The Cholesky factor of span·spanᵀ with its correlations shrunk, and the rows that it is then worth.
+@part_of_step
+def _shrunk(covariance: Array, free: float) -> tuple[Array, float]:
+    """The Cholesky factor of a covariance of `free` rows with its correlations shrunk, and the rows it is then worth.
 
     The diagonal counts as so many more rows: the number under which the real ones have the most evidence.
     """
-    scales = np.sqrt((span * span).sum(axis=1))
-    correlations, free = (unit := span / scales[:, None]) @ unit.T, max(rows - components, 1.0)
-    eigenvalues, extra = free * np.maximum(np.linalg.eigvalsh(correlations), 0.0), free * SHRINKAGES
-    best = extra[_log_evidences(len(span) + 1 + extra, extra, np.array([free]), eigenvalues[None]).argmax()]
-    shrunk = (free * correlations + best * np.eye(len(span))) / (free + best)
-    return scales[:, None] * np.linalg.cholesky(shrunk), float(free + best)
+    variances, counts, most, best = np.diag(covariance), np.full(1, free), -np.inf, free
+    eigenvalues = np.linalg.eigvalsh(covariance / np.outer(np.sqrt(variances), np.sqrt(variances)))
+    eigenvalues = (free * np.maximum(eigenvalues, 0.0)).reshape(1, -1)
+    for shrinkage in SHRINKAGES:
+        evidence = _log_evidence(len(variances) + 1 + free * shrinkage, free * shrinkage, counts, eigenvalues)
+        if evidence > most:
+            most, best = evidence, free * shrinkage
+    shrunk = (free * covariance + best * np.diag(variances)) / (free + best)
+    return np.ascontiguousarray(np.linalg.cholesky(shrunk)), free + best
 
 
+@part_of_step
 def _best_dof(counts: Array, eigenvalues: Array, support: float) -> tuple[float, float]:
     """ν, from D + 2 to so many that the components all have S; and the factor on S that goes with it.
 
     The two are chosen together, since a small ν wants a far smaller S than a large one does.
     """
-    scales = dofs = eigenvalues.shape[1] + 1 + (TIED * support) ** DOF_POWERS
-    for _ in range(SCALE_STEPS):
-        explained = (eigenvalues / (scales[:, None, None] + eigenvalues)).sum(axis=2) * (dofs[:, None] + counts)
-        scales = scales * np.maximum(explained.sum(axis=1) / (eigenvalues.shape[1] * counts.sum()), 1e-3)
-    best = _log_evidences(dofs, scales, counts, eigenvalues).argmax()
-    return float(dofs[best]), float(scales[best] / dofs[best])
+    dimension, flat, most, best = eigenvalues.shape[1], eigenvalues.ravel(), -np.inf, (np.nan, np.nan)
+    rows = np.repeat(counts, dimension)
+    for power in DOF_POWERS:
+        scale = dof = dimension + 1 + (TIED * support) ** power
+        weights = dof + rows
+        for _ in range(SCALE_STEPS):
+            explained = weights @ (flat / (scale + flat))
+            scale *= max(explained / (dimension * counts.sum()), 1e-3)
+        evidence = _log_evidence(dof, scale, counts, eigenvalues)
+        if evidence > most:
+            most, best = evidence, (dof, scale / dof)
+    return best
+
+
+@host_step(VECTOR, MATRIX, MATRICES, MATRIX, NUMBER, WHOLE)
+def _turned(
+    counts: Array, means: Array, scatters: Array, root: Array, dof: float, turns: int
+) -> tuple[Array, float, float, float]:
+    """S's root and ν after so many turns, the rows that S is worth, and the sum of the means' squared distances."""
+    root, support, factor = root.copy(), 0.0, 1.0
+    eigenvalues, vectors, along = _whitened(root, means, scatters)
+    for _ in range(turns):
+        covariance = _shared_covariance(root, dof, counts, eigenvalues, vectors)
+        root, support = _shrunk(covariance, max(counts.sum() - len(counts), 1.0))
+        eigenvalues, vectors, along = _whitened(root, means, scatters)
+        dof, factor = _best_dof(counts, eigenvalues, support)
+        root, eigenvalues = root * math.sqrt(factor), eigenvalues / factor
+    return root, dof, support, np.sum((dof + counts) @ (along * along / (dof + eigenvalues))) / factor

@@ -29,7 +29,7 @@ def first_summary(
     sample = runner.to_host(runner.device.xp.take(data.columns, runner.to_device(rows), axis=1))
     sample = _without_nulls(sample, random) if data.groups else sample
     if drops_strays and (strays := _strays(sample)).any():
-        sample, weights = sample[:, ~strays], weights[~strays]
+        sample, weights = sample.compress(~strays, axis=1), weights[~strays]
     points = kmeans.on_a_grid(LINEAR_REACH * np.arcsinh(sample / LINEAR_REACH))
     # With a sign of their own, ties fall the same way even if a column was negated.
     points *= np.where(points.sum(axis=1, keepdims=True) < 0, -1.0, 1.0)
@@ -41,8 +41,11 @@ def first_summary(
         # One more coordinate puts the islands too far apart for a centre to serve two.
         points = np.vstack([points, 100 * np.ptp(points, axis=1).sum() * labels])
         labels = kmeans.cluster(points, weights, size, min(seeds, len(weights)), random, runner.watch.keep_going)
-    groups = [_summary(sample[:, ours], weights[ours]) for ours in labels == np.arange(labels.max() + 1)[:, None]]
-    return Summary(*runner.device.upload([np.stack(part) for part in zip(*groups, strict=True)]))
+    groups = [
+        _summary(sample.compress(ours, axis=1), weights[ours])
+        for ours in labels == np.arange(labels.max() + 1)[:, None]
+    ]
+    return Summary(*map(np.array, zip(*groups, strict=True)))
 
 
 def _without_nulls(columns: Array, random: np.random.Generator) -> Array:
@@ -64,6 +67,8 @@ def _strays(columns: Array) -> Array:
     squares = np.einsum("dn,dn->n", columns, columns)
     usual = np.partition(squares, rank := 3 * len(squares) // 4)[rank]
     strays: Array = squares > FAR**2 * max(usual, 1.0)
+    if not np.count_nonzero(strays):
+        return strays
     far, own = columns[:, strays], squares[strays]
     neighbours = (own[:, None] - 2 * far.T @ far + own < NEAR**2 * own[:, None]).sum(axis=1)
     strays[strays] = neighbours <= MOST_STRAYS
@@ -71,6 +76,7 @@ def _strays(columns: Array) -> Array:
 
 
 def _summary(columns: Array, weights: Array) -> tuple[Array, Array, Array]:
-    mean = columns @ weights / weights.sum()
+    total = weights.sum()
+    mean = columns @ weights / total
     deviations = (columns - mean[:, None]) * np.sqrt(weights)
-    return weights.sum(), mean, deviations @ deviations.T
+    return total, mean, deviations @ deviations.T

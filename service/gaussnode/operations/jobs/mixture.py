@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from gaussnode.batching.blocks import Results, Runner
 from gaussnode.batching.status import require
+from gaussnode.beliefs.density import Score
 from gaussnode.engines.arrays import count_true, with_batch
 from gaussnode.engines.protocol import Array
 from gaussnode.errors import Place
@@ -25,9 +26,15 @@ class GivenPrior(NamedTuple):
     mean_weight: Array
     wishart: GivenWishart
 
+    def read_to_host(self, runner: Runner) -> Prior:
+        dof, scale = self.wishart.read(runner.device)
+        arrays = runner.device.download([self.mean, self.mean_weight, dof, scale.matrix(), scale.cholesky()])
+        mean, mean_weight, dof, matrix, lower = (each.copy()[0] for each in arrays)
+        return Prior(self.concentration, mean, float(mean_weight), float(dof), matrix, lower / dof**0.5)
+
 
 def fit(runner: Runner, x: Array, weights: Array | None, size: int, given: GivenPrior | None, *options: Any) -> Results:
-    return model.fit(runner, x, weights, size, given and Prior(*given[:3], given.wishart.read(runner.device)), *options)
+    return model.fit(runner, x, weights, size, given and given.read_to_host(runner), *options)
 
 
 def score(
@@ -48,14 +55,17 @@ def score(
     student = posterior and posterior.predictive(dimension)
 
     def of_block(rows: Array) -> Results:
-        wanted = ["mahalanobis_squared", "log_volume"]
-        distances, log_volumes = map(score_all_pairs(runner, rows, gaussians, has_missing, wanted).__getitem__, wanted)
-        seen = count_true(engine, ~xp.isnan(rows)) if has_missing else xp.full(1, float(dimension))
+        if has_missing:
+            scores = score_all_pairs(runner, rows, gaussians, True, ["mahalanobis_squared", "log_volume"])
+            distances, log_volumes = scores["mahalanobis_squared"], scores["log_volume"]
+            seen = count_true(engine, ~xp.isnan(rows))
+        else:
+            whole = Score(engine, rows[:, None, :], gaussians)
+            distances, log_volumes, seen = whole.mahalanobis_squared(), whole.log_volume(), xp.full(1, float(dimension))
 
         def weighted(at: Array) -> Array:
-            own: Array = student.log_density(engine, seen, at, log_volumes) if student else -log_volumes - 0.5 * at
-            result: Array = log_weights + own
-            return result
+            volumes: Array = log_volumes - log_weights
+            return student.log_density(engine, seen, at, volumes) if student else -0.5 * at - volumes
 
         logs = weighted(distances)
         log_density, shares, totals, status = mixed(engine, logs)

@@ -1,0 +1,57 @@
+"""Small steps of a fit, which run on the host whatever the engine, and whose time in NumPy is mostly overhead.
+
+Each is NumPy code that Numba can also compile. Its loops are short, so Python runs it well enough until then.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from time import perf_counter
+from typing import Any, cast
+
+import numpy as np
+from numba import types
+from numba.extending import register_jitable
+
+from gaussnode.compiling import Function, Kernel
+from gaussnode.engines.kernels.compiled import OPTIONS
+from gaussnode.engines.plain import PlainEngine
+from gaussnode.engines.protocol import Device
+
+NUMBER, WHOLE, INDICES = types.float64, types.int64, types.int64[::1]
+# Arrays in row order, which a step only reads.
+VECTOR, MATRIX, MATRICES = (types.Array(types.float64, rank, "C", readonly=True) for rank in (1, 2, 3))
+# Compiling a step takes about this long, so it is not worth it until Python has spent as much on that step.
+COMPILING_SECONDS = 3.0
+
+
+class _Step(Kernel):
+    def _call_unloaded(self, *arguments: Any) -> Any:
+        if self.python_seconds_left <= 0:
+            return self.load()(*arguments)
+        started, result = perf_counter(), self.function(*arguments)
+        self.python_seconds_left -= perf_counter() - started
+        return result
+
+
+def host_step(*arguments: object) -> Callable[[Function], Function]:
+    """Declares a step by the types of its arguments. Numba's cache watches only its own file."""
+
+    def declared(function: Function) -> Function:
+        step = _Step(function, arguments, **OPTIONS)
+        step.python_seconds_left = COMPILING_SECONDS
+        return cast("Function", step)
+
+    return declared
+
+
+def part_of_step(function: Function) -> Function:
+    """A function that a step can call, as Python still can."""
+    return cast("Function", register_jitable(**OPTIONS)(function))
+
+
+_plain_engine = cache(PlainEngine)
+
+
+def host_of(engine: Device) -> Device:
+    """An engine for arrays on the host."""
+    return engine if engine.xp is np else _plain_engine()

@@ -15,6 +15,7 @@ from gaussnode.batching.blocks import Runner
 from gaussnode.engines.cpu import NumpyEngine
 from gaussnode.models.regression import quadrature, sweep
 from gaussnode.models.regression.mean import Data
+from gaussnode.models.regression.rows import moments
 from tests.support.gaussians import close, refused
 
 pytestmark = pytest.mark.whole_blocks
@@ -260,9 +261,10 @@ def test_weights_are_frequencies(post, random, has_z):
 @pytest.mark.parametrize("dof", [None, 5.0])
 def test_the_cost_is_the_bound_with_all_its_constants(random, dof):
     x, y = simulated(random, 30)
-    data = Data(np.column_stack([x, y]), np.ones(30), x.T.copy(), None, 0.0, None, 0.0)
+    runner, table = Runner(NumpyEngine()), np.column_stack([x, y])
+    data = Data(table, np.ones(30), moments(runner, table, np.ones(30)), x.T.copy(), None, 0.0, None, 0.0)
     with np.errstate(all="ignore"):
-        regression = sweep.Regression(Runner(NumpyEngine()), data, False)
+        regression = sweep.Regression(runner, data, False, 0.0)
         dof = dof and sweep.DOFS[np.searchsorted(sweep.DOFS, dof)]
         state = regression.evaluate(regression.state.mean, regression.state.weights, dof)
     noise_variance = max(np.mean(state.weights.slopes**2 + (state.weights.root**2).sum(axis=1)), 3e-3)

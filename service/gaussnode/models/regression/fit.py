@@ -11,12 +11,12 @@ from gaussnode.engines.arrays import all_true, any_true
 from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
 from gaussnode.models.loop import Outcome, Schedule, converge
-from gaussnode.models.regression.inputs import Gaps, gaussian_of
+from gaussnode.models.regression.inputs import Gaps, gaussian_by_em, gaussian_from
 from gaussnode.models.regression.mean import Data
 from gaussnode.models.regression.model import Ends, Inputs, Model
 from gaussnode.models.regression.noise import softened
 from gaussnode.models.regression.reading import Columns, Extent, middle_quantile
-from gaussnode.models.regression.rows import Linear, lower_root
+from gaussnode.models.regression.rows import Linear, moments, triangularised
 from gaussnode.models.regression.screening import screen
 from gaussnode.models.regression.shape import Shape, fit_shape
 from gaussnode.models.regression.sweep import Regression, State
@@ -74,7 +74,7 @@ def fit(
         noise_inputs.drop_fill_values(None)
 
     data, gaussian = _standardised(runner, inputs, target, noise_inputs, counts)
-    regression = Regression(runner, data, heavy_tails)
+    regression = Regression(runner, data, heavy_tails, schedule.tolerance)
     outcome = converge([regression], np.array([regression.count]), schedule, runner.watch)
     model = _in_units(runner, regression.state, data, inputs.extent, target.extent, (noise_inputs or inputs).extent)
     centre, width = engine.upload(inputs.extent[2:])
@@ -95,10 +95,15 @@ def _require_rows(count: float, weighted: bool) -> None:
 
 def _standardised(runner: Runner, x: Columns, y: Columns, z: Columns | None, counts: Array) -> tuple[Data, Gaussian]:
     """With the Gaussian over x."""
-    engine, xp, columns = runner.device, runner.device.xp, x.standardised()
-    gaps = Gaps(runner, columns.mT) if any_true(engine, xp.isnan(columns)) else None
-    gaussian = gaussian_of(runner, columns.mT, counts, gaps)
-    columns = gaps.filled(gaussian).mT if gaps else columns
+    engine, xp, table = runner.device, runner.device.xp, x.with_target(y)
+    columns, known = table[:-1, :], None
+    if x.has_gaps():
+        gaps = Gaps(runner, columns.mT)
+        known = gaps, gaussian_by_em(runner, columns.mT, counts, gaps)
+        columns = gaps.filled(known[1]).mT
+        table = xp.concat([columns, table[-1:, :]])
+    sums = moments(runner, table.mT, counts)
+    gaussian = known[1] if known else gaussian_from(runner, sums.total, sums.mean[:-1], sums.scatter[:-1, :-1])
     low, high, centre, width = (float(each[0]) for each in y.extent)
     floor = max((y.tallies[0].rounding_step() / width) ** 2 / 12, LEAST_NOISE)
     if z:
@@ -108,8 +113,7 @@ def _standardised(runner: Runner, x: Columns, y: Columns, z: Columns | None, cou
         inner = np.array([middle_quantile(y.tallies[0], each) for each in (share, 1 - share)])
         outer, features = np.array([low, high]), engine.fuse(softened)(columns)
         ends = np.stack([(outer - centre) / width, ((inner - outer) / width) ** 2 + floor])
-    table, jacobian = xp.concat([columns, y.standardised()]).mT, float(xp.sum(counts)) * math.log(width)
-    return Data(table, counts, features, ends, floor, (gaps, gaussian) if gaps else None, jacobian), gaussian
+    return Data(table.mT, counts, sums, features, ends, floor, known, sums.total * math.log(width)), gaussian
 
 
 def _shape(runner: Runner, state: State, data: Data) -> Shape:
@@ -139,7 +143,7 @@ def _in_units(runner: Runner, state: State, data: Data, x: Extent, y: Extent, z:
         powers, rooms = belief.slopes[-2:], state.mean.features[:, -2:].mT
         least, most_room = xp.min(rooms, axis=1) + log_width, xp.max(rooms, axis=1) + log_width
         y_ends, own, blur = engine.upload([np.append(y.low, y.high), powers, data.ends[1] * width**2])
-        ends, given = Ends(y_ends, own, least, most_room, blur), lower_root(belief.root[::-1])[:1:-1, 2:]
+        ends, given = Ends(y_ends, own, least, most_room, blur), triangularised(runner, belief.root[::-1])[:1:-1, 2:]
         level = belief.level - float(powers @ (belief.centre[-2:] + log_width))
         belief = Linear(belief.centre[:-2], level, belief.level_variance, belief.slopes[:-2], given)
     weights = _rescaled(runner, state.mean.line, x, width, float(y.centre[0]))

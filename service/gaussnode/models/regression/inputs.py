@@ -1,5 +1,6 @@
 """What a regression knows of its inputs: each column's range, and what to expect of a missing cell."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ FILL_CODES = (
     -32768.0,
     *(sign * (10.0**nines - 1) for nines in range(4, 10) for sign in (-1, 1)),
 )
+NEAREST_CODES = max(code for code in FILL_CODES if code < 0), min(code for code in FILL_CODES if code > 0)
 # The Gaussian only fills gaps, so it need not have converged.
 EM_STEPS = 8
 # Added to the correlations' diagonal at least, to keep the variance inflation within what a `Completion` takes.
@@ -41,8 +43,13 @@ class Range(NamedTuple):
 
     def without_fill_values(self, engine: Engine, rows: Array, outside: Array) -> Array:
         """With NaN for each, given which cells lie `outside` the range."""
-        xp, columns = engine.xp, engine.xp.nonzero(outside)[1]
-        cells, (low, high, below, above) = rows[outside], (xp.take(each, columns) for each in self)
+        xp = engine.xp
+        # Picking out cells is slow, and most that lie outside come nowhere near a fill value.
+        least, most = xp.maximum(self.fill_below, NEAREST_CODES[0]), xp.minimum(self.fill_above, NEAREST_CODES[1])
+        if not any_true(engine, outside := outside & ((rows <= least) | (rows >= most))):
+            return rows
+        cells, columns = rows[outside], xp.nonzero(outside)[1]
+        low, high, below, above = (xp.take(each, columns) for each in self)
         is_fill = (cells <= below) | (cells >= above) | is_code(engine, cells, low, high)
         if any_true(engine, is_fill):
             rows = xp.asarray(rows, copy=True)
@@ -96,19 +103,17 @@ class Gaps:
         return result
 
 
-def gaussian_of(runner: Runner, rows: Array, weights: Array, gaps: Gaps | None) -> Gaussian:
-    """By EM, with one more row's worth of variance on the diagonal, so that it has an inverse for any N."""
+def gaussian_from(runner: Runner, total: float, mean: Array, scatter: Array) -> Gaussian:
+    """With one more row's worth of variance on the diagonal, so that it has an inverse for any N."""
+    variances = np.where(scatter.diagonal() > 0, scatter.diagonal(), total)
+    matrix = (0.5 * (scatter + scatter.T) + np.diag(max(1 / total, LEAST_RIDGE) * variances)) / total
+    mean, matrix = runner.device.upload([mean[None, :], matrix[None, ...]])
+    return Gaussian(mean, Dense(runner.device, matrix))
+
+
+def gaussian_by_em(runner: Runner, rows: Array, weights: Array, gaps: Gaps) -> Gaussian:
     engine, xp, size = runner.device, runner.device.xp, rows.shape[1]
-    total = float(xp.sum(weights))
-
-    def estimate(mean: Array, scatter: Array) -> Gaussian:
-        variances = np.where(scatter.diagonal() > 0, scatter.diagonal(), total)
-        matrix = (0.5 * (scatter + scatter.T) + np.diag(max(1 / total, LEAST_RIDGE) * variances)) / total
-        mean, matrix = engine.upload([mean[None, :], matrix[None, ...]])
-        return Gaussian(mean, Dense(engine, matrix))
-
-    if gaps is None:
-        return estimate(*moments(runner, rows, weights)[1:])
+    estimate = partial(gaussian_from, runner, total := float(xp.sum(weights)))
     gaussian = estimate(*moments(runner, xp.where(xp.isnan(rows), 0.0, rows), weights)[1:])
     whole = moments(runner, rows, xp.where(gaps.incomplete, 0.0, weights))
     for _ in range(EM_STEPS):

@@ -6,7 +6,7 @@ import numpy as np
 
 from gaussnode.batching.blocks import Runner
 from gaussnode.engines.protocol import Array
-from gaussnode.models.regression.rows import Linear, Moments, lower_root, moments
+from gaussnode.models.regression.rows import Linear, Moments, moments, triangularised
 
 # The ridges that are tried, on the correlations. The least is just above their rounding.
 RIDGES = np.geomspace(1e-13, 1e3, 75)
@@ -60,7 +60,7 @@ def ridge(sums: Moments, count: float) -> Ridge:
 
 def left_out(runner: Runner, fit: Ridge, x: Array, residuals: Array, weights: Array) -> Array:
     """Each row's residual had it been left out. `weights` are those of one copy of each row."""
-    leverages = weights * fit.line._replace(root=lower_root(fit.line.root)).variances(runner, x)
+    leverages = weights * fit.line._replace(root=triangularised(runner, fit.line.root)).variances(runner, x)
     result: Array = residuals / (1 - runner.device.xp.minimum(leverages, MOST_LEVERAGE))
     return result
 
@@ -77,4 +77,4 @@ def sandwich(runner: Runner, fit: Ridge, line: Linear, x: Array, squared_pulls: 
     strengths, axes = np.linalg.eigh(middle)
     spread = np.sqrt(np.maximum(strengths, 1e-14 * strengths[-1]))
     level_variance = total / fit.sums.total**2
-    return line._replace(level_variance=level_variance, root=lower_root(root @ (axes * spread)))
+    return line._replace(level_variance=level_variance, root=triangularised(runner, root @ (axes * spread)))

@@ -15,7 +15,7 @@ from gaussnode.engines.protocol import Array
 from gaussnode.models.regression import noise
 from gaussnode.models.regression.inputs import Gaps
 from gaussnode.models.regression.line import Ridge, left_out, ridge, sandwich
-from gaussnode.models.regression.rows import Linear, divergence_of, lower_root, moments
+from gaussnode.models.regression.rows import Linear, Moments, divergence_of, moments, triangularised
 
 # A row's weight is its precision plus a share of its weight in least squares: the first of these that is safe.
 SHARES = (0.0, *(4.0**power for power in range(-1, 7)))
@@ -42,6 +42,8 @@ class Data(NamedTuple):
     table: Array
     """(N, P + 1), with y last."""
     counts: Array
+    sums: Moments
+    """Of the table's rows, by their counts."""
     features: Array
     """(Q, N): what the noise depends on, apart from the `ends`."""
     ends: Array | None
@@ -68,10 +70,10 @@ class Mean(NamedTuple):
 class MeanSteps:
     def __init__(self, runner: Runner, data: Data) -> None:
         self.runner, self.engine, self.data, xp = runner, runner.device, data, runner.device.xp
-        self.x, self.y, self.count = data.table[:, :-1], data.table[:, -1], float(xp.sum(data.counts))
+        self.x, self.y, self.count = data.table[:, :-1], data.table[:, -1], data.sums.total
         self.one_copy = xp.minimum(data.counts, 1.0)
         self.base: Array = xp.ones(1)
-        self.plain = ridge(moments(runner, data.table, data.counts), self.count)
+        self.plain = ridge(data.sums, self.count)
         for _ in range(GAP_ROUNDS if data.gaps else 0):
             before = self.plain.sums.total
             self._discount_gaps()
@@ -147,7 +149,7 @@ class MeanSteps:
         squares = errors * residuals + (expected + data.floor)
         line = sandwich(runner, fit, line, self.x, (0.5 * stretch**2 * weights * weights) * data.counts * squares)
         if lift is not None:
-            root = lower_root(np.column_stack([line.root, lift[1:]]))
+            root = triangularised(runner, np.column_stack([line.root, lift[1:]]))
             line = line._replace(level_variance=line.level_variance + lift[0] ** 2, root=root)
         variances, features = line.variances(runner, self.x), data.features
         if data.ends is not None:
@@ -156,7 +158,7 @@ class MeanSteps:
             logs = [engine.fuse(noise.log_room)(room, variances + blur)[None, :] for room, blur in rooms]
             features = engine.xp.concat([features, *logs])
         gap_variances = self._gap_variances(line) if data.gaps else None
-        divergence = divergence_of(line, fit.slope_variances())
+        divergence = divergence_of(runner, line, fit.slope_variances())
         return Mean(line, divergence, residuals, errors, variances, gap_variances, features.mT)
 
     def _excess(self, line: Linear) -> float:

@@ -4,7 +4,7 @@ import numpy as np
 
 from gaussnode.batching.blocks import Runner
 from gaussnode.engines.protocol import Array, Namespace, fusable
-from gaussnode.models.regression.rows import INTERCEPT_VARIANCE, Linear, divergence_of, lower_root, moments
+from gaussnode.models.regression.rows import INTERCEPT_VARIANCE, Linear, divergence_of, moments, triangularised
 
 # The prior variances that the slopes may share. With the least, the noise changes by a few percent over a column.
 SLOPE_VARIANCES = np.geomspace(3e-3, 30, 21)
@@ -27,11 +27,11 @@ def log_room(xp: Namespace, distance: Array, variance: Array) -> Array:
     return 0.5 * xp.log(room * room + variance)
 
 
-def divergence(belief: Linear) -> float:
+def divergence(runner: Runner, belief: Linear) -> float:
     """Under the prior variance that makes it least."""
     size = len(belief.slopes)
-    variance = (belief.slopes @ belief.slopes + (belief.root**2).sum()) / size
-    return divergence_of(belief, np.full(size, max(variance, SLOPE_VARIANCES[0])))
+    variance = (belief.slopes @ belief.slopes + np.vdot(belief.root, belief.root)) / size
+    return divergence_of(runner, belief, np.full(size, max(variance, SLOPE_VARIANCES[0])))
 
 
 def newton(
@@ -53,5 +53,5 @@ def newton(
     slopes, level = natural / stiffness[best], belief.at(centre)
     step = (pull - level / INTERCEPT_VARIANCE) / (slack * total + 1 / INTERCEPT_VARIANCE)
     gain = 0.5 * float(slack * total * step**2 + stiffness[best] @ (slopes - now) ** 2)
-    root = lower_root(axes / np.sqrt(strengths + precisions[best]))
+    root = triangularised(runner, axes / np.sqrt(strengths + precisions[best]))
     return Linear(centre, level + step, 1 / (total + 1 / INTERCEPT_VARIANCE), axes @ slopes, root), gain

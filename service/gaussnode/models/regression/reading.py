@@ -63,7 +63,11 @@ def extent_of(tallies: list[Tally]) -> Extent:
 
 def is_sparse(column: Tally) -> bool:
     """Whether most rows have one value."""
-    return float(column.engine.xp.max(column.counts())) > 0.5 * column.total
+    middle = column.position(0.5)
+    return (
+        float(column.cumulative[middle]) - (float(column.cumulative[middle - 1]) if middle else 0.0)
+        > 0.5 * column.total
+    )
 
 
 def middle_quantile(column: Tally, share: float) -> float:
@@ -126,6 +130,18 @@ class Columns:
         result: Array = self.cells - centre
         result /= width
         return result
+
+    def with_target(self, y: "Columns") -> Array:
+        """Standardised, with y as one more row."""
+        centre, width = np.append(self.extent.centre, y.extent.centre), np.append(self.extent.width, y.extent.width)
+        centre, width = self.runner.device.upload([centre[:, None], width[:, None]])
+        table = self.runner.device.xp.concat([self.cells, y.cells])
+        table -= centre
+        table /= width
+        return table
+
+    def has_gaps(self) -> bool:
+        return any_true(self.runner.device, self.runner.device.xp.isnan(self.cells))
 
     def far(self, index: int) -> tuple[Array, Array]:
         """The cells of a column that lie below its core, and above."""

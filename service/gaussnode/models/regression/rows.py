@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gaussnode.batching.blocks import Results, Runner
-from gaussnode.beliefs.scalar import divergence
+from gaussnode.beliefs.scalar import ratio_excess
 from gaussnode.engines.protocol import Array
 from gaussnode.errors import refusal
+from gaussnode.models.host import host_of
 
 # The prior variance of a level, in standardised units.
 INTERCEPT_VARIANCE = 100.0
@@ -87,18 +88,19 @@ class Linear(NamedTuple):
         return np.append(self.level - self.slopes @ self.centre, self.slopes), span
 
 
-def divergence_of(belief: Linear, prior_variances: Array) -> float:
+def divergence_of(runner: Runner, belief: Linear, prior_variances: Array) -> float:
     """KL from the prior. With a triangular root it is a sum over scalars, plus the root's other entries."""
-    pivots = np.append(belief.root.diagonal() ** 2, belief.level_variance)
-    shifts, priors = np.append(belief.slopes, belief.level), np.append(prior_variances, INTERCEPT_VARIANCE)
-    others = ((belief.root**2).sum(axis=1) - pivots[:-1]) @ (1 / prior_variances)
-    return float(divergence(np, shifts, pivots, priors).sum() + 0.5 * others)
+    pivots = np.concatenate([belief.root.diagonal() ** 2, [belief.level_variance]])
+    priors = np.concatenate([prior_variances, [INTERCEPT_VARIANCE]])
+    others = (belief.slopes**2 + np.vecdot(belief.root, belief.root) - pivots[:-1]) @ (1 / prior_variances)
+    spreads = host_of(runner.device).fuse(ratio_excess)(pivots, priors).sum()
+    return 0.5 * float(spreads + others + belief.level**2 / INTERCEPT_VARIANCE)
 
 
-def lower_root(span: Array) -> Array:
-    """Lower triangular with no negative diagonal, and with the same span·spanᵀ."""
-    upper = np.asarray(np.linalg.qr(span.T, mode="r"))
-    return np.asarray(upper.T * np.copysign(1.0, upper.diagonal()))
+def triangularised(runner: Runner, span: Array) -> Array:
+    """The engine's `triangularise`, for one matrix on the host."""
+    result: Array = host_of(runner.device).triangularise(span[None])[0]
+    return result
 
 
 def _over_rows(runner: Runner, formula: Callable[..., Results], *arrays: Array, summed: bool = False) -> Results:

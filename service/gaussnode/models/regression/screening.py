@@ -11,7 +11,7 @@ from gaussnode.engines.protocol import Array, Engine
 from gaussnode.models.columns import tally
 from gaussnode.models.regression.line import Ridge, ridge
 from gaussnode.models.regression.reading import MOST_FILL_SHARE, REMOTE_WIDTHS, Columns, is_sparse
-from gaussnode.models.regression.rows import lower_root, moments
+from gaussnode.models.regression.rows import moments, triangularised
 
 # An outlier is this many sds off the line, and `GAP` times as far as any other row. Skewed noise is rarely both.
 OUTLIER_SDS, GAP = 30.0, 6.0
@@ -44,7 +44,7 @@ class Verdict(NamedTuple):
 def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
     """By least squares on the rows that are not in doubt. No y may be missing."""
     engine, xp = runner.device, runner.device.xp
-    table = xp.concat([x.standardised(), y.standardised()])
+    table = x.with_target(y)
     if any_true(engine, missing := xp.isnan(table)):
         table = xp.where(missing, 0.0, table)
     far_rows, plain = xp.zeros(weights.shape, dtype=xp.bool), xp.asarray(table, copy=True) if x.suspect else table
@@ -73,7 +73,9 @@ def screen(runner: Runner, x: Columns, y: Columns, weights: Array) -> Verdict:
         sd = math.sqrt(float(trusted @ xp.where(doubted, 0.0, errors) ** 2) / count + rounding**2 / 12) + 1e-9
         if x.suspect:
             trusting = line.values(runner, table[:-1, :].mT)
-            doubt = fit.dispersion * line._replace(root=lower_root(line.root)).variances(runner, table[:-1, :].mT)
+            doubt = fit.dispersion * line._replace(root=triangularised(runner, line.root)).variances(
+                runner, table[:-1, :].mT
+            )
             allowed = HARMFUL_SDS * xp.sqrt(sd**2 + xp.where(excused, doubt, 0.0))
             missed = xp.abs(target - trusting)
             harmful = copied | (far_rows & ~(missed <= xp.maximum(errors, allowed)))
@@ -113,11 +115,12 @@ def _departs(runner: Runner, fit: Ridge, x: Array) -> Array:
 def _beyond_a_gap(engine: Engine, errors: Array, weights: Array, sd: float, most: float, gap: float) -> Array:
     """The largest `errors`, of at most so many rows, that are all `gap` times the rest."""
     xp, large = engine.xp, errors > sd
+    # Weights make the sort five times as slow, and seldom is there any gap to weigh.
+    ordered = xp.sort(xp.concat([xp.max(xp.where(large, 0.0, errors), keepdims=True), errors[large]]))
+    if not any_true(engine, ordered[1:] > gap * ordered[:-1]):
+        return xp.zeros(errors.shape, dtype=xp.bool)
     tail = tally(engine, errors[large], weights[large])
-    if tail.total == 0:
-        return large
-    rest = xp.max(xp.where(large, 0.0, errors), keepdims=True)
-    before, above = xp.concat([rest, tail.values[:-1]]), tail.total - tail.cumulative + tail.counts()
+    before, above = xp.concat([ordered[:1], tail.values[:-1]]), tail.total - tail.cumulative + tail.counts()
     least = xp.min(xp.where((tail.values > gap * before) & (above <= most), tail.values, xp.inf))
     result: Array = errors > least / gap**0.5
     return result

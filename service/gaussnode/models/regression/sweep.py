@@ -11,13 +11,13 @@ from gaussnode.models import student
 from gaussnode.models.loop import Fit, Schedule, converge
 from gaussnode.models.regression import noise
 from gaussnode.models.regression.mean import LEAST_GAIN, Data, Mean, MeanSteps
-from gaussnode.models.regression.rows import Linear
+from gaussnode.models.regression.rows import Linear, moments
 from gaussnode.models.regression.shape import BINS, histogram
 from gaussnode.nodes.scalar import cost_p, misfit, precision_root, update_mean
 
 DOFS = np.geomspace(student.FEWEST_DOF, student.MOST_DOF, 21)
 STEP_LENGTHS = (1.0, 0.5, 0.2, 0.05)
-# A noise step that would gain less than this, in nats a row, is not tried.
+# A noise step that would gain less than this in nats a row, or than the tolerance, is not tried.
 NO_GAIN = 1e-8
 # The mean and the variance of ln χ²(1).
 LOG_MEAN, LOG_VARIANCE = -1.27, math.pi**2 / 2
@@ -53,9 +53,10 @@ class State(NamedTuple):
 class Regression(Fit):
     """Every step is a proposal, which is kept only if it lowers the cost."""
 
-    def __init__(self, runner: Runner, data: Data, heavy_tails: bool | str) -> None:
+    def __init__(self, runner: Runner, data: Data, heavy_tails: bool | str, tolerance: float) -> None:
         self.runner, self.engine, self.data, self.heavy_tails = runner, runner.device, data, heavy_tails
         self.means, self.halves, self.is_settled = MeanSteps(runner, data), 0.5 * data.counts, False
+        self.least_gain = max(NO_GAIN, tolerance) * self.means.count
         self.count, dofs = self.means.count, runner.to_device(DOFS)
         constants = runner.to_host(student.tempered(self.engine, self.engine.xp.zeros((1, 1)), dofs))[:, 0]
         costs = 0.5 * self.count * constants + student.prior_cost(dofs)
@@ -68,8 +69,10 @@ class Regression(Fit):
         if stride < 4 or data.gaps or float(xp.sum(data.counts[::stride])) < SAMPLED_ROWS:
             return None
         table, features = (xp.asarray(each[:, ::stride], copy=True) for each in (data.table.mT, data.features))
-        sample = data._replace(table=table.mT, features=features, counts=data.counts[::stride])
-        pilot = Regression(self.runner, sample, self.heavy_tails)
+        counts = xp.asarray(data.counts[::stride], copy=True)
+        sums = moments(self.runner, table.mT, counts)
+        sample = data._replace(table=table.mT, counts=counts, sums=sums, features=features)
+        pilot = Regression(self.runner, sample, self.heavy_tails, PILOT.tolerance)
         converge([pilot], np.array([pilot.count]), PILOT, self.runner.watch._replace(report=None))
         state = self.evaluate(self.means.first, pilot.state.weights, pilot.state.dof)
         # A sample can miss what matters, such as the few noisy rows.
@@ -93,7 +96,7 @@ class Regression(Fit):
         engine, xp, counts = self.engine, self.engine.xp, self.data.counts
         v, v_variances = weights.values(self.runner, mean.features), weights.variances(self.runner, mean.features)
         residuals, variances = mean.residuals, mean.variances + self.data.floor
-        cost = mean.divergence + noise.divergence(weights) + self.tail_costs[dof] + self.data.jacobian
+        cost = mean.divergence + noise.divergence(self.runner, weights) + self.tail_costs[dof] + self.data.jacobian
         if mean.gap_variances is not None:
             # What a row's gaps add to x·w is one more Gaussian node, which takes its part of the residual.
             prior = xp.maximum(mean.gap_variances, 1e-100)
@@ -127,7 +130,7 @@ class Regression(Fit):
         curvatures, slack = self.halves * state.factors * state.misfit, state.dof / (state.dof + 3) if state.dof else 1
         pulls = self.halves - curvatures
         target, gain = noise.newton(self.runner, state.weights, state.mean.features, curvatures, pulls, slack)
-        for length in STEP_LENGTHS if gain > NO_GAIN * self.count else ():
+        for length in STEP_LENGTHS if gain > self.least_gain else ():
             trial = self.evaluate(state.mean, state.weights.towards(target, length), state.dof)
             if trial.cost < state.cost or gain < LEAST_GAIN:
                 return trial if trial.cost < state.cost else state

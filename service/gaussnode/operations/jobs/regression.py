@@ -96,5 +96,6 @@ def predict(
             results["log_density"] = xp.where(missing, 0.0, error.log_density(xp.where(missing, 0.0, values - mean)))
         return {name: results[name] for name in outputs}
 
-    widths = (len(MANY_NODES[0]), x.shape[1], 0 if z is None else z.shape[1])
+    # An interval under a fitted shape needs only a few numbers for each row.
+    widths = (4 if model.shape and y is None else len(MANY_NODES[0]), x.shape[1], 0 if z is None else z.shape[1])
     return runner.map(of_block, [x, z, y], max(widths))

@@ -1,15 +1,14 @@
 """One group of normal rows as a multivariate Student t, and the same with each block of the rows held out."""
 
-from functools import partial, reduce
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from gaussnode.batching.blocks import Results
 from gaussnode.beliefs.covariance.dense import Dense
 from gaussnode.beliefs.gaussian import Gaussian
-from gaussnode.beliefs.summary import merge
-from gaussnode.engines.linear import diagonal_matrix, outer
+from gaussnode.beliefs.summary import recentred
+from gaussnode.engines.linear import diagonal_matrix, outer, symmetrised
 from gaussnode.engines.protocol import Array, Engine
 from gaussnode.models.anomaly.rows import Rows, maximised, summary_of, unit_gaussian
 
@@ -35,7 +34,8 @@ class Shrunk(NamedTuple):
     """The location and scale matrix of a component: from all its rows, and without each block in turn."""
 
     whole: Gaussian
-    without_block: list[Gaussian]
+    without_block: Gaussian
+    """A batch, with an item for each block."""
 
 
 class Component:
@@ -49,7 +49,7 @@ class Component:
         self._expect(unit_gaussian(self.engine, start))
 
     def _expect(self, gaussian: Gaussian) -> None:
-        xp, seen, self.expected = self.engine.xp, self.rows.seen, self.rows.expected(gaussian)
+        xp, seen, self.gaussian, self.expected = self.engine.xp, self.rows.seen, gaussian, self.rows.expected(gaussian)
         misfit = self.expected.distance_squared + xp.sum(gaussian.precision.diagonal() * self.point_variance)
         self.weights = (DOF + seen) / (DOF + misfit)
         self.cost = -float(xp.sum(log_density(self.engine, misfit, seen, self.expected.half_log_det, self.dof)))
@@ -62,41 +62,60 @@ class Component:
     def _uncertainty(self) -> Array:
         return self.expected.uncertainty / self.engine.xp.mean(self.weights)
 
-    def shrunk(self, edges: list[int]) -> Shrunk:
+    def shrunk(self, edges: Array) -> Shrunk:
         """With the correlations shrunk as far as best predicts each block of rows, between `edges`, from the others."""
-        runner, engine, xp, completed = self.rows.runner, self.engine, self.engine.xp, self.expected.rows
-        blocks = [slice(*pair) for pair in pairwise(edges)]
-        parts = {
-            number: summary_of(runner, completed[block, :], self.weights[block])
-            for number, block in enumerate(blocks)
-            if block.stop > block.start
-        }
+        runner, engine, xp, count = self.rows.runner, self.engine, self.engine.xp, len(edges) - 1
+        means, matrices = self._without_each(edges)
+        variances, tried = engine.diagonal(matrices[count:, ...]), runner.to_device(SHRINKAGES)
+        rows, counted = self._in_blocks(self.expected.rows, edges, 1 + np.diff(edges).max() // SAMPLED_ROWS)
 
-        def fitted_without(held_out: int | None) -> Gaussian:
-            summary = reduce(partial(merge, engine), [part for number, part in parts.items() if number != held_out])
-            return maximised(engine, summary, self._uncertainty(), self.rounding_variance)
+        def of_blocks(rows: Array, counted: Array, means: Array, matrices: Array) -> Results:
+            return {"fit": self._held_out_fit(rows, counted, means, matrices, variances, tried)}
 
-        whole, others = fitted_without(None), [fitted_without(number) for number in range(len(blocks))]
-        variances, tried = whole.covariance.diagonal(), runner.to_device(SHRINKAGES)
-        fits = (self._held_out_fit(completed[blocks[number], :], others[number], variances, tried) for number in parts)
-        share = float(tried[xp.argmax(sum(fits, xp.zeros(1)))])
+        width = (rows.shape[1] + rows.shape[2]) * max(rows.shape[2], len(SHRINKAGES))
+        fits = runner.sum(of_blocks, [rows, counted, means[:count, :], matrices[:count, ...]], width, arrange=False)
+        share = float(tried[xp.argmax(fits["fit"])])
+        matrices = (1 - share) * matrices + share * diagonal_matrix(engine, variances)
+        whole, others = (
+            Gaussian(means[part, :], Dense(engine, matrices[part, ...])) for part in (slice(count, None), slice(count))
+        )
+        return Shrunk(whole, others)
 
-        def shrink(gaussian: Gaussian) -> Gaussian:
-            matrix = (1 - share) * gaussian.covariance.matrix() + share * diagonal_matrix(engine, variances)
-            return Gaussian(gaussian.mean, Dense(engine, matrix))
+    def _without_each(self, edges: Array) -> tuple[Array, Array]:
+        """The location and the scale matrix without each block in turn, and last with them all."""
+        engine, xp, centre = self.engine, self.engine.xp, self.gaussian.mean
+        rows, counted = self._in_blocks(self.expected.rows, edges, 1)
+        weights, (count, length, dimension) = self._in_blocks(self.weights, edges, 1)[0] * counted, rows.shape
 
-        return Shrunk(shrink(whole), list(map(shrink, others)))
+        def of_blocks(block: Array, shares: Array) -> Results:
+            return engine.centred_sums(block, centre, shares, True)._asdict()
 
-    def _held_out_fit(self, rows: Array, gaussian: Gaussian, variances: Array, shrinkages: Array) -> Array:
-        """The log-likelihood of `rows` under each shrinkage toward `variances`. One eigenbasis serves them all."""
+        sums = self.rows.runner.map(of_blocks, [rows, weights], (length + dimension) * dimension, arrange=False)
+        total, first, second = (xp.tensordot(1 - xp.eye(count + 1, count), each, axes=1) for each in sums.values())
+        summary = recentred(engine, total, centre, first, symmetrised(second))
+        mean, covariance = maximised(engine, summary, self._uncertainty(), self.rounding_variance)
+        return mean, covariance.matrix()
+
+    def _in_blocks(self, values: Array, edges: Array, stride: int) -> tuple[Array, Array]:
+        """Every so many rows of each block as (B, n, …), padded to one length, and 1 (B, n) for each that is real."""
+        places = edges[:-1, None] + np.arange(0, np.diff(edges).max(), stride)
+        is_real = places < edges[1:, None]
+        taken, counted = self.engine.upload([(places * is_real).ravel(), 1.0 * is_real])
+        return self.engine.xp.reshape(
+            self.engine.xp.take(values, taken, axis=0), places.shape + values.shape[1:]
+        ), counted
+
+    def _held_out_fit(
+        self, rows: Array, counted: Array, means: Array, matrices: Array, variances: Array, shrinkages: Array
+    ) -> Array:
+        """The log-likelihood of blocks of `rows` under each shrinkage toward `variances`. One eigenbasis serves all."""
         engine, xp, scales = self.engine, self.engine.xp, self.engine.xp.sqrt(variances)
-        self.rows.runner.watch.checkpoint()
-        rows = rows[:: 1 + rows.shape[0] // SAMPLED_ROWS, :]
-        values, vectors = engine.eigh(gaussian.covariance.matrix() / outer(scales, scales))
-        axes = vectors[0, ...] / scales.mT
-        spreads = (1 - shrinkages) * xp.maximum(values.mT, 0.0) + shrinkages
+        values, vectors = engine.eigh(matrices / outer(scales, scales))
+        axes = vectors / scales.mT
+        spreads = (1 - shrinkages) * xp.maximum(values[:, :, None], 0.0) + shrinkages
         # Filled nulls and rounded values fit better than they should, unless their uncertainty counts too.
         blur = self.expected.uncertainty + diagonal_matrix(engine, self.rounding_variance)
-        squares = xp.matmul(rows - gaussian.mean, axes) ** 2 + xp.sum(axes * xp.matmul(blur, axes), axis=0)
-        half_log_dets, seen = 0.5 * xp.sum(xp.log(spreads), axis=0), xp.full(1, float(self.rows.dimension))
-        return xp.sum(log_density(engine, xp.matmul(squares, 1 / spreads), seen, half_log_dets, self.dof), axis=0)
+        squares = ((rows - means[:, None, :]) @ axes) ** 2 + xp.sum(axes * (blur @ axes), axis=1, keepdims=True)
+        half_log_dets, seen = 0.5 * xp.sum(xp.log(spreads), axis=1, keepdims=True), xp.full(1, float(rows.shape[2]))
+        logs = log_density(engine, squares @ (1 / spreads), seen, half_log_dets, self.dof)
+        return xp.sum(counted[:, None, :] @ logs, axis=(0, 1))

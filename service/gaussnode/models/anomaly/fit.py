@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gaussnode.batching.blocks import Runner
+from gaussnode.batching.items import take_items
 from gaussnode.beliefs.covariance.dense import Dense
 from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.engines.arrays import count_true
@@ -77,14 +78,18 @@ class Split(Fit):
     def held_out(self) -> HeldOut:
         engine, xp, edges = self.runner.device, self.runner.device.xp, np.cumsum([0, *(b.count for b in self.blocks)])
         pairs = zip(self.components, self.members, strict=True)
-        shrunk = [component.shrunk(members.searchsorted(edges).tolist()) for component, members in pairs]
-        distances, logs = [], []
-        for number, block in enumerate(self.blocks):
-            found = [block.expected(each.without_block[number]) for each in shrunk]
-            distances.append(xp.stack([each.distance_squared for each in found], axis=1))
-            half_log_dets = xp.stack([each.half_log_det for each in found], axis=1)
-            logs.append(log_density(engine, distances[-1], block.seen[:, None], half_log_dets, xp.full(1, DOF)))
-        distance_squared, log_densities = engine.download([xp.concat(distances), xp.concat(logs)])
+        shrunk = [component.shrunk(members.searchsorted(edges)) for component, members in pairs]
+        distances, half_log_dets = [], []
+        for each in shrunk:
+            found = [
+                block.expected(take_items(engine, each.without_block, xp.full(1, number)))
+                for number, block in enumerate(self.blocks)
+            ]
+            distances.append(xp.concat([block.distance_squared for block in found]))
+            half_log_dets.append(xp.concat([block.half_log_det for block in found]))
+        stacked, seen = xp.stack(distances), xp.concat([block.seen for block in self.blocks])
+        logs = log_density(engine, stacked, seen, xp.stack(half_log_dets), xp.full(1, DOF))
+        distance_squared, log_densities = engine.download([stacked.mT, logs.mT])
         return HeldOut(shrunk, distance_squared, log_densities + np.log(self.weights))
 
 

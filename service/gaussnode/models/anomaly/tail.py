@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import betaln
+from scipy.special import betaln, digamma
 
 from gaussnode.engines.protocol import Array, Engine, Namespace
 
@@ -65,14 +65,18 @@ def fitted_student(distance_squared: Array, seen: Array) -> tuple[float, float]:
     squares, shapes = distance_squared[usable] / typical, 0.5 * seen[usable]
     distinct, counts = np.unique(shapes, return_counts=True)
 
-    def cost(logs: Array) -> float:
-        """d²/(ν·factor) has a beta prime distribution, with shapes p/2 and ν/2."""
-        half_dof = 0.5 * math.exp(logs[0])
-        misfit = (shapes + half_dof) @ np.log1p(squares * math.exp(-logs.sum()))
-        return float(misfit + counts @ (betaln(distinct, half_dof) + distinct * logs.sum())) / len(squares)
+    def cost(logs: Array) -> tuple[float, Array]:
+        """With its gradient. d²/(ν·factor) has a beta prime distribution, with shapes p/2 and ν/2."""
+        half_dof, log_scale = 0.5 * math.exp(logs[0]), logs[0] + logs[1]
+        ratios, powers = squares * math.exp(-log_scale), shapes + half_dof
+        misfits = np.log1p(ratios)
+        total = powers @ misfits + counts @ (betaln(distinct, half_dof) + distinct * log_scale)
+        by_scale = counts @ distinct - powers @ (ratios / (1 + ratios))
+        by_shape = half_dof * (misfits.sum() + counts @ (digamma(half_dof) - digamma(distinct + half_dof)))
+        return float(total) / len(squares), np.array([by_scale + by_shape, by_scale]) / len(squares)
 
     bounds = [(math.log(FEWEST_DOF), math.log(MOST_DOF)), (-5.0, 5.0)]
-    dof, factor = np.exp(minimize(cost, np.array([2.0, 0.0]), bounds=bounds, tol=1e-12).x)
+    dof, factor = np.exp(minimize(cost, np.array([2.0, 0.0]), jac=True, bounds=bounds, tol=1e-12).x)
     return float(dof), float(factor * typical)
 
 

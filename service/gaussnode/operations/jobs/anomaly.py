@@ -4,6 +4,8 @@ from collections.abc import Collection
 
 from gaussnode.batching.blocks import Results, Runner
 from gaussnode.batching.items import take_items
+from gaussnode.beliefs.density import Score
+from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.engines.arrays import any_true, count_true, with_batch
 from gaussnode.engines.protocol import Array
 from gaussnode.models.anomaly import fit as anomaly
@@ -48,32 +50,50 @@ def score(
     handicaps = tail.handicaps(engine, weights, components.covariance.half_log_det(), count_true(engine, varying), dof)
     per_column = ["z_scores"] * ("z_scores" in outputs or "worst" in outputs) + ["imputed"] * ("imputed" in outputs)
 
-    def under_nearest(z: Array, nearest: Array) -> Results:
-        results = {name: xp.empty(z.shape) for name in per_column}
-        for number in range(weights.shape[0]):
-            if per_column and any_true(engine, own := nearest == number):
-                component = take_items(engine, components, xp.full(1, number))
-                for name, value in score_all_pairs(runner, z[own], component, has_missing, per_column).items():
-                    results[name][own] = value[:, 0, :]
+    each = [take_items(engine, components, xp.full(1, number)) for number in range(weights.shape[0])]
+
+    def under(component: Gaussian, z: Array) -> Results:
+        if has_missing and per_column:
+            scores = score_all_pairs(runner, z, component, True, per_column)
+            return {name: value[:, 0, :] for name, value in scores.items()}
+        return {name: getattr(Score(engine, z, component), name)() for name in per_column}
+
+    def distances_of(z: Array) -> Array:
+        if has_missing:
+            return score_all_pairs(runner, z, components, True, ["mahalanobis_squared"])["mahalanobis_squared"]
+        return xp.stack([Score(engine, z, component).mahalanobis_squared() for component in each]).mT
+
+    def under_nearest(z: Array, scores: Array) -> Results:
+        if len(each) == 1 or not per_column:
+            return under(each[0], z)
+        results, nearest = {name: xp.empty(z.shape) for name in per_column}, xp.argmin(scores, axis=1)
+        for number, component in enumerate(each):
+            if any_true(engine, own := nearest == number):
+                for name, value in under(component, z[own]).items():
+                    results[name][own] = value
         return results
 
     def of_block(rows: Array) -> Results:
         z, missing = scales.standardised(engine, rows), xp.isnan(rows)
-        seen = count_true(engine, ~missing & varying)
-        distances = score_all_pairs(runner, z, components, has_missing, ["mahalanobis_squared"])["mahalanobis_squared"]
-        scores = tail.component_scores(engine, distances, seen, dof, handicaps)
-        results = {"score": xp.min(scores, axis=1)} | under_nearest(z, xp.argmin(scores, axis=1))
+        seen = count_true(engine, ~missing & varying if has_missing else varying[None, :])
+        scores = tail.component_scores(engine, distances_of(z), seen, dof, handicaps)
+        results = {"score": xp.min(scores, axis=1)} | under_nearest(z, scores)
         log_tail = calibration.at(engine, results["score"])
         if any_true(engine, ~varying):
             log_tail = xp.where(xp.any(~varying & (z != 0), axis=1), xp.minimum(log_tail, NEVER_SEEN), log_tail)
         results |= {"log_tail_probability": log_tail, "outlier": log_tail < log_rate}
         if "z_scores" in results:
-            absent = missing | unknown
-            results["worst"] = xp.argmax(xp.where(absent, -1.0, xp.abs(results["z_scores"])), axis=1)
-            results["z_scores"] = xp.where(absent, xp.nan, results["z_scores"])
+            sizes = xp.abs(results["z_scores"])
+            if has_missing or any_true(engine, unknown):
+                absent = missing | unknown
+                sizes, results["z_scores"] = (
+                    xp.where(absent, -1.0, sizes),
+                    xp.where(absent, xp.nan, results["z_scores"]),
+                )
+            results["worst"] = xp.argmax(sizes, axis=1)
         if "imputed" in results:
             results["imputed"] = xp.where(missing, scales.centre + scales.scale * results["imputed"], rows)
         return {name: results[name] for name in outputs}
 
     width = 2 * (x.shape[1] + weights.shape[0])
-    return runner.map(of_block, [x], 1 + width // MISSING_BLOCKS if has_missing else width, arrange=False)
+    return runner.map(of_block, [x], 1 + width // MISSING_BLOCKS if has_missing else width, arrange=not has_missing)

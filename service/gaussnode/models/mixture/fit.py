@@ -164,9 +164,13 @@ class Mixture(Fit):
                 break
             trial = self.evaluate(state.components.prior, moves.after(move))
             for sweep in range(TRIAL_SWEEPS):
-                if trial.cost >= target:
-                    prior = trial.components.prior
-                    trial = self.evaluate(prior if sweep else self.relearned(trial.summary, prior), trial.summary)
+                if trial.cost < target:
+                    break
+                before, prior = trial.cost, trial.components.prior
+                trial = self.evaluate(prior if sweep else self.relearned(trial.summary, prior), trial.summary)
+                # The gains shrink from sweep to sweep, so a trial that is so far behind will not catch up.
+                if trial.cost - target > (TRIAL_SWEEPS - sweep) * (before - trial.cost):
+                    break
             if trial.cost < target:
                 return trial
         return None

@@ -10,7 +10,6 @@ from typing import Any, cast
 
 import numpy as np
 from numba import types
-from numba.extending import register_jitable
 
 from gaussnode.compiling import Function, Kernel
 from gaussnode.engines.kernels.compiled import OPTIONS
@@ -42,11 +41,6 @@ def host_step(*arguments: object) -> Callable[[Function], Function]:
         return cast("Function", step)
 
     return declared
-
-
-def part_of_step(function: Function) -> Function:
-    """A function that a step can call, as Python still can."""
-    return cast("Function", register_jitable(**OPTIONS)(function))
 
 
 _plain_engine = cache(PlainEngine)

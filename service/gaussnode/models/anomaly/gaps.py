@@ -9,8 +9,9 @@ from gaussnode.engines.protocol import Array
 
 # A smooth tail shows a gap at rank i by chance with this probability, over i.
 SIGNIFICANCE = 0.003
-# A gap is compared with at least this many of the spacings below it, where there are so many.
-NEIGHBOURS = 20
+# A gap is compared with as many spacings below it as its rank, within these bounds. Further down lies the bulk, whose
+# spacings are so much closer that any stretch of a long tail would pass for a gap.
+NEIGHBOURS = (20, 40)
 FEWEST_NEIGHBOURS = 5
 
 
@@ -43,7 +44,7 @@ def _clearest_gap(logs: Array, most: int, least_width: float) -> int:
     ranks, tops, ends = ranks[wide], tops[wide], (tops + spans)[wide]
     spacings = logs[:-1] - logs[1:]
     sums = np.concatenate([[0.0], np.cumsum(np.arange(1, len(logs)) * spacings)])
-    below = np.minimum(np.maximum(ranks, NEIGHBOURS), len(spacings) - ends)
+    below = np.minimum(ranks.clip(*NEIGHBOURS), len(spacings) - ends)
     ratios = (sums[ends] - sums[tops]) / (ends - tops) / ((sums[ends + below] - sums[ends]) / below + 1e-300)
     chances = ranks * fdtrc(2 * (ends - tops), 2 * below, ratios)
     best = np.lexsort((-ratios, chances))[0]

@@ -11,8 +11,9 @@ import numpy as np
 from gaussnode.beliefs.precision import LARGE_SHAPE
 from gaussnode.beliefs.scalar import LOG_2PI
 from gaussnode.beliefs.summary import Summary
+from gaussnode.engines.kernels.compiled import inlined
 from gaussnode.engines.protocol import Array, Engine
-from gaussnode.models.host import INDICES, MATRICES, MATRIX, NUMBER, VECTOR, host_step, part_of_step
+from gaussnode.models.host import INDICES, MATRICES, MATRIX, NUMBER, VECTOR, host_step
 from gaussnode.models.mixture.prior import Prior
 
 
@@ -54,7 +55,7 @@ def merged(summary: Summary, first: Array, second: Array) -> Summary:
     return Summary(*_merged(*summary, first, second))
 
 
-@part_of_step
+@inlined
 def _joined(count: float, mean: Array, other_count: float, other_mean: Array) -> tuple[Array, Array]:
     """The mean of two groups, from the heavier one's, and what the gap between them adds to their scatters."""
     if other_count > count:
@@ -97,7 +98,7 @@ def _updated(
     return believed, covariances
 
 
-@part_of_step
+@inlined
 def _log_gap(shape: float, offset: float) -> float:
     """ψ(shape − offset) − ln(shape), by the asymptotic series, after ψ(a) = ψ(a + 1) − 1/a has made it exact."""
     a, steps, reciprocals = shape - offset, 0.0, 0.0
@@ -108,12 +109,12 @@ def _log_gap(shape: float, offset: float) -> float:
     return float(series - reciprocals + np.log1p((steps - offset) / shape))
 
 
-@part_of_step
+@inlined
 def _digamma(shape: float) -> float:
     return float(_log_gap(shape + 1, 0.0) + np.log(shape + 1) - 1 / shape)
 
 
-@part_of_step
+@inlined
 def _log_gamma_rest(shape: float, offset: float) -> float:
     """ln Γ(shape − offset) − shape·(ln(shape) − 1), which cancels as it stands once the shape is large."""
     a = shape - offset
@@ -162,7 +163,7 @@ def _costs(
     return log_odds, divergence
 
 
-@part_of_step
+@inlined
 def _log_normaliser(pivots: Array, mean_weight: float, dof: float, concentration: float) -> float:
     total = math.lgamma(concentration) - 0.5 * len(pivots) * (np.log(mean_weight) + dof * np.log(math.pi * dof))
     for i, pivot in enumerate(pivots):

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gaussnode.beliefs.summary import Summary
+from gaussnode.engines.kernels.compiled import inlined
 from gaussnode.engines.protocol import Array
-from gaussnode.models.host import MATRICES, MATRIX, NUMBER, VECTOR, WHOLE, host_step, part_of_step
+from gaussnode.models.host import MATRICES, MATRIX, NUMBER, VECTOR, WHOLE, host_step
 
 # Of the Dirichlet. Each component costs about −ln of this, which keeps a mere skew from counting as a cluster.
 CONCENTRATION = 0.02
@@ -66,7 +67,7 @@ def _typical_variances(counts: Array, scatters: Array) -> Array:
     return medians
 
 
-@part_of_step
+@inlined
 def _whitened(root: Array, means: Array, scatters: Array) -> tuple[Array, Array, Array]:
     """In the coordinates where S is the identity: the scatters' eigenvalues and vectors, and the means along those."""
     inverse = np.ascontiguousarray(np.linalg.inv(root))
@@ -79,7 +80,7 @@ def _whitened(root: Array, means: Array, scatters: Array) -> tuple[Array, Array,
     return eigenvalues, vectors, along
 
 
-@part_of_step
+@inlined
 def _shared_covariance(root: Array, dof: float, counts: Array, eigenvalues: Array, vectors: Array) -> Array:
     """The next S. EM would take the inverse of the mean ⟨Λ⟩, which is mostly the last S if ν is large.
 
@@ -95,7 +96,7 @@ def _shared_covariance(root: Array, dof: float, counts: Array, eigenvalues: Arra
     return covariance
 
 
-@part_of_step
+@inlined
 def _log_evidence(dof: float, scale: float, counts: Array, eigenvalues: Array) -> float:
     """Of scatters with these eigenvalues (K, D), under the Wishart whose inverse scale is `scale`·I."""
     size, dimension = eigenvalues.shape
@@ -108,7 +109,7 @@ def _log_evidence(dof: float, scale: float, counts: Array, eigenvalues: Array) -
     return float(total)
 
 
-@part_of_step
+@inlined
 def _shrunk(covariance: Array, free: float) -> tuple[Array, float]:
     """The Cholesky factor of a covariance of `free` rows with its correlations shrunk, and the rows it is then worth.
 
@@ -125,7 +126,7 @@ def _shrunk(covariance: Array, free: float) -> tuple[Array, float]:
     return np.ascontiguousarray(np.linalg.cholesky(shrunk)), free + best
 
 
-@part_of_step
+@inlined
 def _best_dof(counts: Array, eigenvalues: Array, support: float) -> tuple[float, float]:
     """ν, from D + 2 to so many that the components all have S; and the factor on S that goes with it.
 

@@ -12,7 +12,7 @@ import numpy as np
 from gaussnode.beliefs.summary import Summary
 from gaussnode.engines.kernels.compiled import inlined
 from gaussnode.engines.protocol import Array
-from gaussnode.models.host import MATRICES, MATRIX, NUMBER, VECTOR, WHOLE, host_step
+from gaussnode.models.host import MATRICES, MATRIX, NUMBER, VECTOR, host_step
 
 # Of the Dirichlet. Each component costs about −ln of this, which keeps a mere skew from counting as a cluster.
 CONCENTRATION = 0.02
@@ -46,13 +46,20 @@ class Prior(NamedTuple):
 def learned(summary: Summary, point_variance: Array, last: Prior | None) -> Prior:
     """A prior under which the summaries have nearly the most evidence."""
     counts, means, scatters = summary
-    size, dimension, thinning = *means.shape, min(1.0, MOST_ROWS / counts.sum())
+    (size, dimension), rows = means.shape, min(float(counts.sum()), MOST_ROWS)
+    thinning = rows / counts.sum()
     counts, scatters = thinning * counts, thinning * (scatters + counts[:, None, None] * np.diag(point_variance))
     if last is None:
-        start = np.diag(np.sqrt(_typical_variances(counts, scatters))), dimension + 2.0, FIRST_TURNS
+        dof, root = dimension + 2.0, np.diag(np.sqrt(_typical_variances(counts, scatters)))
     else:
-        start = last.root, last.dof, 1
-    root, dof, support, distances = _turned(counts, means, scatters, *start)
+        dof, root = last.dof, last.root
+    eigenvalues, vectors, along = _whitened(root, means, scatters)
+    for _ in range(FIRST_TURNS if last is None else 1):
+        root, support = _shrunk(_shared_covariance(root, dof, counts, eigenvalues, vectors), max(rows - size, 1.0))
+        eigenvalues, vectors, along = _whitened(root, means, scatters)
+        dof, factor = _best_dof(counts, eigenvalues, support)
+        root, eigenvalues = root * factor**0.5, eigenvalues / factor
+    distances = float(((dof + counts) @ (along * along / (dof + eigenvalues))).sum()) / factor
     mean_weight = size * dimension / max(distances, size * dimension / MOST_MEAN_WEIGHT)
     most_dof = dimension + 1 + support / thinning
     return Prior(CONCENTRATION, np.zeros(dimension), mean_weight, dof, dof * (root @ root.T), root, most_dof)
@@ -67,7 +74,7 @@ def _typical_variances(counts: Array, scatters: Array) -> Array:
     return medians
 
 
-@inlined
+@host_step(MATRIX, MATRIX, MATRICES)
 def _whitened(root: Array, means: Array, scatters: Array) -> tuple[Array, Array, Array]:
     """In the coordinates where S is the identity: the scatters' eigenvalues and vectors, and the means along those."""
     inverse = np.ascontiguousarray(np.linalg.inv(root))
@@ -80,7 +87,7 @@ def _whitened(root: Array, means: Array, scatters: Array) -> tuple[Array, Array,
     return eigenvalues, vectors, along
 
 
-@inlined
+@host_step(MATRIX, NUMBER, VECTOR, MATRIX, MATRICES)
 def _shared_covariance(root: Array, dof: float, counts: Array, eigenvalues: Array, vectors: Array) -> Array:
     """The next S. EM would take the inverse of the mean ⟨Λ⟩, which is mostly the last S if ν is large.
 
@@ -109,7 +116,7 @@ def _log_evidence(dof: float, scale: float, counts: Array, eigenvalues: Array) -
     return float(total)
 
 
-@inlined
+@host_step(MATRIX, NUMBER)
 def _shrunk(covariance: Array, free: float) -> tuple[Array, float]:
     """The Cholesky factor of a covariance of `free` rows with its correlations shrunk, and the rows it is then worth.
 
@@ -126,7 +133,7 @@ def _shrunk(covariance: Array, free: float) -> tuple[Array, float]:
     return np.ascontiguousarray(np.linalg.cholesky(shrunk)), free + best
 
 
-@inlined
+@host_step(VECTOR, MATRIX, NUMBER)
 def _best_dof(counts: Array, eigenvalues: Array, support: float) -> tuple[float, float]:
     """ν, from D + 2 to so many that the components all have S; and the factor on S that goes with it.
 
@@ -144,19 +151,3 @@ def _best_dof(counts: Array, eigenvalues: Array, support: float) -> tuple[float,
         if evidence > most:
             most, best = evidence, (dof, scale / dof)
     return best
-
-
-@host_step(VECTOR, MATRIX, MATRICES, MATRIX, NUMBER, WHOLE)
-def _turned(
-    counts: Array, means: Array, scatters: Array, root: Array, dof: float, turns: int
-) -> tuple[Array, float, float, float]:
-    """S's root and ν after so many turns, the rows that S is worth, and the sum of the means' squared distances."""
-    root, support, factor = root.copy(), 0.0, 1.0
-    eigenvalues, vectors, along = _whitened(root, means, scatters)
-    for _ in range(turns):
-        covariance = _shared_covariance(root, dof, counts, eigenvalues, vectors)
-        root, support = _shrunk(covariance, max(counts.sum() - len(counts), 1.0))
-        eigenvalues, vectors, along = _whitened(root, means, scatters)
-        dof, factor = _best_dof(counts, eigenvalues, support)
-        root, eigenvalues = root * math.sqrt(factor), eigenvalues / factor
-    return root, dof, support, np.sum((dof + counts) @ (along * along / (dof + eigenvalues))) / factor

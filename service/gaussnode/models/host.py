@@ -5,8 +5,7 @@ Each is NumPy code that Numba can also compile. Its loops are short, so Python r
 
 from collections.abc import Callable
 from functools import cache
-from time import perf_counter
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 from numba import types
@@ -23,20 +22,11 @@ VECTOR, MATRIX, MATRICES = (types.Array(types.float64, rank, "C", readonly=True)
 COMPILING_SECONDS = 3.0
 
 
-class _Step(Kernel):
-    def _call_unloaded(self, *arguments: Any) -> Any:
-        if self.python_seconds_left <= 0:
-            return self.load()(*arguments)
-        started, result = perf_counter(), self.function(*arguments)
-        self.python_seconds_left -= perf_counter() - started
-        return result
-
-
 def host_step(*arguments: object) -> Callable[[Function], Function]:
-    """Declares a step by the types of its arguments. Numba's cache watches only its own file."""
+    """Declares a step by the types of its arguments. No job counts as too large for Python."""
 
     def declared(function: Function) -> Function:
-        step = _Step(function, arguments, **OPTIONS)
+        step = Kernel(function, arguments, runs_in_python=lambda *_: 0, **OPTIONS)
         step.python_seconds_left = COMPILING_SECONDS
         return cast("Function", step)
 

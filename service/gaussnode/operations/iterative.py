@@ -19,7 +19,7 @@ from gaussnode.wire.fields import invalid
 MODEL_VERSION = 2
 # The work of a fit is estimated as so many sweeps. Its deadline bounds the rest.
 TYPICAL_SWEEPS = 20
-# The array operations of a mixture's sweep. A regression's, with its two rival fits, has about three times as many.
+# About what a sweep's launches and transfers cost on a GPU, as so many array operations.
 SWEEP_LAUNCHES = 330
 
 

@@ -199,6 +199,7 @@ def test_awkward_data(fit, random):
     assert fit(np.column_stack([x, np.full(200, 0.1)]), 4)["model"]["gaussians"]["mean"][0, 2] == 0.1
     assert len(fit(np.column_stack([x, x @ [1, 2]]), 4)["model"]["weights"]) == 1
     assert len(fit(x[:3], 10, restarts=2)["model"]["weights"]) <= 3
+    assert len(fit(x[:2], 8)["model"]["weights"]) <= 2
     with refused("degenerate_data", "/x", "Every row is the same"):
         fit(np.ones((9, 2)), 2)
 
@@ -303,10 +304,11 @@ def test_with_nulls_one_component_nears_the_most_likely_gaussian(fit, post, rand
     close(fitted["covariance"][0], likeliest["covariance"], 0.02, 0.005)
 
 
-def test_with_nulls_and_a_sure_prior_the_cost_is_the_marginal_likelihood(fit, random):
+@pytest.mark.parametrize("dof", [1e9, 1e200])
+def test_with_nulls_and_a_sure_prior_the_cost_is_the_marginal_likelihood(fit, random, dof):
     x, covariance = random.normal(size=(12, 3)), np.eye(3) + 0.5
     x[:6, 0], x[4:8, 1] = np.nan, np.nan
-    sure = {"mean": np.zeros(3), "mean_weight": 1e9, "dof": 1e9, "inverse_scale": 1e9 * covariance}
+    sure = {"mean": np.zeros(3), "mean_weight": 1e9, "dof": dof, "inverse_scale": dof * covariance}
     logs = [
         stats.multivariate_normal(cov=covariance[seen][:, seen]).logpdf(row[seen])
         for row, seen in zip(x, ~np.isnan(x), strict=True)

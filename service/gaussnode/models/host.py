@@ -1,6 +1,7 @@
 """Small steps of a fit, which run on the host whatever the engine, and whose time in NumPy is mostly overhead.
 
 Each is NumPy code that Numba can also compile. Its loops are short, so Python runs it well enough until then.
+A row is filled by `np.add(values, 0.0, row)`, since Numba takes seconds to compile `row[...] = values`.
 """
 
 from collections.abc import Callable

@@ -40,32 +40,9 @@ def cluster(
     seeds: int,
     random: np.random.Generator,
     keep_going: Callable[[], bool],
-) -> Array:
-    """A label from 0 up for each column of (D, N). There are fewer labels if there are too few distinct points."""
-    return _clustered(np.ascontiguousarray(points), weights, clusters, seeds, random, keep_going)[0]
-
-
-def nearest_centres(
-    points: Array, size: int, random: np.random.Generator, keep_going: Callable[[], bool], runs: int = 1
-) -> Array:
-    """For each of the `points` (N, D), the nearest of up to `size` centres, from the best of `runs` on a sample."""
-    rows, weights = sample_rows(len(points), None, random)
-    sample = on_a_grid(np.ascontiguousarray(points[rows].T))
-    found = [_clustered(sample, weights, size, overseeded(size), random, keep_going) for _ in range(runs)]
-    # The sum of squares within the clusters is the total less that of their centres.
-    centres = max(found, key=lambda each: round(float(np.bincount(each[0]) @ np.vecdot(each[1], each[1])), 6))[1]
-    return _nearest(points.T, centres)
-
-
-def _clustered(
-    points: Array,
-    weights: Array,
-    clusters: int,
-    seeds: int,
-    random: np.random.Generator,
-    keep_going: Callable[[], bool],
 ) -> tuple[Array, Array]:
-    """The labels, and their centres (K, D)."""
+    """A label from 0 up for each column of (D, N), and their centres (K, D). Few distinct points get fewer labels."""
+    points = np.ascontiguousarray(points)
     centres = points.T[_seeds(points, weights, seeds, random, keep_going)]
     for step in range(LLOYD_STEPS + 1):
         last, (labels, centres, totals) = centres, _centres(points, weights, _nearest(points, centres))
@@ -74,6 +51,18 @@ def _clustered(
         elif step and centres.tobytes() == last.tobytes():
             break
     return labels, centres
+
+
+def nearest_centres(
+    points: Array, size: int, random: np.random.Generator, keep_going: Callable[[], bool], runs: int = 1
+) -> Array:
+    """For each of the `points` (N, D), the nearest of up to `size` centres, from the best of `runs` on a sample."""
+    rows, weights = sample_rows(len(points), None, random)
+    sample = on_a_grid(np.ascontiguousarray(points[rows].T))
+    found = [cluster(sample, weights, size, overseeded(size), random, keep_going) for _ in range(runs)]
+    # The sum of squares within the clusters is the total less that of their centres.
+    centres = max(found, key=lambda each: round(float(np.bincount(each[0]) @ np.vecdot(each[1], each[1])), 6))[1]
+    return _nearest(points.T, centres)
 
 
 def _seeds(

@@ -37,7 +37,7 @@ class Components:
         """
         prior, whitening = self.prior, np.ascontiguousarray(self.host.invert_lower(self.root))
         before = (prior.mean_weight, prior.mean, prior.root, prior.dof, prior.concentration, all_concentration)
-        return whitening, *_costs(self.counts, self.mean, whitening, self.point_variance, *before)
+        return whitening, *_costs(self.counts, self.mean, self.root.copy(), whitening, self.point_variance, *before)
 
     def log_evidence(self) -> Array:
         """Of each component's rows, but for the normaliser of the Dirichlet, which they all share."""
@@ -125,10 +125,11 @@ def _log_gamma_rest(shape: float, offset: float) -> float:
     return float(stirling - (offset + 0.5) * np.log(a) + shape * np.log1p(-offset / shape) + offset)
 
 
-@host_step(VECTOR, MATRIX, MATRICES, VECTOR, NUMBER, VECTOR, MATRIX, NUMBER, NUMBER, NUMBER)
+@host_step(VECTOR, MATRIX, MATRICES, MATRICES, VECTOR, NUMBER, VECTOR, MATRIX, NUMBER, NUMBER, NUMBER)
 def _costs(
     counts: Array,
     means: Array,
+    roots: Array,
     whitening: Array,
     point_variance: Array,
     prior_weight: float,
@@ -140,17 +141,17 @@ def _costs(
 ) -> tuple[Array, float]:
     """The KL is summed from terms that do not cancel, as in `Wishart.divergence_from`."""
     (size, dimension), total = means.shape, all_concentration + counts.sum()
-    log_odds, identity = np.empty(size), np.eye(dimension)
+    log_odds = np.empty(size)
     divergence, prior_rest = math.lgamma(total) - math.lgamma(all_concentration), 0.0
     for i in range(dimension):
         prior_rest += _log_gamma_rest(0.5 * prior_dof, 0.5 * i)
     for k, count in enumerate(counts):
         shape, weight, inverse = 0.5 * (prior_dof + count), prior_weight + count, whitening[k]
-        change, shift = inverse @ prior_root - identity, inverse @ (means[k] - prior_mean)
+        change, shift = inverse @ (prior_root - roots[k]), inverse @ (means[k] - prior_mean)
         gap, rest, half_log_det, spread = 0.0, 0.0, 0.0, np.sum(change * change)
         for i in range(dimension):
             gap, rest = gap + _log_gap(shape, 0.5 * i), rest + _log_gamma_rest(shape, 0.5 * i)
-            half_log_det, ratio = half_log_det + np.log(inverse[i, i]), inverse[i, i] * prior_root[i, i]
+            half_log_det, ratio = half_log_det + np.log(inverse[i, i]), prior_root[i, i] / roots[k, i, i]
             spread += 2 * (ratio - 1 - np.log(ratio))
         # The vector node's cost_p. The mean's covariance is (βΛ)⁻¹, which adds D/β to the trace.
         trace = np.sum((inverse * inverse) @ point_variance) + dimension / weight

@@ -14,7 +14,7 @@ from gaussnode.beliefs.covariance.dense import Dense
 from gaussnode.beliefs.gaussian import Gaussian
 from gaussnode.beliefs.summary import Summary
 from gaussnode.engines.linear import symmetrised
-from gaussnode.engines.protocol import Array
+from gaussnode.engines.protocol import Array, Engine
 from gaussnode.errors import refusal
 from gaussnode.models.host import host_of
 from gaussnode.models.loop import Fit, Schedule, converge, keeps_exact_step
@@ -164,7 +164,7 @@ class Mixture(Fit):
                 break
             trial = self.evaluate(state.components.prior, moves.after(move))
             for sweep in range(TRIAL_SWEEPS):
-                if trial.cost < target:
+                if not trial.cost >= target:
                     break
                 before, prior = trial.cost, trial.components.prior
                 trial = self.evaluate(prior if sweep else self.relearned(trial.summary, prior), trial.summary)
@@ -195,7 +195,7 @@ def fit(
         return {"logs": background.log_density(engine, rows, bool(data.groups))}
 
     logs = runner.map(of_block, [data.columns.mT], x.shape[1])["logs"]
-    prior = given_prior and _standardised_prior(given_prior, data)
+    prior = given_prior and _standardised_prior(host_of(engine), given_prior, data)
     problem = Problem(data, size, prior, logs, merge and schedule.tolerance > 0)
     starts = [Mixture(runner, problem, np.random.default_rng([seed, attempt])) for attempt in range(restarts)]
     outcome = converge(starts, np.array([data.total]), schedule, runner.watch)
@@ -206,12 +206,11 @@ def fit(
     return _model(runner, best, data) | {"outlier": outlier | data.filled} | outcome.single(engine)
 
 
-def _standardised_prior(prior: Prior, data: Data) -> Prior:
-    mean, inverse_scale = (
-        (prior.mean - data.centre) / data.scale,
-        prior.inverse_scale / data.scale / data.scale[:, None],
-    )
-    return prior._replace(mean=mean, inverse_scale=inverse_scale, root=prior.root / data.scale[:, None])
+def _standardised_prior(host: Engine, prior: Prior, data: Data) -> Prior:
+    """It is factorised again as the posteriors will be, so that a very sure one has no KL from its own rounding."""
+    inverse_scale = prior.inverse_scale / (data.scale[:, None] * data.scale)
+    root = host.cholesky(inverse_scale[None] / prior.dof)[0].copy()
+    return prior._replace(mean=(prior.mean - data.centre) / data.scale, inverse_scale=inverse_scale, root=root)
 
 
 def _model(runner: Runner, state: State, data: Data) -> Results:

@@ -98,7 +98,11 @@ class Moves:
         """Along Fisher's discriminant, less the distance that chance puts between the means of so few rows."""
         (n, m), own, other = self.counts[[first, second]], self.covariances[first], self.covariances[second]
         gap = self.means[first] - self.means[second]
-        direction = np.linalg.solve(own + other, gap)
+        try:
+            direction = np.linalg.solve(own + other, gap)
+        except np.linalg.LinAlgError:
+            # Both are flat to rounding in one direction, so the cost must judge them.
+            return False
         sds = sum(
             np.sqrt(max(direction @ believed @ direction, direction @ scatter @ direction / count))
             for believed, scatter, count in ((own, self.scatters[first], n), (other, self.scatters[second], m))

@@ -81,10 +81,10 @@ def _whitened(root: Array, means: Array, scatters: Array) -> tuple[Array, Array,
     eigenvalues, vectors, along = np.empty(means.shape), np.empty(scatters.shape), np.empty(means.shape)
     for k in range(len(means)):
         values, axes = np.linalg.eigh(inverse @ scatters[k] @ inverse.T)
-        np.maximum(values, 0.0, eigenvalues[k])
+        np.add(values, 0.0, eigenvalues[k])
         np.add(axes, 0.0, vectors[k])
         np.dot(inverse @ means[k], vectors[k], along[k])
-    return eigenvalues, vectors, along
+    return np.maximum(eigenvalues, 0.0), vectors, along
 
 
 @host_step(MATRIX, NUMBER, VECTOR, MATRIX, MATRICES)

@@ -40,7 +40,7 @@ def first_summary(
     if labels.max() + 1 < size:
         # One more coordinate puts the islands too far apart for a centre to serve two.
         points = np.vstack([points, 100 * np.ptp(points, axis=1).sum() * labels])
-        labels = kmeans.cluster(points, weights, size, min(seeds, len(weights)), random, runner.watch.keep_going)
+        labels = kmeans.cluster(points, weights, size, min(seeds, len(weights)), random, runner.watch.keep_going)[0]
     groups = [
         _summary(sample.compress(ours, axis=1), weights[ours])
         for ours in labels == np.arange(labels.max() + 1)[:, None]

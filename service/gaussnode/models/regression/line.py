@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gaussnode.batching.blocks import Runner
-from gaussnode.engines.protocol import Array
+from gaussnode.engines.protocol import Array, Namespace, fusable
 from gaussnode.models.regression.rows import Linear, Moments, moments, triangularised
 
 # The ridges that are tried, on the correlations. The least is just above their rounding.
@@ -58,19 +58,27 @@ def ridge(sums: Moments, count: float) -> Ridge:
     )
 
 
-def left_out(runner: Runner, fit: Ridge, x: Array, residuals: Array, weights: Array) -> Array:
-    """Each row's residual had it been left out. `weights` are those of one copy of each row."""
-    leverages = weights * fit.line._replace(root=triangularised(runner, fit.line.root)).variances(runner, x)
-    result: Array = residuals / (1 - runner.device.xp.minimum(leverages, MOST_LEVERAGE))
-    return result
+@fusable
+def left_out(
+    xp: Namespace, residual: Array, variance: Array, weight: Array, count: Array, expected: Array
+) -> tuple[Array, Array]:
+    """A row's residual had it been left out, and its squared pull for `sandwich`.
+
+    Each of its `count` copies had this `weight` in a `Ridge`, whose line has this `variance` there.
+    """
+    error = residual / (1 - xp.minimum(weight * xp.minimum(count, 1.0) * variance, MOST_LEVERAGE))
+    # One residual says little of its row's variance, so it is averaged with the one that the noise model expects.
+    return error, 0.5 * weight * weight * count * (error * residual + expected)
 
 
-def sandwich(runner: Runner, fit: Ridge, line: Linear, x: Array, squared_pulls: Array) -> Linear:
+def sandwich(runner: Runner, fit: Ridge, line: Linear, x: Array, squared_pulls: Array, stretch: float) -> Linear:
     """`line` with the covariance A⁻¹BA⁻¹ (White, 1980), which holds whether or not the weights are the precisions.
 
-    A is the weighted scatter and B the sum of (weight·residual)²·xxᵀ, each with the prior's part.
+    A is the weighted scatter and B the sum of (weight·residual)²·xxᵀ, each with the prior's part. The pulls are
+    taken `stretch` times as large.
     """
     total, mean, scatter = moments(runner, x, squared_pulls)
+    total, scatter = stretch**2 * total, stretch**2 * scatter
     root, offset = fit.line.root, mean - fit.line.centre
     middle = (root * fit.seen).T @ (scatter + total * offset[:, None] * offset) @ (root * fit.seen)
     middle += (root.T * (fit.dispersion * fit.penalties)) @ root

@@ -11,7 +11,7 @@ import numpy as np
 
 from gaussnode.batching.blocks import Runner
 from gaussnode.beliefs.gaussian import Gaussian
-from gaussnode.engines.protocol import Array
+from gaussnode.engines.protocol import Array, Namespace, fusable
 from gaussnode.models.regression import noise
 from gaussnode.models.regression.inputs import Gaps
 from gaussnode.models.regression.line import Ridge, left_out, ridge, sandwich
@@ -67,11 +67,25 @@ class Mean(NamedTuple):
     features: Array
 
 
+@fusable
+def weighing(
+    xp: Namespace,
+    residual: Array,
+    noise_variance: Array,
+    factor: Array,
+    gap_variance: Array,
+    count: Array,
+    least: Array,
+) -> tuple[Array, Array, Array, Array]:
+    """A row's precision, that of all its copies, the square that is expected of its residual, and that in sds."""
+    precision, expected = 1 / (noise_variance / factor + gap_variance + least), noise_variance + gap_variance
+    return precision, precision * count, expected, residual / xp.sqrt(expected)
+
+
 class MeanSteps:
     def __init__(self, runner: Runner, data: Data) -> None:
         self.runner, self.engine, self.data, xp = runner, runner.device, data, runner.device.xp
         self.x, self.y, self.count = data.table[:, :-1], data.table[:, -1], data.sums.total
-        self.one_copy = xp.minimum(data.counts, 1.0)
         self.base: Array = xp.ones(1)
         self.plain = ridge(data.sums, self.count)
         for _ in range(GAP_ROUNDS if data.gaps else 0):
@@ -103,13 +117,12 @@ class MeanSteps:
     def step(self, now: Mean, noise_variances: Array, factors: Array, dof: float | None) -> Mean | None:
         """Given each row's noise, and the factor by which heavy tails multiply its precision. None is no move."""
         xp, counts = self.engine.xp, self.data.counts
-        spreads, expected = noise_variances / factors, noise_variances
-        if now.gap_variances is not None:
-            spreads, expected = spreads + now.gap_variances, expected + now.gap_variances
-        precisions, scales = 1 / (spreads + QUIETEST * self.mean_square), xp.sqrt(expected)
-        sums = moments(self.runner, self.data.table, precisions * counts)
-        if skew := self._skew(now.residuals / scales, factors * counts):
-            pulls = xp.stack([precisions * counts, counts * self.base / self.mean_square]) * scales
+        gaps = xp.zeros(1) if now.gap_variances is None else now.gap_variances
+        rows = (now.residuals, noise_variances, factors, gaps, counts, xp.full(1, QUIETEST * self.mean_square))
+        precisions, weights, expected, errors = self.engine.fuse(weighing)(*rows)
+        sums = moments(self.runner, self.data.table, weights)
+        if skew := self._skew(errors, factors * counts):
+            pulls = xp.stack([weights, counts * self.base / self.mean_square]) * xp.sqrt(expected)
             totals, crossed = self.engine.download([xp.sum(pulls, axis=1), pulls @ self.x])
         for share in SHARES:
             fit = ridge(sums.plus(self.plain.sums, share / self.mean_square), self.count)
@@ -136,7 +149,7 @@ class MeanSteps:
         fit: Ridge,
         line: Linear,
         weights: Array,
-        expected: Array | float,
+        expected: Array,
         stretch: float = 1.0,
         lift: Array | None = None,
     ) -> Mean:
@@ -144,10 +157,9 @@ class MeanSteps:
         runner, engine, data = self.runner, self.engine, self.data
         fitted = line.values(runner, self.x)
         residuals = self.y - fitted
-        errors = left_out(runner, fit, self.x, residuals, weights * self.one_copy)
-        # One residual says little of its row's variance, so it is averaged with what the noise model expects.
-        squares = errors * residuals + (expected + data.floor)
-        line = sandwich(runner, fit, line, self.x, (0.5 * stretch**2 * weights * weights) * data.counts * squares)
+        of_ridge = fit.line._replace(root=triangularised(runner, fit.line.root)).variances(runner, self.x)
+        errors, pulls = engine.fuse(left_out)(residuals, of_ridge, weights, data.counts, expected + data.floor)
+        line = sandwich(runner, fit, line, self.x, pulls, stretch)
         if lift is not None:
             root = triangularised(runner, np.column_stack([line.root, lift[1:]]))
             line = line._replace(level_variance=line.level_variance + lift[0] ** 2, root=root)

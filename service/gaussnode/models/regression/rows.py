@@ -66,7 +66,8 @@ class Linear(NamedTuple):
         return float(self.level + self.slopes @ (point - self.centre))
 
     def values(self, runner: Runner, rows: Array) -> Array:
-        result: Array = rows @ runner.to_device(self.slopes) + self.at(0 * self.centre)
+        result: Array = rows @ runner.to_device(self.slopes)
+        result += self.at(0 * self.centre)
         return result
 
     def variances(self, runner: Runner, rows: Array) -> Array:
@@ -74,7 +75,7 @@ class Linear(NamedTuple):
         engine = runner.device
         upper, centre = engine.upload([self.root.T[None, ...], self.centre[None, :]])
         norms = engine.squared_norms(upper, "upper")
-        return _over_rows(runner, lambda block: {"": norms(centre, block)[:, 0]}, rows)[""] + float(self.level_variance)
+        return _over_rows(runner, lambda block: {"": norms(centre, block)[:, 0] + float(self.level_variance)}, rows)[""]
 
     def towards(self, other: "Linear", length: float) -> "Linear":
         pairs: Iterator[tuple[Any, Any]] = zip(self, other, strict=True)

@@ -9,7 +9,7 @@ from scipy import special
 from gaussnode.batching.blocks import Runner
 from gaussnode.beliefs.tails import normal_tail
 from gaussnode.engines.arrays import all_true
-from gaussnode.engines.protocol import Array, Engine
+from gaussnode.engines.protocol import Array, Engine, Namespace, fusable
 from gaussnode.models.regression.noise import softened
 from gaussnode.nodes import scalar
 
@@ -43,10 +43,16 @@ class Shape(NamedTuple):
         return self._replace(means=-self.means), self
 
 
+@fusable
+def bin_of(xp: Namespace, value: Array) -> Array:
+    """Its whole part is the index of the nearest of `BINS`."""
+    return xp.minimum(xp.maximum(softened(xp, value) * (1 / BIN_WIDTH) + (HALF_BINS + 0.5), 0.0), 2.0 * HALF_BINS)
+
+
 def histogram(runner: Runner, values: Array, counts: Array) -> Array:
     """The count in each of `BINS`, on the host."""
     engine, xp = runner.device, runner.device.xp
-    places = xp.clip(engine.fuse(softened)(values) * (1 / BIN_WIDTH) + (HALF_BINS + 0.5), 0.0, 2.0 * HALF_BINS)
+    places = engine.fuse(bin_of)(values)
     return runner.to_host(engine.sum_by_index(xp.astype(places, xp.int64), counts, len(BINS)))
 
 

@@ -246,17 +246,23 @@ class Cases:
         peers = {"scikit-learn (distance alone)": partial(EmpiricalCovariance().fit(train).mahalanobis, x)}
         return Case("anomaly/score", "", {"model": _model("anomaly/fit", x=train), "x": x}, None, peers, None)
 
-    def mixture_fit(self, batch, size):
-        components = self.between(12, 18) if batch[0] > 1000 else 3
-        x, sweeps = self.clusters(*batch, size, components), 20
+    def mixture_fit(self, batch, size, sweeps=20):
+        """With no `sweeps`, each side stops by its own default."""
+        components = self.between(12, 18) if batch[0] > 1000 else 3 if sweeps else 6
+        x = self.clusters(*batch, size, components if sweeps else 3)
+        ours, theirs = (
+            ({"max_iterations": sweeps, "tolerance": 0}, {"max_iter": sweeps, "tol": 0}) if sweeps else ({}, {})
+        )
 
         def peer():
             with warnings.catch_warnings(action="ignore"):
-                return BayesianGaussianMixture(n_components=components, max_iter=sweeps, tol=0, random_state=0).fit(x)
+                return BayesianGaussianMixture(n_components=components, random_state=0, **theirs).fit(x)
 
-        request = {"x": x, "components": components, "max_iterations": sweeps, "tolerance": 0}
+        label = f"K = {components}, " + (f"{sweeps} sweeps" if sweeps else "to convergence")
         target = 2 if len(x) < 1000 else 10 if size <= 8 else 5
-        return Case("mixture/fit", f"K = {components}, {sweeps} sweeps", request, None, {"scikit-learn": peer}, target)
+        return Case(
+            "mixture/fit", label, {"x": x, "components": components} | ours, None, {"scikit-learn": peer}, target
+        )
 
     def mixture_score(self, batch, size):
         # Few enough for the body to be within its limit as JSON.
@@ -358,7 +364,7 @@ class Cases:
         yield from ((self.anomaly_fit, about(100), small()), (self.anomaly_fit, about(10_000), self.between(27, 33)))
         for size in (tiny(), small(), self.between(27, 33)):
             yield self.mixture_fit, about(60_000), size
-        yield self.mixture_fit, about(100), tiny()
+        yield from ((partial(self.mixture_fit, sweeps=each), about(100), tiny()) for each in (20, None))
         yield from ((self.regression_fit, about(100), small()), (self.regression_fit, about(200_000), 5))
         yield from ((self.volatility, about(count), 1) for count in (100, 100_000))
         yield self.volatility_score, about(100_000), 1

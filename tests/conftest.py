@@ -1,6 +1,5 @@
 """Fixtures that need only NumPy, SciPy and Numba, so the formulas' tests run where there is no HTTP stack."""
 
-import sys
 from functools import cache, partial
 
 import numpy as np
@@ -62,9 +61,10 @@ def kernels_or_python(pytestconfig):
     is_plain = pytestconfig.getoption("plain")
     if is_plain:
         Kernel.__call__ = Kernel._call_unloaded
-    elif reader := sys.modules.get("gaussnode.wire.json_scan"):
-        reader.scan.load()
     for kernel in KERNELS:
+        # These are used only once they are loaded.
+        if not is_plain and kernel.function.__name__ in ("scan", "_fill", "_scored"):
+            kernel.load()
         kernel.python_seconds_left *= 1000 * is_plain
 
 

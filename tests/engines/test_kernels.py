@@ -11,7 +11,7 @@ import pytest
 from gaussnode.beliefs.scalar import ratio_excess
 from gaussnode.beliefs.tails import normal_tail
 from gaussnode.engines.cpu import NumpyEngine
-from gaussnode.engines.kernels.draws import _fill, standard_normal
+from gaussnode.engines.kernels.draws import standard_normal
 from gaussnode.engines.plain import PlainEngine
 from gaussnode.engines.protocol import FUSABLE
 from gaussnode.models.mixture.assignment import share_from_log
@@ -148,7 +148,6 @@ def test_no_kernel_goes_past_the_end_of_an_array(before_a_closed_page, random, c
 
 @pytest.mark.parametrize("count", [0, 100, 300_000])
 def test_draws_are_numpys_bit_for_bit(count):
-    _fill.load()
     expected = np.random.Generator(np.random.SFC64(count)).standard_normal(count)
     assert (standard_normal(count, count) == expected).all()
 

@@ -18,15 +18,13 @@ from gaussnode.operations import catalogue  # noqa: F401  Importing the routes d
 
 
 def kernels_in_order() -> tuple[list[Kernel], list[Kernel]]:
-    """Those of the JSON reader and the engine, and then those of single models."""
+    """Those that many routes use, and then those of single models."""
     for formula in FUSABLE:
         fused(formula)
     by_name = sorted(KERNELS, key=lambda kernel: (kernel.function.__module__, kernel.function.__qualname__))
-    wire, engines, models = (
-        [kernel for kernel in by_name if kernel.function.__module__.startswith(f"gaussnode.{layer}.")]
-        for layer in ("wire", "engines", "models")
-    )
-    return wire + engines, models
+    of_models = [kernel for kernel in by_name if kernel.function.__module__.startswith("gaussnode.models.")]
+    # In reverse, so that the JSON reader is first.
+    return [kernel for kernel in reversed(by_name) if kernel not in of_models], of_models
 
 
 class WarmUp:

@@ -16,6 +16,7 @@ from gaussnode.beliefs.missing import suits_completion
 from gaussnode.engines.arrays import all_true, with_batch
 from gaussnode.engines.protocol import Array, Device
 from gaussnode.errors import Place
+from gaussnode.operations.jobs import few_points
 from gaussnode.operations.jobs.inputs import GivenFitted, GivenGaussian
 
 # With fewer rows than this to a Gaussian, grouping them by pattern costs more than it saves.
@@ -50,11 +51,7 @@ def log_density(
     elif has_missing:
         results = _score_with_missing(runner, x, given, wanted)
     else:
-        # Under one dense Gaussian, a distance is a primitive's work on the rows as they lie.
-        is_dense = given.form != "variance" and not given.is_linear
-        direct = given.shared and given.vector.shape[0] == 1 and is_dense and wanted.isdisjoint(_PER_COORDINATE)
-        width = engine.points_width(1, x.shape[1]) if direct else given.width
-        results = runner.map(lambda *each: _named(Score(engine, *each), wanted), [x, given], width, SUMMED, not direct)
+        results = _score_complete(runner, x, given, wanted)
     if not _FROM_DISTANCES.isdisjoint(outputs):
         distances = results["mahalanobis_squared"]
         seen = xp.count_nonzero(~xp.isnan(x), axis=-1) if has_missing else xp.full(1, x.shape[-1])
@@ -71,6 +68,16 @@ def log_density(
         reason = "A z-score is beyond the range of a double. Rescale the inputs."
         require(engine, failing(engine, lost, "out_of_range", reason), Place("/x"))
     return {name: results[name] for name in outputs}
+
+
+def _score_complete(runner: Runner, x: Array, given: GivenGaussian, outputs: set[str]) -> Results:
+    engine, is_one = runner.device, given.shared and given.vector.shape[0] == 1
+    if is_one and outputs <= few_points.OUTPUTS and (results := few_points.scores(engine, x, given)):
+        return results
+    # Under one dense Gaussian, a distance is a primitive's work on the rows as they lie.
+    direct = is_one and given.form != "variance" and not given.is_linear and outputs.isdisjoint(_PER_COORDINATE)
+    width = engine.points_width(1, x.shape[1]) if direct else given.width
+    return runner.map(lambda *each: _named(Score(engine, *each), outputs), [x, given], width, SUMMED, not direct)
 
 
 def _inverse_traces(runner: Runner, given: GivenGaussian) -> Array:

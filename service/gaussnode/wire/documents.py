@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from mmap import mmap
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +12,7 @@ from gaussnode.errors import Code, Refusal, refusal
 STREAM_MEDIA_TYPE = "application/x-ndjson"
 Array: TypeAlias = NDArray[Any]
 Document: TypeAlias = dict[str, Any]
-Body: TypeAlias = bytes | bytearray | mmap
+Body: TypeAlias = bytes | bytearray
 Chunk: TypeAlias = bytes | memoryview
 
 

@@ -1,7 +1,9 @@
-"""Keeping freed memory for the next request."""
+"""Keeping page faults out of bulk requests."""
 
 import ctypes
+import mmap
 import platform
+from contextlib import suppress
 
 # From glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
@@ -17,3 +19,20 @@ def keep_freed_memory() -> None:
         mallopt(_TRIM_THRESHOLD, KEPT_BYTES)
         # One heap, or each thread would keep that much of its own.
         mallopt(_ARENA_MAX, 1)
+
+
+def buffer_for(size: int) -> bytearray | mmap.mmap:
+    """To be filled from its start, by assigning to slices. It takes memory only as it fills.
+
+    One too large to be reused asks for huge pages, which halves the time to receive it.
+    """
+    # A growing bytearray asks for an eighth more than it holds.
+    if size + size // 8 < REUSED_ARRAY_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return bytearray()
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError from error
+    with suppress(OSError):  # The kernel may have no huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages

@@ -142,3 +142,13 @@ def test_metrics_count_every_worker_and_sigterm_answers_a_running_fit():
         assert result["converged"] is False
         assert result["model"]["version"] == 2
         server.process.wait(20)
+
+
+@pytest.mark.parametrize("kind", ["application/json", "text/csv"])
+def test_a_body_too_large_for_reused_memory(http, kind):
+    if kind == "text/csv":
+        answer = http.post("/v1/table", content=b"a\n" + (b" " * 99 + b"2\n") * 400_000, headers={"content-type": kind})
+        assert answer.json() == {"columns": {"a": [2.0] * 400_000}}
+    else:
+        body = b'{"x": [[1.0],' + b" " * 40_000_000 + b'[3.0]], "sum": true}'
+        assert http.post("/v1/gaussian/statistics", content=body, headers={"content-type": kind}).json()["u1"] == [4.0]

@@ -3,6 +3,7 @@
 import decimal
 import json
 import math
+import mmap
 import random as stdlib_random
 from decimal import Decimal
 
@@ -125,7 +126,10 @@ def test_json(monkeypatch, seed, short_list_bytes):
             random.choice(['{"x":%s}', '\ufeff{"a":{"b":[1]}, "x" : %s ,"outputs":["u"]}']).replace("%s", text).encode()
         )
         expected = expected_of(lambda body=body: json.loads(body, parse_constant=no_constant, parse_int=float))
-        agree(got_of(lambda body=body: json_codec.decode(bytearray(body), LIMITS)), expected, body)
+        # A very large body arrives as a memory map.
+        held = bytearray(body) if seed < 2 else mmap.mmap(-1, len(body))
+        held[:] = body
+        agree(got_of(lambda held=held: json_codec.decode(held, LIMITS)), expected, body)
         accepted += expected is not None
     assert 300 < accepted < 1200
 

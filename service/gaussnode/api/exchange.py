@@ -7,6 +7,7 @@ from time import monotonic
 
 from starlette.types import Message, Receive, Scope, Send
 
+from gaussnode.allocator import buffer_for
 from gaussnode.api import problems
 from gaussnode.api.admission import Disconnected, Pool, Shares
 from gaussnode.api.connection import Headers, Peer
@@ -35,7 +36,7 @@ class Exchange:
         declared = int(self.headers.get(b"content-length", b"").lstrip(b"0") or 0)
         self._enforce_size(declared)
         self.awaits_continue = False
-        body, size, arriving = bytearray(), 0, 0.0
+        body, size, arriving = buffer_for(declared), 0, 0.0
         while self.unread:
             if size > FREE_BYTES:
                 # A chunked upload is taken to be half of the largest share, until it proves longer.
@@ -47,7 +48,7 @@ class Exchange:
                 while self.unread and size <= mark:
                     piece = await self._next_piece()
                     self._enforce_size(size := size + len(piece))
-                    body += piece
+                    body[size - len(piece) : size] = piece
             finally:
                 self.peer.awaited_since, arriving = None, arriving + monotonic() - started
         shares.shrink(pool, size)

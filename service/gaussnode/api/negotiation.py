@@ -35,8 +35,8 @@ def _unpack(body: Body, limits: Limits) -> Any:
     return packing.decode(body, limits.max_structure_bytes, limits.max_nesting, limits.max_input_numbers)
 
 
-def _as_it_is(body: Body, limits: Limits) -> Body:
-    return body
+def _as_bytes(body: Body, limits: Limits) -> bytes:
+    return bytes(body)
 
 
 def progress_line(iteration: int, cost: float) -> bytes:
@@ -49,7 +49,7 @@ def _result_line(document: Document) -> Iterator[Chunk]:
 
 
 _READINGS = {JSON: Reading(json_codec.decode, 4), **dict.fromkeys(PACKED, Reading(_unpack, 2))}
-_FILE_READINGS = dict.fromkeys((CSV, "text/tab-separated-values"), Reading(_as_it_is, 1))
+_FILE_READINGS = dict.fromkeys((CSV, "text/tab-separated-values"), Reading(_as_bytes, 1))
 _WRITINGS = {
     JSON: Writing(JSON.encode(), json_codec.encode, 33),
     **{name: Writing(name.encode(), packing.encode, 16) for name in PACKED},

@@ -18,7 +18,7 @@ from gaussnode.errors import Refusal, quoted, refusal
 from gaussnode.files.layout import SAMPLE_BYTES, Checkpoint, Layout, Row, layout_of, rows_in
 from gaussnode.files.notation import Mark
 from gaussnode.settings import Limits
-from gaussnode.wire.documents import Body, too_large
+from gaussnode.wire.documents import too_large
 
 Strings: TypeAlias = Any
 """An Arrow array of text."""
@@ -51,7 +51,7 @@ class Sheet:
         return refusal("invalid_request", f"{place}: {quoted(self.columns[name][row].as_py())} {reason}")
 
 
-def read_sheet(body: Body, limits: Limits, checkpoint: Checkpoint = lambda: None, mark: Mark | None = None) -> Sheet:
+def read_sheet(body: bytes, limits: Limits, checkpoint: Checkpoint = lambda: None, mark: Mark | None = None) -> Sheet:
     """`mark` settles the numbers that could have either decimal mark."""
     text = _as_utf8(body)
     layout = layout_of(text, limits.max_dimension)
@@ -74,7 +74,7 @@ def read_sheet(body: Body, limits: Limits, checkpoint: Checkpoint = lambda: None
     return sheet
 
 
-def _as_utf8(body: Body) -> bytes:
+def _as_utf8(body: bytes) -> bytes:
     # The first of these that can decode it. With a sample of one byte, none wins by how its text looks.
     found = charset_normalizer.from_bytes(
         body, 1, 1, threshold=1e9, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False

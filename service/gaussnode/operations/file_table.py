@@ -9,7 +9,7 @@ from gaussnode.operations.route import Job
 from gaussnode.operations.schema import Input
 from gaussnode.operations.shapes import Shapes
 from gaussnode.settings import Limits
-from gaussnode.wire.documents import Body, Document, too_large
+from gaussnode.wire.documents import Document, too_large
 from gaussnode.wire.tables import Text
 
 # As operations: finding the layout, which is too slow for the event loop, and reading one byte.
@@ -26,7 +26,7 @@ class FileTable:
     streams, cpu_only = False, True
     plans_slowly = False
 
-    def plan(self, body: Body, limits: Limits) -> Job:
+    def plan(self, body: bytes, limits: Limits) -> Job:
         # Every cell but the last ends with one of these.
         cells = min(1 + sum(map(body.count, b",;\t| \n\r")), limits.max_result_numbers)
         scratch = COPIES * len(body) + CELL_BYTES * cells + STRING_BYTES * min(cells, limits.max_structure_bytes)
@@ -37,7 +37,7 @@ class FileTable:
         return {"columns": job.work(*job.arguments, watch)}
 
 
-def _columns(body: Body, limits: Limits, watch: Watch) -> Document:
+def _columns(body: bytes, limits: Limits, watch: Watch) -> Document:
     sheet, columns, texts = read_sheet(body, limits, watch.checkpoint), Document(), 0
     for name in sheet.columns:
         columns[name] = values = values_of(sheet, name)

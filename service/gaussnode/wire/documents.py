@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from mmap import mmap
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ from gaussnode.errors import Code, Refusal, refusal
 STREAM_MEDIA_TYPE = "application/x-ndjson"
 Array: TypeAlias = NDArray[Any]
 Document: TypeAlias = dict[str, Any]
-Body: TypeAlias = bytes | bytearray
+Body: TypeAlias = bytes | bytearray | mmap
 Chunk: TypeAlias = bytes | memoryview
 
 

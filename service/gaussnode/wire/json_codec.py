@@ -32,9 +32,10 @@ SLICE_NUMBERS = 2**15
 
 def decode(body: Body, limits: Limits) -> Any:
     """Long arrays are read apart, and the constant NaN holds the place of each in what is left."""
-    is_short = len(body) <= min(json_short.SHORT_BYTES, limits.max_structure_bytes)
-    if is_short and not _is_deep(body, limits.max_nesting) and (document := json_short.decode(body)):
-        return document
+    if len(body) <= min(json_short.SHORT_BYTES, limits.max_structure_bytes):
+        body = bytes(body)
+        if not _is_deep(body, limits.max_nesting) and (document := json_short.decode(body)):
+            return document
     # The plain parser reads whatever is within the limit sooner than the kernel could be compiled.
     longest_plain = LONG_ARRAY_BYTES if scan.is_loaded else limits.max_structure_bytes
     structure, arrays = _lift_arrays(body, limits) if len(body) > longest_plain else (bytes(body), [])
@@ -99,7 +100,7 @@ def _require_shallow(structure: bytes, limit: int) -> None:
         raise too_deep(limit)
 
 
-def _is_deep(text: Body, limit: int) -> bool:
+def _is_deep(text: bytes, limit: int) -> bool:
     changes = text.translate(_DEPTH_CHANGE, _NOT_BRACKETS)
     return changes.count(1) > limit and np.frombuffer(changes, np.int8).cumsum(dtype=np.int32).max() > limit
 

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import orjson
 
-from gaussnode.wire.documents import Body, Document
+from gaussnode.wire.documents import Document
 
 # Past this, finding the arrays and reading them with the kernel is the faster.
 SHORT_BYTES = 2**11
 
 
-def decode(body: Body) -> Document | None:
+def decode(body: bytes) -> Document | None:
     try:
         document = orjson.loads(body)
     except orjson.JSONDecodeError:

@@ -211,3 +211,14 @@ def test_a_packed_call_beside_endless_small_fits(server, random, fits):
             client.post(ROUTE, x=np.ones((rows, 1)), gaussian=UNIT)
             print(f"\n{rows} rows: {time.monotonic() - started:.3f} s")
             assert time.monotonic() - started < 1
+
+
+def test_a_repeated_bulk_call_reuses_its_memory(random):
+    """Each fresh page is a fault, and on a virtual machine those can take longer than the arithmetic."""
+    request = {"gaussian": {"mean": np.zeros((6000, 24)), "variance": random.uniform(1, 2, (6000, 24))}}
+    with serving() as server, Client(server.url) as client:
+        faults = []
+        for _ in range(12):
+            client.post("gaussian/moments", **request)
+            faults.append(int(Path(f"/proc/{server.process.pid}/stat").read_text().split()[9]))
+    assert np.median(np.diff(faults)) < 400

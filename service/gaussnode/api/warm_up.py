@@ -3,6 +3,8 @@
 A compiler in a thread would take the GIL from every request, so what the cache lacks is compiled by a second process.
 """
 
+import gc
+import os
 import subprocess
 import sys
 import threading
@@ -83,6 +85,10 @@ class WarmUp:
 
 
 def _compile_from(first: int) -> None:
+    # A request, or a kernel that one is waiting for, comes first on a shared core.
+    if sys.platform != "win32":
+        os.nice(5)
+    gc.set_threshold(100_000)
     common, of_models = kernels_in_order()
     for kernel in [*common, *of_models][first:]:
         kernel.load()

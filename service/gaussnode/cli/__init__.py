@@ -1,5 +1,6 @@
 """The `gaussnode` command. A subcommand's module is imported only when it runs, so that each starts quickly."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ INTERRUPTED, PIPE_CLOSED = 130, 141
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parser().parse_args(arguments)
     NOTES.clear()
+    # Importing and compiling make many objects and little garbage. Looking for it less often saves a tenth of the time.
+    gc.set_threshold(100_000)
     try:
         import_module(f"gaussnode.cli.{options.command}").run(options)
         sys.stdout.flush()

@@ -57,11 +57,10 @@ def _serve(settings: Settings) -> None:
 
 
 def worker_app() -> "Gateway":
-    # The imports make no garbage, and looking for some would take a tenth of the start.
-    gc.disable()
+    # Before the imports start any thread, which would get a heap of its own and pass it on to ours.
+    keep_freed_memory()
     from gaussnode.api.app import create_app
 
-    keep_freed_memory()
     logging.captureWarnings(True)
     # The event loop needs the GIL several times for one small call, and waits this long for it each time.
     sys.setswitchinterval(0.001)
@@ -69,5 +68,4 @@ def worker_app() -> "Gateway":
     # What start-up made lives for ever, and a request frees its objects by counting: the collector has little to do.
     gc.freeze()
     gc.set_threshold(20_000)
-    gc.enable()
     return app

@@ -73,12 +73,12 @@ class WarmUp:
         with self._lock:
             if self._is_stopped:
                 return
-            # In a session of its own, so that Ctrl-C reaches only the service, which then ends it.
+            # In a process group of its own, so that Ctrl-C reaches only the service, which then ends it.
             self._compiler = self._compiler or subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(self._loaded)],
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                start_new_session=True,
+                process_group=0,
             )
         assert self._compiler.stdout is not None
         self._compiler.stdout.readline()

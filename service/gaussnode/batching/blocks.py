@@ -22,7 +22,7 @@ Summed: TypeAlias = Collection[str] | None
 
 # Blocks form at most this many fixed groups, so the order of a sum does not depend on the number of threads.
 STRIPES = 48
-# Elementwise work on small items is many short NumPy calls, each of which passes the GIL to another thread and back.
+# Work on a small matrix for each item is many short NumPy calls, each of which passes the GIL to another thread.
 # With at least so many items to a block, and up to so many blocks, one thread is faster than several.
 SMALL_ITEMS, FEW_BLOCKS = 128, 24
 
@@ -135,7 +135,8 @@ class Runner(NamedTuple):
         starts, refusals = range(0, count, step), list[ItemRefusal]()
         length = -(-len(starts) // STRIPES)
         stripes = [partial(stripe, starts[first : first + length]) for first in range(0, len(starts), length)]
-        is_brief = arrange and step >= SMALL_ITEMS and len(starts) <= FEW_BLOCKS
+        has_matrices = any(each.ndim == 3 and each.shape[0] > 1 for each in arrays_in(tuple(inputs)))
+        is_brief = arrange and has_matrices and step >= SMALL_ITEMS and len(starts) <= FEW_BLOCKS
         for sums, refused in (each() for each in stripes) if is_brief else self.in_threads(stripes):
             _add(totals, sums)
             refusals += refused

@@ -16,7 +16,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.server import free_port, running
+from tests.support.server import eventually, free_port, running
 from tests.support.spec import ROOT
 
 pytestmark = pytest.mark.deploy
@@ -63,7 +63,9 @@ def in_buildah(target, port, empty_folder):
             try:
                 yield server, inside
             finally:
-                psutil.Process(server.process.pid).children(recursive=True)[-1].terminate()
+                # The service, which may have a compiler below it and has buildah above it.
+                below = psutil.Process(server.process.pid).children(recursive=True)
+                [each for each in below if each.cmdline()[-1:] == ["serve"]][-1].terminate()
                 server.process.wait(30)
     finally:
         output(*BUILDAH, "rm", container)
@@ -77,6 +79,7 @@ def test_an_image_serves_the_contract(target, tmp_path):
         assert output(*inside, "id", "-u") == "10001"
         health_check = re.search(r"HEALTHCHECK.*?CMD (\[.*?\])\n", (ROOT / "Dockerfile").read_text(), re.DOTALL)[1]
         output(*inside, *json.loads(health_check))
+        eventually(lambda: "Computing on" in server.log.read_text(), 120)
         cupy = httpx.get(server.url + "/v1/info").json()["engines"]["cupy"]
         assert not cupy["available"]
         assert ("not installed" if target == "cpu" else "could not start") in cupy["reason"]

@@ -88,6 +88,8 @@ class Connection(HttpToolsProtocol):
             self.header_bytes, self.in_headers = 0, False
             self.peer.awaited_since = None
             super().on_headers_complete()
+            # Older versions of uvicorn look for `Connection: close` only in `send`.
+            self.cycle.keep_alive &= self.parser.should_keep_alive()
         elif self.parser.get_method() == b"CONNECT":
             raise refusal("method_not_allowed", "This service is not a proxy.")
 
